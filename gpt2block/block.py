@@ -1,0 +1,131 @@
+"""The block as a PyTorch module."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from gpt2block import catalog
+from gpt2block.contract import LAUNCHES, MATMULS, STAGES, Shape, Spec, Unsupported, Weights, dtype_name
+from gpt2block.plan import plan, ran_by
+
+TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")  # one formula
+CHILDREN = ("ln_1", "attn", "ln_2", "mlp")
+
+
+def from_hf(
+    block: nn.Module,
+    impl: str | None = None,
+    *,
+    causal: bool = True,
+    matmul: str | None = None,
+    launch: str = "auto",
+    params: Mapping[str, Mapping[str, Any]] | None = None,
+    **stages: str | None,
+) -> "Block":
+    """An inference-only block that shares the parameters of a Hugging Face `GPT2Block`.
+
+    `impl` runs every stage that is not named as a keyword, as in `attention="cuda"`. Left out, it is `fused` on a
+    GPU from sm_80 up and `eager` elsewhere. `matmul` is the operand type, the parameters' own unless set. `params`
+    holds tunables by stage. Raises ValueError for a wrong argument or a case that a kernel does not cover.
+    """
+    if not all(hasattr(block, child) for child in CHILDREN):
+        raise ValueError(f"from_hf takes one GPT2Block, such as model.h[5], not a {type(block).__name__}.")
+    for stage in (*stages, *(params or {})):
+        catalog.require("stage", stage, STAGES)
+    swaps = {stage: name for stage, name in stages.items() if name is not None}
+    for key, name in ({"impl": impl} if impl is not None else {}).items() | swaps.items():
+        catalog.require(key, name, catalog.names())
+    catalog.require("launch", launch, LAUNCHES)
+    return Block(block, impl, swaps, causal=causal, matmul=matmul, launch=launch, params=params or {})
+
+
+class Block(nn.Module):
+    """Maps `(batch, seq, width)` to the same shape. `stages` names what runs each stage."""
+
+    def __init__(self, source: nn.Module, impl: str | None, swaps: Mapping[str, str], **options: Any) -> None:
+        super().__init__()
+        for child in CHILDREN:  # under Hugging Face's names, so that the two blocks' state dicts are interchangeable
+            self.add_module(child, getattr(source, child))
+        self._request = source, impl, swaps, options
+        self.register_load_state_dict_post_hook(lambda block, _keys: block.refresh())
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Repacks the weights. Call it after changing the shared parameters other than through this module."""
+        source, impl, swaps, options = self._request
+        weights = read_weights(source)
+        spec = read_spec(source, **options)
+        device, dtype = weights.qkv[0].device, weights.qkv[0].dtype
+        impl = impl or default_impl(spec.arch)
+        with torch.no_grad(), on_device(device):
+            spans = plan({stage: swaps.get(stage, impl) for stage in STAGES}, weights, spec)
+        self._spec, self._spans, self._device, self._dtype = spec, spans, device, dtype
+        self.stages = ran_by(spans)
+
+    def forward(self, x: Tensor) -> Tensor:
+        width = self._spec.width
+        if x.dim() != 3 or x.shape[2] != width or x.dtype != self._dtype or x.device != self._device:
+            raise ValueError(
+                f"The block takes (batch, seq, {width}) {self._dtype} on {self._device}, and got {tuple(x.shape)} "
+                f"{x.dtype} on {x.device}. If the Hugging Face model has moved since, call refresh()."
+            )
+        if x.numel() == 0:
+            return torch.empty_like(x)
+        shape = Shape(x.shape[0], x.shape[1])
+        value = residual = (x.detach() if x.requires_grad else x).reshape(-1, width)
+        with on_device(self._device):
+            for span in self._spans:
+                value, residual = span.run(value, residual, shape)
+        return value.view_as(x)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{stage}={name}" for stage, name in self.stages.items())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self.refresh()
+        return self
+
+
+def default_impl(arch: int | None) -> str:
+    return "fused" if arch is not None and arch >= 80 else "eager"
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Makes `device` current for kernel launches, at no cost when it already is."""
+    elsewhere = device.type == "cuda" and torch.cuda.current_device() != device.index
+    return torch.cuda.device(device) if elsewhere else nullcontext()
+
+
+def read_weights(source: Any) -> Weights:
+    def of(*layers: Any) -> tuple[Tensor, ...]:
+        return tuple(tensor.detach() for layer in layers for tensor in (layer.weight, layer.bias))
+
+    kinds = {f"{p.dtype} on {p.device}" for child in CHILDREN for p in getattr(source, child).parameters()}
+    if len(kinds) > 1:
+        raise Unsupported(f"The block's parameters mix {' and '.join(sorted(kinds))}. Convert it with .to() first.")
+    attn, mlp = source.attn, source.mlp
+    return Weights(source, of(source.ln_1), of(attn.c_attn), of(attn.c_proj), of(source.ln_2), of(mlp.c_fc, mlp.c_proj))
+
+
+def read_spec(source: Any, causal: bool, matmul: str | None, launch: str, params: Mapping[str, Any]) -> Spec:
+    attn, weight = source.attn, source.mlp.c_fc.weight
+    if (activation := attn.config.activation_function) not in TANH_GELUS:
+        raise Unsupported(f"activation_function={activation} is not supported: the mlp stage is GPT-2's tanh GELU.")
+    if source.ln_1.eps != source.ln_2.eps:
+        raise Unsupported(f"The two LayerNorms must share one eps, and have {source.ln_1.eps} and {source.ln_2.eps}.")
+    dtype = dtype_name(weight.dtype)
+    if matmul is not None and matmul not in MATMULS[dtype]:
+        raise ValueError(f"matmul={matmul} does not go with dtype={dtype}. Choose from {', '.join(MATMULS[dtype])}.")
+    scale = attn.head_dim**-0.5 if attn.scale_attn_weights else 1.0
+    if attn.scale_attn_by_inverse_layer_idx:
+        scale /= attn.layer_idx + 1
+    major, minor = torch.cuda.get_device_capability(weight.device) if weight.is_cuda else (0, 0)
+    width, inner = weight.shape
+    arch = 10 * major + minor or None
+    return Spec(
+        width, attn.num_heads, inner, source.ln_1.eps, scale, causal, dtype, matmul or dtype, arch, launch, params
+    )

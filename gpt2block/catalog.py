@@ -1,0 +1,26 @@
+"""Finds implementations by name. Listing them imports none."""
+
+import difflib
+import importlib
+import pkgutil
+from collections.abc import Iterable
+from types import ModuleType
+
+PACKAGE = "gpt2block.impls"
+
+
+def names() -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__))
+
+
+def load(name: str) -> ModuleType:
+    return importlib.import_module(f"{PACKAGE}.{name}")
+
+
+def require(key: str, value: object, choices: Iterable[str]) -> None:
+    """Raises a ValueError that says what to type, unless `value` is one of `choices`."""
+    choices = list(choices)
+    if value not in choices:
+        close = difflib.get_close_matches(str(value).lower(), choices, n=1)
+        hint = f" Did you mean {key}={close[0]}?" if close else ""
+        raise ValueError(f"{key}={value} is not known.{hint} Choose from {', '.join(choices)}.")

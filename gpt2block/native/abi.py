@@ -1,0 +1,52 @@
+"""The structs of `include/gpt2block.h`, for ctypes."""
+
+from ctypes import Structure, c_float, c_int32, c_int64, c_uint64, c_void_p
+from typing import Any
+
+
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Call(Structure):
+    _fields_ = fields(c_uint64, "size") + fields(c_void_p, "stream workspace packed")
+
+
+class LayernormArgs(Structure):
+    _fields_ = (
+        fields(Call, "call")
+        + fields(c_void_p, "x weight bias out")
+        + fields(c_int64, "rows width")
+        + fields(c_float, "eps")
+    )
+
+
+class LinearArgs(Structure):
+    _fields_ = (
+        fields(Call, "call")
+        + fields(c_void_p, "x weight bias residual out")
+        + fields(c_int64, "rows in_features out_features")
+    )
+
+
+class HeadsView(Structure):
+    _fields_ = fields(c_void_p, "data") + fields(c_int64, "batch_stride seq_stride head_stride")
+
+
+class AttentionArgs(Structure):
+    _fields_ = (
+        fields(Call, "call")
+        + fields(HeadsView, "q k v")
+        + fields(c_void_p, "out")
+        + fields(c_int64, "batch seq heads head_dim")
+        + fields(c_int32, "causal")
+        + fields(c_float, "scale")
+    )
+
+
+class MlpArgs(Structure):
+    _fields_ = (
+        fields(Call, "call")
+        + fields(c_void_p, "x fc_weight fc_bias out_weight out_bias residual out")
+        + fields(c_int64, "rows width inner")
+    )

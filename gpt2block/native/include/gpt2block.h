@@ -1,0 +1,85 @@
+// The extern "C" form of the five stages.
+//
+// A stage is one function, `int STAGE(const Args*)`, that launches its kernels on `call.stream` and returns a
+// cudaError_t. It must not synchronise or allocate. Three more functions are optional:
+//
+//   size_t STAGE_workspace_bytes(const Args*)  scratch memory that it wants in `call.workspace`, uninitialised
+//   size_t STAGE_packed_bytes(const Args*)     room for repacked weights
+//   int STAGE_pack(const Args*)                fills `call.packed` once, outside the timing; sees only the weights
+//                                              and their sizes
+//
+// Matrices are dense, row-major and 16-byte aligned, and weights are (in, out). Every tensor has the storage type.
+// Fields are only ever appended, and `call.size` says how many bytes of the struct the caller filled.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#include <stdint.h>
+
+// A library is built for one pair of types, which the builder passes as GPT2_DTYPE and GPT2_MATMUL.
+#define GPT2_BF16 1
+#define GPT2_FP16 2
+#define GPT2_FP32 3
+#define GPT2_TF32 4
+
+#if GPT2_DTYPE == GPT2_BF16
+typedef __nv_bfloat16 Storage;
+#elif GPT2_DTYPE == GPT2_FP16
+typedef __half Storage;
+#else
+typedef float Storage;
+#endif
+
+#if GPT2_MATMUL == GPT2_BF16
+typedef __nv_bfloat16 Operand;
+#elif GPT2_MATMUL == GPT2_FP16
+typedef __half Operand;
+#else
+typedef float Operand;
+#endif
+
+struct Call {
+  uint64_t size;
+  cudaStream_t stream;
+  void* workspace;
+  void* packed;
+};
+
+struct LayernormArgs {
+  Call call;
+  const Storage *x, *weight, *bias;
+  Storage* out;
+  int64_t rows, width;
+  float eps;
+};
+
+// For qkv, where `residual` is null, and for proj.
+struct LinearArgs {
+  Call call;
+  const Storage *x, *weight, *bias, *residual;
+  Storage* out;
+  int64_t rows, in_features, out_features;
+};
+
+// A (batch, seq, heads, head_dim) view. Strides count elements and are multiples of 16 bytes; the last one is 1.
+struct HeadsView {
+  const Storage* data;
+  int64_t batch_stride, seq_stride, head_stride;
+};
+
+struct AttentionArgs {
+  Call call;
+  HeadsView q, k, v;
+  Storage* out;  // dense (batch, seq, heads, head_dim)
+  int64_t batch, seq, heads, head_dim;
+  int32_t causal;
+  float scale;
+};
+
+struct MlpArgs {
+  Call call;
+  const Storage *x, *fc_weight, *fc_bias, *out_weight, *out_bias, *residual;
+  Storage* out;
+  int64_t rows, width, inner;
+};

@@ -1,0 +1,56 @@
+"""Turns a choice of implementation for each stage into the spans that run."""
+
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
+
+from gpt2block import catalog
+from gpt2block.contract import STAGE_OF, STAGES, STEPS, Span, Spec, Weights
+from gpt2block.steps import bind
+
+
+def plan(choices: Mapping[str, str], weights: Weights, spec: Spec) -> tuple[Span, ...]:
+    """Covers the block from left to right, each time with the widest span that the chosen implementation has."""
+    owners = {step: owner(choices[stage], stage, spec) for step, stage in STAGE_OF.items()}
+    spans: list[Span] = []
+    left: tuple[str, ...] = STEPS
+    while left:
+        reach = tuple(takewhile(lambda step: owners[step] == owners[left[0]], left))  # noqa: B023
+        spans.append(widest(owners[left[0]], reach, weights, spec))
+        left = left[len(spans[-1].steps) :]
+    return tuple(spans)
+
+
+def owner(name: str, stage: str, spec: Spec) -> str:
+    """The module that serves `name` for this stage and case. Raises Unsupported if none does."""
+    module = catalog.load(name)
+    if hasattr(module, "variant") and (sibling := module.variant(stage, spec)):
+        return owner(sibling, stage, spec)
+    if hasattr(module, "check"):
+        module.check(stage, spec)
+    return name
+
+
+def widest(name: str, reach: tuple[str, ...], weights: Weights, spec: Spec) -> Span:
+    """The widest span of `name` that starts at the first step of `reach` and stays inside it."""
+    module, step = catalog.load(name), reach[0]
+    stage = STAGE_OF[step]
+    if hasattr(module, "fuse"):
+        for count in range(len(reach), 0, -1):
+            span: Span | None = module.fuse(reach[:count], weights, spec)
+            if span:
+                return span
+    if hasattr(module, stage):
+        pack = getattr(module, f"pack_{stage}", None)
+        return Span((step,), name, bind(step, getattr(module, stage), weights, spec, pack))
+    return widest(owner(module.FALLBACK, stage, spec), (step,), weights, spec)
+
+
+def narrowest(spans: Iterable[Span]) -> tuple[Span, ...]:
+    """The smallest pieces that can be timed and judged alone."""
+    return tuple(part for span in spans for part in span.parts or (span,))
+
+
+def ran_by(spans: Iterable[Span]) -> dict[str, str]:
+    """What runs each stage. The two LayerNorms can differ, as in `fused+cuda`."""
+    pieces = narrowest(spans)
+    return {stage: "+".join(dict.fromkeys(span.name for span in pieces if stage in span.stages)) for stage in STAGES}

@@ -1,0 +1,84 @@
+// Launching kernels, with programmatic dependent launch where the card has it.
+//
+// A dependent kernel may start while the one before it in the stream still runs. It must call `await_inputs` before
+// it reads anything that an earlier kernel writes, or writes anything at all. It must not read those inputs through
+// `const __restrict__`, which lets the compiler move the load above the wait.
+#pragma once
+
+#include <gpt2block.h>
+
+#include <atomic>
+
+#define GPT2_TRY(call)                                    \
+  do {                                                    \
+    if (const cudaError_t status = (call)) return status; \
+  } while (0)
+
+namespace gpt2 {
+
+// Lets the next kernel start its prologue as soon as an SM has room for it.
+__device__ __forceinline__ void release_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Returns once every earlier kernel in the stream has finished and its writes are visible.
+__device__ __forceinline__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+constexpr int kMaxDevices = 64;
+
+inline int current_device() {
+  int device = 0;
+  cudaGetDevice(&device);
+  return device;
+}
+
+// An attribute of the current device, asked for once.
+template <cudaDeviceAttr kAttribute>
+int device_attribute() {
+  static std::atomic<int> cache[kMaxDevices];
+  const int device = current_device();
+  int value = cache[device];
+  if (!value && cudaDeviceGetAttribute(&value, kAttribute, device) == cudaSuccess) cache[device] = value;
+  return value;
+}
+
+inline int sm_count() { return device_attribute<cudaDevAttrMultiProcessorCount>(); }
+
+struct Launch {
+  dim3 grid;
+  int threads;
+  cudaStream_t stream;
+  int shared_bytes = 0;   // dynamic; the same on every launch of one kernel
+  int cluster = 1;        // CTAs along x
+  bool dependent = true;  // the kernel calls await_inputs
+};
+
+template <auto kKernel, class... Args>
+cudaError_t launch(const Launch& how, const Args&... args) {
+  static std::atomic<bool> prepared[kMaxDevices];
+  if (const int device = current_device(); how.shared_bytes && !prepared[device]) {
+    GPT2_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, how.shared_bytes));
+    prepared[device] = true;
+  }
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config = {how.grid, dim3(how.threads), size_t(how.shared_bytes), how.stream, attributes, 0};
+#if __CUDA_ARCH_LIST__ >= 900  // code built for an older card has no wait in it, whatever card runs it
+  if (how.dependent) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+#endif
+  if (how.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {unsigned(how.cluster), 1, 1};
+  }
+  return cudaLaunchKernelEx(&config, kKernel, args...);
+}
+
+}  // namespace gpt2
