@@ -3,6 +3,9 @@
 // A dependent kernel may start while the one before it in the stream still runs. It must call `await_inputs` before
 // it reads anything that an earlier kernel writes, or writes anything at all. It must not read those inputs through
 // `const __restrict__`, which lets the compiler move the load above the wait.
+//
+// Give a kernel's dynamic shared memory as `launch<kernel, bytes>(...)`. No compiler report shows that size, but as a
+// template argument it ends up in a symbol's name, where task=build reads it without a GPU.
 #pragma once
 
 #include <gpt2block.h>
@@ -54,20 +57,22 @@ struct Launch {
   dim3 grid;
   int threads;
   cudaStream_t stream;
-  int shared_bytes = 0;   // dynamic; the same on every launch of one kernel
+  int shared_bytes = 0;   // dynamic, on top of launch's template argument; task=build cannot see it
   int cluster = 1;        // CTAs along x
   bool dependent = true;  // the kernel calls await_inputs
 };
 
-template <auto kKernel, class... Args>
-cudaError_t launch(const Launch& how, const Args&... args) {
+// `used` keeps the symbol in the object file even where the call is inlined.
+template <auto kKernel, int kSharedBytes = 0, class... Args>
+__attribute__((used)) cudaError_t launch(const Launch& how, const Args&... args) {
+  const int shared_bytes = kSharedBytes + how.shared_bytes;
   static std::atomic<bool> prepared[kMaxDevices];
-  if (const int device = current_device(); how.shared_bytes && !prepared[device]) {
-    GPT2_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, how.shared_bytes));
+  if (const int device = current_device(); shared_bytes && !prepared[device]) {
+    GPT2_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     prepared[device] = true;
   }
   cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config = {how.grid, dim3(how.threads), size_t(how.shared_bytes), how.stream, attributes, 0};
+  cudaLaunchConfig_t config = {how.grid, dim3(how.threads), size_t(shared_bytes), how.stream, attributes, 0};
 #if __CUDA_ARCH_LIST__ >= 900  // code built for an older card has no wait in it, whatever card runs it
   if (how.dependent) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
