@@ -1,0 +1,112 @@
+// Moving tiles from global to shared memory, and runs of floats between registers and global memory.
+//
+// From sm_80 a tile copy is `cp.async`, which runs behind the arithmetic. Older cards copy through registers. That is
+// finished on return, so the same commit, wait and barrier sequence is right on both.
+#pragma once
+
+#include "../math.cuh"
+
+namespace gpt2::portable {
+
+constexpr int kChunkBytes = 16;  // the widest access of one thread
+
+template <class T>
+constexpr int kPerChunk = kChunkBytes / sizeof(T);
+
+template <class T>
+__device__ __forceinline__ T& dynamic_shared() {
+  extern __shared__ __align__(128) unsigned char portable_shared[];
+  return *reinterpret_cast<T*>(portable_shared);
+}
+
+// Writes zeros, and reads nothing, unless `valid`.
+__device__ __forceinline__ void copy_chunk(void* to, const void* from, bool valid) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
+               "l"(from), "r"(valid ? kChunkBytes : 0)
+               : "memory");
+#else
+  uint4 chunk = {};
+  if (valid) chunk = *static_cast<const uint4*>(from);
+  *static_cast<uint4*>(to) = chunk;
+#endif
+}
+
+// Closes a group: this thread's copies since the last call.
+__device__ __forceinline__ void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but the latest kInFlight groups, then for the CTA. So every thread's copies are visible afterwards,
+// and every thread has finished with what it read before.
+template <int kInFlight>
+__device__ __forceinline__ void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
+#endif
+  __syncthreads();
+}
+
+// A row-major matrix in global memory. `columns` and `stride` are whole chunks.
+template <class T>
+struct Window {
+  const T* origin;
+  int64_t stride;
+  int rows, columns;  // may run out: zero or less
+
+  __device__ __forceinline__ Window down(int by) const { return {origin + by * stride, stride, rows - by, columns}; }
+  __device__ __forceinline__ Window right(int by) const { return {origin + by, stride, rows, columns - by}; }
+};
+
+// The CTA fills `tile` from the top left of `from`. What lies outside the window becomes zero, which adds nothing to a
+// product, where stale shared memory could hold a NaN.
+template <int kThreads, class Tile, class T>
+__device__ __forceinline__ void copy_tile(Tile& tile, const Window<T>& from) {
+  constexpr int kChunks = Tile::kColumns / kPerChunk<T>, kRowsPerPass = kThreads / kChunks;
+  static_assert(kThreads % kChunks == 0 && Tile::kRows % kRowsPerPass == 0,
+                "The threads cannot copy this tile in whole passes. Use powers of two, a larger tile or fewer warps.");
+  const int top = threadIdx.x / kChunks, chunk = threadIdx.x % kChunks;
+  const bool in_columns = chunk * kPerChunk<T> < from.columns;
+  const T* source = from.origin + (top * from.stride + chunk * kPerChunk<T>);
+#pragma unroll
+  for (int down = 0; down < Tile::kRows; down += kRowsPerPass) {
+    copy_chunk(tile.chunk(top + down, chunk), source + down * from.stride, in_columns && top + down < from.rows);
+  }
+}
+
+// Eight neighbouring elements of any type, or four floats, at an address that is a whole chunk.
+template <class T>
+__device__ __forceinline__ void load(const T* from, float (&values)[8]) {
+  Octet<T>(*reinterpret_cast<const Octet<T>*>(from)).unpack(values);
+}
+
+__device__ __forceinline__ void load(const float* from, float (&values)[4]) {
+  const float4 chunk = *reinterpret_cast<const float4*>(from);
+  values[0] = chunk.x, values[1] = chunk.y, values[2] = chunk.z, values[3] = chunk.w;
+}
+
+// In PTX because nvcc sometimes splits a vector assignment into 4-byte stores.
+__device__ __forceinline__ void store_chunk(void* to, const uint32_t* words) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+               "r"(words[3])
+               : "memory");
+}
+
+// The reverse of `load`, for global memory only.
+template <class T>
+__device__ __forceinline__ void store(T* to, const float (&values)[8]) {
+  const Octet<T> octet = Octet<T>::pack(values);
+  store_chunk(to, octet.words);
+  if constexpr (sizeof(octet) > kChunkBytes) store_chunk(to + kPerChunk<T>, octet.words + 4);
+}
+
+__device__ __forceinline__ void store(float* to, const float (&values)[4]) {
+  uint32_t words[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = __float_as_uint(values[i]);
+  store_chunk(to, words);
+}
+
+}  // namespace gpt2::portable

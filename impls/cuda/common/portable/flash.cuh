@@ -1,0 +1,117 @@
+// What the portable attention kernels share: the problem, the order of tiles, the mask and the online softmax.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "../launch.cuh"
+#include "copy.cuh"
+#include "order.cuh"
+
+namespace gpt2::portable {
+
+template <class T>
+struct Heads {
+  const T* data;
+  int64_t batch_stride, seq_stride, head_stride;
+};
+
+// `head_dim` is whole chunks. A kernel built for a larger one sees zeros in the rest.
+template <class In, class Out>
+struct Attention {
+  Heads<In> q, k, v;
+  Out* out;  // dense (batch, seq, heads, head_dim)
+  int batch, seq, heads, head_dim;
+  bool causal;
+  float scale;  // positive, since maxima are taken before scaling
+
+  bool valid(int largest_head) const { return head_dim <= largest_head && head_dim % kPerChunk<In> == 0 && scale > 0; }
+  int64_t tile_count(int queries) const { return int64_t(batch) * heads * ceil_div(seq, queries); }
+
+  // How many heads to work on at a time: equal bands, each with no more keys and values than L2 keeps.
+  int band() const {
+    const int64_t all = int64_t(batch) * heads, bytes = all * seq * head_dim * 2 * sizeof(In);
+    return ceil_div(all, ceil_div(bytes, std::max(device_attribute<cudaDevAttrL2CacheSize>() / 2, 1)));
+  }
+};
+
+inline Attention<Storage, Storage> attention_of(const AttentionArgs& a) {
+  const auto of = [](const HeadsView& t) {
+    return Heads<Storage>{t.data, t.batch_stride, t.seq_stride, t.head_stride};
+  };
+  return {of(a.q),    of(a.k),      of(a.v),         a.out,      int(a.batch),
+          int(a.seq), int(a.heads), int(a.head_dim), !!a.causal, a.scale};
+}
+
+// This CTA's kQueries rows of one head. The last rows go first: under a causal mask they see the most keys, and the
+// short tiles then fill the gaps at the end.
+template <int kQueries, class In, class Out>
+struct QueryTile {
+  Window<In> q, k, v;  // k and v end at the last key that any row of the tile sees
+  Out* out;
+  int64_t out_stride;
+  int diagonal;  // row r sees no key past diagonal + r
+
+  __device__ __forceinline__ QueryTile(const Attention<In, Out>& p, int band) {
+    const int tiles = ceil_div(p.seq, kQueries);
+    const Cell cell = banded_cell(blockIdx.x, p.batch * p.heads, tiles, band);
+    const int batch = cell.row / p.heads, head = cell.row % p.heads, top = (tiles - 1 - cell.column) * kQueries;
+    const auto window = [&](const Heads<In>& t, int rows) {
+      return Window<In>{t.data + batch * t.batch_stride + head * t.head_stride, t.seq_stride, rows, p.head_dim};
+    };
+    const int keys = p.causal ? min(top + kQueries, p.seq) : p.seq;
+    q = window(p.q, p.seq).down(top), k = window(p.k, keys), v = window(p.v, keys);
+    out_stride = p.heads * p.head_dim;
+    out = p.out + (int64_t(batch) * p.seq + top) * out_stride + head * p.head_dim;
+    diagonal = p.causal ? top : p.seq;
+  }
+
+  __device__ __forceinline__ int last_key(int row) const { return min(diagonal + row, k.rows - 1); }
+
+  template <int kCount>
+  __device__ __forceinline__ void write(Cell at, const float (&values)[kCount]) const {
+    if (at.row < q.rows && at.column < q.columns) store(out + at.row * out_stride + at.column, values);
+  }
+};
+
+// One row's softmax, a tile of keys at a time. The row is spread over kLanes lanes that are kSpacing apart. Every row
+// sees key 0, so its maximum is finite from the first tile on.
+template <int kLanes, int kSpacing = 1>
+struct OnlineSoftmax {
+  float top = -INFINITY;  // the largest scaled score so far, in powers of two
+  float sum = 0;          // of this lane's weights
+
+  // Turns `scores` into weights relative to the new maximum, and brings `out` to that maximum too.
+  template <int kKeys, int kColumns>
+  __device__ __forceinline__ void absorb(float (&scores)[kKeys], float (&out)[kColumns], float scale) {
+    const float to_log2 = scale * kLog2e;
+    float largest = scores[0];
+#pragma unroll
+    for (int i = 1; i < kKeys; ++i) largest = fmaxf(largest, scores[i]);
+    largest = fmaxf(top, across_row(largest, [](float a, float b) { return fmaxf(a, b); }) * to_log2);
+    const float shrink = fast_exp2(top - largest);
+    top = largest, sum *= shrink;
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) out[i] *= shrink;
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) sum += scores[i] = fast_exp2(fmaf(scores[i], to_log2, -top));
+  }
+
+  template <int kColumns>
+  __device__ __forceinline__ void normalise(float (&out)[kColumns]) const {
+    const float inverse = __fdividef(1, across_row(sum, [](float a, float b) { return a + b; }));
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) out[i] *= inverse;
+  }
+
+  template <class Combine>
+  __device__ __forceinline__ static float across_row(float value, Combine combine) {
+#pragma unroll
+    for (int step = 1; step < kLanes; step *= 2) {
+      value = combine(value, __shfl_xor_sync(kAllLanes, value, step * kSpacing));
+    }
+    return value;
+  }
+};
+
+}  // namespace gpt2::portable

@@ -1,0 +1,150 @@
+// What the portable GEMMs share: the problem, the epilogues, the choice of tile, and the stages that are made of them.
+#pragma once
+
+#include <algorithm>
+
+#include "../launch.cuh"
+#include "copy.cuh"
+#include "order.cuh"
+
+namespace gpt2::portable {
+
+// out = epilogue(x · weight), all dense and row-major. `depth` and `columns` are whole chunks.
+template <class In, class Out>
+struct Product {
+  const In *x, *weight;
+  Out* out;
+  int64_t rows;
+  int depth, columns;
+};
+
+// An epilogue stores activate(product + addend). The two halves are apart so that a kernel can have many loads in
+// flight before its first store: the compiler will not move a load above a store that might alias it.
+template <class T>
+struct Bias {
+  const T* bias;
+
+  // For the elements from `offset` on in the output, the first of which is in `column`.
+  template <int kCount>
+  __device__ __forceinline__ void addend(int64_t offset, int column, float (&values)[kCount]) const {
+    load(bias + column, values);
+  }
+
+  template <class Out>
+  __device__ __forceinline__ static float activate(float value) {
+    return value;
+  }
+};
+
+template <class T>
+struct BiasGelu : Bias<T> {
+  template <class Out>
+  __device__ __forceinline__ static float activate(float value) {
+    return gelu<std::is_same_v<Out, float>>(value);
+  }
+};
+
+template <class T>
+struct BiasResidual : Bias<T> {
+  const T* residual;
+
+  template <int kCount>
+  __device__ __forceinline__ void addend(int64_t offset, int column, float (&values)[kCount]) const {
+    float skipped[kCount];
+    load(this->bias + column, values);
+    load(residual + offset, skipped);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] += skipped[i];
+  }
+};
+
+// This CTA's tile of a product: the operands that it reads, and the output that it writes.
+template <class Tile, class In, class Out>
+struct OutputTile {
+  static constexpr int kBand = 8;
+  Window<In> x, weight;  // x.rows and weight.columns are the part of the tile that lies inside the output
+  Out* out;
+  int64_t top;
+  int left;
+
+  __device__ __forceinline__ explicit OutputTile(const Product<In, Out>& p) : out(p.out) {
+    const Cell cell = banded_cell(blockIdx.x, ceil_div(p.rows, Tile::kM), ceil_div(p.columns, Tile::kN), kBand);
+    top = int64_t(cell.row) * Tile::kM, left = cell.column * Tile::kN;
+    x = {p.x + top * p.depth, p.depth, int(min(p.rows - top, int64_t(Tile::kM))), p.depth};
+    weight = {p.weight + left, p.columns, p.depth, p.columns - left};
+  }
+
+  // Finishes kRuns runs of kCount products. Run `i` starts at `place(i)` in the tile, which may be outside the output.
+  template <class Epilogue, class Place, int kRuns, int kCount>
+  __device__ __forceinline__ void finish(const Epilogue& epilogue, float (&runs)[kRuns][kCount], Place place) const {
+    const auto offset = [&](Cell at) { return (top + at.row) * weight.stride + left + at.column; };
+    float addends[kRuns][kCount];
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {  // clamped, because loads behind branches would wait for each other
+      const Cell at = {min(place(i).row, x.rows - 1), min(place(i).column, weight.columns - kCount)};
+      epilogue.addend(offset(at), left + at.column, addends[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) runs[i][j] = Epilogue::template activate<Out>(runs[i][j] + addends[i][j]);
+      if (const Cell at = place(i); at.row < x.rows && at.column < weight.columns) store(out + offset(at), runs[i]);
+    }
+  }
+};
+
+template <class Tile>
+int64_t tile_count(int64_t rows, int columns) {
+  return ceil_div(rows, Tile::kM) * ceil_div(columns, Tile::kN);
+}
+
+// The work of the busiest SM. A tile costs its area in arithmetic and its edges in loads, so large tiles win until
+// they leave SMs idle.
+template <class Tile>
+int64_t cost(int64_t rows, int columns) {
+  const int per_tile = Tile::kM * Tile::kN + Tile::kLoadCost * (Tile::kM + Tile::kN);
+  return ceil_div(tile_count<Tile>(rows, columns), std::max(sm_count(), 1)) * per_tile;
+}
+
+// A GEMM that launches the cheapest of its tiles, the earlier on a tie.
+template <class Tile, class... Others>
+struct Cheapest {
+  template <class In, class Out, class Epilogue>
+  static cudaError_t run(const Product<In, Out>& p, const Epilogue& epilogue, cudaStream_t stream) {
+    if (p.depth % kPerChunk<In> || p.columns % kPerChunk<In>) return cudaErrorInvalidValue;
+    if (p.rows == 0) return cudaSuccess;
+    if constexpr (sizeof...(Others) > 0) {
+      if (((cost<Others>(p.rows, p.columns) < cost<Tile>(p.rows, p.columns)) || ...)) {
+        return Cheapest<Others...>::run(p, epilogue, stream);
+      }
+    }
+    return Tile::run(p, epilogue, Launch{unsigned(tile_count<Tile>(p.rows, p.columns)), Tile::kThreads, stream});
+  }
+};
+
+inline Product<Storage, Storage> product_of(const LinearArgs& a) {
+  return {a.x, a.weight, a.out, a.rows, int(a.in_features), int(a.out_features)};
+}
+
+template <class Gemm>
+cudaError_t run_qkv(const LinearArgs& a) {
+  return Gemm::run(product_of(a), Bias<Storage>{a.bias}, a.call.stream);
+}
+
+template <class Gemm>
+cudaError_t run_proj(const LinearArgs& a) {
+  return Gemm::run(product_of(a), BiasResidual<Storage>{{a.bias}, a.residual}, a.call.stream);
+}
+
+inline size_t hidden_bytes(const MlpArgs& a) { return a.rows * a.inner * sizeof(Storage); }
+
+template <class Gemm>
+cudaError_t run_mlp(const MlpArgs& a) {
+  Storage* hidden = static_cast<Storage*>(a.call.workspace);
+  const Product<Storage, Storage> up = {a.x, a.fc_weight, hidden, a.rows, int(a.width), int(a.inner)};
+  const Product<Storage, Storage> down = {hidden, a.out_weight, a.out, a.rows, int(a.inner), int(a.width)};
+  GPT2_TRY(Gemm::run(up, BiasGelu<Storage>{{a.fc_bias}}, a.call.stream));
+  return Gemm::run(down, BiasResidual<Storage>{{a.out_bias}, a.residual}, a.call.stream);
+}
+
+}  // namespace gpt2::portable

@@ -1,0 +1,18 @@
+// The order in which CTAs take tiles. Grids are one-dimensional, since only x goes past 65,535.
+#pragma once
+
+namespace gpt2::portable {
+
+struct Cell {
+  int row, column;
+};
+
+// Walks a table band by band, and each band of `band` rows column by column. The CTAs that run together then share a
+// few rows' worth of input, which stays in L2.
+__device__ __forceinline__ Cell banded_cell(unsigned index, unsigned rows, unsigned columns, unsigned band) {
+  const unsigned top = index / (band * columns) * band, within = index - top * columns;
+  const unsigned height = min(band, rows - top);
+  return {int(top + within % height), int(within / height)};
+}
+
+}  // namespace gpt2::portable
