@@ -10,7 +10,9 @@ PACKAGE = "gpt2block.impls"
 
 
 def names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__))
+    """A module whose name starts with an underscore is code that implementations share."""
+    modules = pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__)
+    return sorted(module.name for module in modules if not module.name.startswith("_"))
 
 
 def load(name: str) -> ModuleType:

@@ -1,0 +1,90 @@
+"""PyTorch takes its precision and its attention backend from process-wide flags. This sets them for one call."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from gpt2block.contract import STAGE_OF, Spec, Unsupported, Weights, torch_dtype
+from gpt2block.steps import reject_unknown
+
+# Fastest first. cuDNN turns down some cases, such as one token or fp32, and the next backend then takes them.
+BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+
+
+def check(stage: str, spec: Spec) -> None:
+    if spec.matmul == "tf32" and (spec.arch or 0) < 80:
+        found = f"sm_{spec.arch}" if spec.arch else "a CPU"
+        raise Unsupported(f"PyTorch has matmul=tf32 on GPUs from sm_80 up, and this is {found}. Use matmul=fp32.")
+
+
+def reject_params(steps: tuple[str, ...], spec: Spec) -> None:
+    for step in steps:
+        reject_unknown(STAGE_OF[step], spec.params.get(STAGE_OF[step], {}), ())
+
+
+def operands(step: str, weights: Weights, spec: Spec) -> tuple[Tensor, ...]:
+    """The step's weights in the type that its products take. They are copies only under `matmul=fp16`."""
+    if STAGE_OF[step] == "layernorm":
+        return weights.of(step)
+    return tuple(tensor.to(operand_dtype(spec.matmul)) for tensor in weights.of(step))
+
+
+def operand_dtype(matmul: str) -> torch.dtype:
+    return torch_dtype("fp32" if matmul == "tf32" else matmul)
+
+
+def attention_backends(device: torch.device, first: str = "cudnn") -> AbstractContextManager[Any]:
+    if device.type != "cuda":
+        return nullcontext()
+    return sdpa_kernel([BACKENDS[first], *(b for name, b in BACKENDS.items() if name != first)], set_priority=True)
+
+
+def tf32_flags(matmul: str) -> AbstractContextManager[None]:
+    """Inside, fp32 products use TF32 if `matmul` is `tf32` and are exact if it is `fp32`, whatever the process set."""
+    return fp32_precision("high" if matmul == "tf32" else "highest") if matmul in ("fp32", "tf32") else nullcontext()
+
+
+@contextmanager
+def fp32_precision(level: str) -> Iterator[None]:
+    # PyTorch has an overall flag and newer ones by backend, and raises where it finds that they disagree. Setting
+    # the overall one sets them all, so all are put back.
+    backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    by_backend = [backend.fp32_precision for backend in backends]
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:  # the process has set only the newer flags
+        overall = "highest"
+    torch.set_float32_matmul_precision(level)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(backends, by_backend, strict=True):
+            backend.fp32_precision = precision
+
+
+def takes_matmul(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Adds the `matmul` keyword to plain PyTorch code whose first argument has the storage type."""
+
+    @functools.wraps(function)
+    def call(x: Tensor, *args: Any, matmul: str | None = None, **keywords: Any) -> Tensor:
+        if matmul is None or x.dtype != torch.float32:
+            return function(x, *args, **keywords)
+        with tf32_flags(matmul), torch.autocast(x.device.type, torch.float16, matmul == "fp16", cache_enabled=False):
+            return function(x, *args, **keywords).float()
+
+    signature = inspect.signature(function)
+    keyword = inspect.Parameter("matmul", inspect.Parameter.KEYWORD_ONLY, default=None)
+    call.__signature__ = signature.replace(parameters=[*signature.parameters.values(), keyword])  # type: ignore[attr-defined]
+    return call
