@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gpt2block import catalog
-from gpt2block.contract import LAUNCHES, MATMULS, STAGES, Shape, Spec, Unsupported, Weights, dtype_name
+from gpt2block.contract import LAUNCHES, MATMULS, STAGES, Shape, Spec, Unsupported, Weights, default_impl, dtype_name
 from gpt2block.plan import plan, ran_by
 
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")  # one formula
@@ -88,10 +88,6 @@ class Block(nn.Module):
         super()._apply(fn, recurse)
         self.refresh()
         return self
-
-
-def default_impl(arch: int | None) -> str:
-    return "fused" if arch is not None and arch >= 80 else "eager"
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:

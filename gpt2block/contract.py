@@ -33,6 +33,10 @@ class Unsupported(ValueError):
     """A valid case that an implementation does not cover. The message names both, and what to use instead."""
 
 
+def default_impl(arch: int | None) -> str:
+    return "fused" if arch is not None and arch >= 80 else "eager"
+
+
 def torch_dtype(name: str) -> torch.dtype:
     import torch
 
