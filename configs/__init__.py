@@ -1,0 +1,1 @@
+"""Hydra config groups. `gpt2block/cli/schema.py` holds their types."""

@@ -1,0 +1,11 @@
+defaults:
+  - schema
+  - task: bench
+  - gpu: auto
+  - workload: prefill
+  - impl: null  # fused from sm_80 up, else eager
+  - _self_
+
+model: auto
+seed: 0
+timeout: 120

@@ -1,0 +1,2 @@
+name: compile
+summary: torch.compile

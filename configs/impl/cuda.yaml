@@ -1,0 +1,2 @@
+name: cuda
+summary: hand-written CUDA, one stage at a time

@@ -1,0 +1,2 @@
+name: eager
+summary: plain PyTorch

@@ -1,0 +1,2 @@
+name: fused
+summary: hand-written across stage boundaries

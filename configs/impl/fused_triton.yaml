@@ -1,0 +1,3 @@
+name: fused_triton
+summary: fused's fusions in Triton
+variant: true

@@ -1,0 +1,2 @@
+name: hf
+summary: the stock Hugging Face block

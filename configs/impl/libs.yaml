@@ -1,0 +1,2 @@
+name: libs
+summary: cuBLASLt epilogues and cuDNN attention

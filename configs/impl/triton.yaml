@@ -1,0 +1,2 @@
+name: triton
+summary: Triton, one stage at a time

@@ -1,0 +1,2 @@
+name: bench
+summary: verify, then time

@@ -1,0 +1,2 @@
+name: build
+summary: compile a card's kernels; needs no GPU

@@ -1,0 +1,2 @@
+name: verify
+summary: only verify

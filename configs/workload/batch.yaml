@@ -1,0 +1,6 @@
+name: batch
+batch: 8
+seq: 1024
+width: 768
+dtype: bf16
+causal: true

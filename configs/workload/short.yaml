@@ -1,0 +1,6 @@
+name: short
+batch: 1
+seq: 128
+width: 768
+dtype: bf16
+causal: true

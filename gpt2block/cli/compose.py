@@ -1,0 +1,65 @@
+"""Has Hydra expand a command into one config per job, and puts its errors in our words."""
+
+import itertools
+from typing import cast, get_args
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from gpt2block import catalog
+from gpt2block.cli import groups
+from gpt2block.cli.arguments import Command
+from gpt2block.cli.schema import Config
+from gpt2block.job import Refusal
+
+KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
+VS_EXAMPLE = "vs=eager,libs or 'vs=[libs,{attention:eager}]'"
+
+
+def configs(command: Command) -> list[Config]:
+    ConfigStore.instance().store("schema", Config)
+    axes = [choices(override, command.sweep) for override in command.overrides]
+    with hydra.initialize_config_module(groups.PACKAGE, version_base="1.3"):
+        return [compose(list(overrides)) for overrides in itertools.product(*axes)]
+
+
+def choices(override: str, sweep: bool) -> list[str]:
+    """The overrides that one argument stands for: several, if it sweeps."""
+    key = override.partition("=")[0]
+    try:
+        parsed = OverridesParser.create().parse_override(override)
+        values = list(parsed.sweep_string_iterator()) if parsed.is_sweep_override() else None
+    except HydraException as error:
+        raise unreadable(override) from error
+    if values is not None and not sweep:
+        raise Refusal(f"{override.lstrip('+')} has several values. Add -m to run each of them, or give one.")
+    if values == []:
+        raise unreadable(override)
+    overrides = [override] if values is None else [f"{key}={value}" for value in values]
+    if key in groups.GROUPS:
+        for choice in overrides:
+            catalog.require(key, choice.partition("=")[2], groups.names(key))
+    return overrides
+
+
+def compose(overrides: list[str]) -> Config:
+    try:
+        return cast(Config, OmegaConf.to_object(hydra.compose("config", overrides)))
+    except (HydraException, OmegaConfBaseException) as error:
+        if not overrides:
+            raise
+        compose(overrides[:-1])  # refuses an earlier override, if the fault lies there
+        raise unreadable(overrides[-1]) from error
+
+
+def unreadable(override: str) -> Refusal:
+    key, _, value = override.lstrip("+").partition("=")
+    if key == "vs":
+        return Refusal(f"vs={value} cannot be read. Type it as in {VS_EXAMPLE}.")
+    annotation = Config.__annotations__.get(key)
+    kind = next((text for type_, text in KINDS.items() if type_ in (annotation, *get_args(annotation))), "a plain name")
+    return Refusal(f"{key}={value} cannot be read. Give {kind}, or see --help.")

@@ -1,0 +1,86 @@
+"""Who takes part in a run: the subject, and those named by `vs`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from gpt2block import catalog
+from gpt2block.cli import groups
+from gpt2block.cli.compose import VS_EXAMPLE
+from gpt2block.cli.schema import Config, Impl
+from gpt2block.contract import LAUNCHES, STAGES
+from gpt2block.job import Contender, Refusal
+
+
+def subject_of(config: Config, default_impl: str) -> Contender:
+    swaps = {stage: name for stage in STAGES if (name := getattr(config, stage)) is not None}
+    changes = {**swaps, "launch": config.launch, "params": config.params}
+    return changed(plain(config.impl.name if config.impl else default_impl), changes)
+
+
+def line_up(subject: Contender, config: Config, on_gpu: bool) -> tuple[Contender, ...]:
+    """The subject and then its opponents, under unique names."""
+    if config.vs is not None:
+        others = [contender for entry in config.vs for contender in opponents(entry, subject)]
+    elif config.task.name == "bench":
+        usual = dict.fromkeys((subject.impl, "libs" if on_gpu else "hf"))
+        others = [plain(name) for name in usual if name != subject.name]
+    else:
+        others = []
+    everyone, seen = [], []
+    for contender in (subject, *others):
+        seen.append(contender.name)
+        count = seen.count(contender.name)
+        everyone.append(contender if count == 1 else replace(contender, name=f"{contender.name} #{count}"))
+    return tuple(everyone)
+
+
+def opponents(entry: Any, subject: Contender) -> list[Contender]:
+    if isinstance(entry, Mapping):
+        return [changed(subject, entry)]
+    if not isinstance(entry, str):
+        raise Refusal(f"vs holds {entry}, which is neither a name nor a set of overrides. Type it as in {VS_EXAMPLE}.")
+    name = entry.lower()
+    catalog.require("vs", name, ["none", "all", *groups.names("impl")])
+    if name == "all":
+        main = [impl.name for impl in groups.options("impl", Impl) if not impl.variant]
+        return [plain(name) for name in main if name != subject.name]
+    return [] if name == "none" else [plain(name)]
+
+
+def plain(impl: str) -> Contender:
+    return Contender(impl, impl)
+
+
+def changed(base: Contender, changes: Mapping[str, Any]) -> Contender:
+    impl, launch, swaps = base.impl, base.launch, dict(base.swaps)
+    params = {stage: dict(tunables) for stage, tunables in base.params.items()}
+    for key, value in flatten(changes).items():
+        match key.split("."):
+            case ["impl"]:
+                catalog.require(key, impl := value, groups.names("impl"))
+            case ["launch"]:
+                catalog.require(key, launch := value, LAUNCHES)
+            case [stage] if stage in STAGES:
+                catalog.require(key, value, groups.names("impl"))
+                swaps[stage] = value
+            case ["params", stage, name]:
+                if stage not in STAGES:
+                    raise Refusal(f"{key} names no stage. After params comes one of {', '.join(STAGES)}.")
+                if not isinstance(value, bool | int | float | str):
+                    raise Refusal(f"{key}={value} is not a single value. To try several, add -m and type {key}=A,B.")
+                params.setdefault(stage, {})[name] = value
+            case _:
+                raise Refusal(f"vs cannot override {key}. It takes impl, launch, params.STAGE.NAME and the stages.")
+    swaps = {stage: swaps[stage] for stage in STAGES if swaps.get(stage, impl) != impl}
+    settings = {**swaps, **({} if launch == "auto" else {"launch": launch}), **flatten(params)}
+    name = " ".join([impl, *(f"{key}={value}" for key, value in settings.items())])
+    return Contender(name, impl, swaps, launch, params)
+
+
+def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in nested.items():
+        inner = flatten(value) if isinstance(value, Mapping) else None
+        flat |= {str(key): value} if inner is None else {f"{key}.{name}": leaf for name, leaf in inner.items()}
+    return flat

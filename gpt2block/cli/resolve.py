@@ -1,0 +1,83 @@
+"""Checks a config and fills in its defaults, giving a job to run or a set of kernels to build."""
+
+import math
+from dataclasses import dataclass
+
+from gpt2block import catalog
+from gpt2block.cli import hardware
+from gpt2block.cli.contenders import line_up, subject_of
+from gpt2block.cli.schema import Config
+from gpt2block.contract import MATMULS, Spec, default_impl
+from gpt2block.job import Architecture, Case, Job, Model, Refusal
+from gpt2block.models import locate
+
+RANGES = {"batch": 1, "seq": 1, "width": 1, "heads": 1, "layer": 0, "seed": 0}  # the least of each
+LARGEST = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Build:
+    impl: str | None  # None for every implementation that has kernels
+    swaps: dict[str, str]
+    spec: Spec
+    case: Case
+
+
+def resolve(config: Config, program: str) -> Job | Build:
+    for key, least in RANGES.items():
+        if (value := getattr(config, key)) is not None and not least <= value <= LARGEST:
+            raise Refusal(f"{key}={value} is out of range. Give a whole number from {least} to {LARGEST}.")
+    if not 0 < config.timeout < math.inf:
+        raise Refusal(f"timeout={config.timeout:g} is out of range. Give seconds above 0, as in timeout=120.")
+    return build_of(config, program) if config.task.name == "build" else job_of(config, program)
+
+
+def job_of(config: Config, program: str) -> Job:
+    card = hardware.choose_card(config.gpu, program)
+    subject = subject_of(config, default_impl(card.arch if card else None))
+    contenders = line_up(subject, config, on_gpu=card is not None)
+    case = case_of(config, on_gpu=card is not None)
+    timed = config.task.name == "bench"
+    peak = hardware.peak_of(card, case.matmul) if card and timed else None
+    return Job(contenders, case, model_of(config, needs_weights=True), card, peak, timed, config.seed, config.timeout)
+
+
+def build_of(config: Config, program: str) -> Build:
+    arch = config.gpu.arch
+    if arch is None:
+        if not (card := hardware.choose_card(config.gpu, program)):
+            raise Refusal("task=build compiles for a GPU, and none is named or present. Add one, as in gpu=h100.")
+        arch = card.arch
+    subject = subject_of(config, default_impl="")
+    case, model = case_of(config, on_gpu=True), model_of(config, needs_weights=False).architecture
+    width, heads, scale = model.n_embd, model.n_head, (model.n_embd // model.n_head) ** -0.5
+    precision = case.causal, case.dtype, case.matmul
+    spec = Spec(
+        width, heads, model.inner, model.layer_norm_epsilon, scale, *precision, arch, subject.launch, subject.params
+    )
+    return Build(subject.impl or None, dict(subject.swaps), spec, case)
+
+
+def case_of(config: Config, on_gpu: bool) -> Case:
+    workload = config.workload
+    dtype = config.dtype or (workload.dtype if on_gpu else "fp32")
+    catalog.require("dtype", dtype, MATMULS)
+    matmul = config.matmul or dtype
+    catalog.require("matmul", matmul, dict.fromkeys(name for names in MATMULS.values() for name in names))
+    if matmul not in MATMULS[dtype]:
+        storage = " or ".join(f"dtype={name}" for name, operands in MATMULS.items() if matmul in operands)
+        raise Refusal(f"matmul={matmul} does not go with dtype={dtype}. Use it with {storage}.")
+    causal = workload.causal if config.causal is None else config.causal
+    return Case(config.batch or workload.batch, config.seq or workload.seq, causal, dtype, matmul)
+
+
+def model_of(config: Config, needs_weights: bool) -> Model:
+    sized = config.width is not None or config.heads is not None
+    if config.model.lower() not in ("auto", "random"):
+        if sized:
+            raise Refusal(f"width and heads size a random model, and model={config.model} has its own. Leave them out.")
+        return locate.named(config.model, config.layer)
+    width = config.width or config.workload.width
+    if config.model.lower() == "auto" and needs_weights and not sized and width == Architecture().n_embd:
+        return locate.pretrained_or_random(config.layer)
+    return locate.random_model(width, config.heads)

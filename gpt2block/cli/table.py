@@ -1,0 +1,119 @@
+"""Renders a result for the terminal. Names and reasons go in as `Text`, so that none is read as markup."""
+
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from gpt2block.contract import STAGE_OF, STEPS
+from gpt2block.result import Check, Rates, Result, Run, Time
+from gpt2block.timing.estimate import speed_up
+
+COLOURS = {"pass": "green", "fail": "bold red", "error": "red", "unsupported": "yellow"}
+METHODS = {
+    "graph": "device time per block in a CUDA graph",
+    "stream": "wall time per block, since no CUDA graph could capture it",
+    "cpu": "wall time per block",
+}
+
+
+def render(result: Result) -> Group:
+    return Group(heading(result), table(result), *notes(result))
+
+
+def heading(result: Result) -> Text:
+    case, model = result.job.case, result.job.model
+    weights = f"{model.name}, block {model.layer}" if model.folder else f"random weights, seed {result.job.seed}"
+    precision = case.dtype if case.matmul == case.dtype else f"{case.dtype} with {case.matmul} products"
+    shape = f"batch {case.batch} × seq {case.seq} × width {model.architecture.n_embd}"
+    mask = "causal" if case.causal else "not causal"
+    return Text.assemble((f"{shape}, {precision}, {mask}\n", "bold"), f"{weights}, on {result.machine.device}")
+
+
+def table(result: Result) -> Table:
+    subject, *others = result.runs
+    others.sort(key=lambda run: run.time.median_us if run.time else float("inf"))
+    rows = [run_row(subject, None)]
+    for span in subject.spans:
+        stages = "whole block" if span.steps == STEPS else "+".join(STAGE_OF[step] for step in span.steps)
+        name = Text.assemble(f"  {stages} ", (f"({span.ran_by})", "dim"))
+        rows.append({"": name, "error": error_cell(span.check), **time_cells(span.time, span.rates)})
+    rows += [run_row(run, subject) for run in others]
+
+    order = ("", "verdict", "error", "µs", "±", "speed-up", "plain µs", "TFLOP/s", "GB/s", "roofline")
+    columns = [column for column in order if any(row.get(column) for row in rows)]
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        grid.add_column(column, justify="left" if column in ("", "verdict") else "right", overflow="fold")
+    for number, row in enumerate(rows):
+        grid.add_row(*(row.get(column, "") for column in columns))
+        if others and number == len(subject.spans) > 0:
+            grid.add_row()
+    return grid
+
+
+def run_row(run: Run, subject: Run | None) -> dict[str, Text]:
+    row = {
+        "": Text(run.name, "bold"),
+        "verdict": Text(run.verdict, COLOURS[run.verdict]),
+        "error": error_cell(run.check),
+        **time_cells(run.time, run.rates),
+    }
+    if run.plain_call and run.timing != "cpu":
+        row["plain µs"] = Text(figure(run.plain_call.median_us))
+    if subject and (gain := speed_up(subject, run)):
+        colour = "green" if gain.ratio > 1 else "red"
+        row["speed-up"] = Text(f"{gain.ratio:.2f}×", colour) if gain.significant else Text("no change")
+    return row
+
+
+def error_cell(check: Check | None) -> Text:
+    if check is None:
+        return Text()
+    error = "NaN" if check.error is None else f"{check.error:.2f}" if check.error < 100 else f"{check.error:.0e}"
+    return Text(f"{error}/{check.allowance:g}", "bold red" if check.share > 1 else "")
+
+
+def time_cells(time: Time | None, rates: Rates | None) -> dict[str, Text]:
+    if time is None or rates is None:
+        return {}
+    spread = max(abs(end - time.median_us) for end in time.interval_us) / time.median_us
+    cells = {
+        "µs": figure(time.median_us),
+        "±": f"{spread:.1%}",
+        "TFLOP/s": figure(rates.tflops) if rates.tflops else "",
+        "GB/s": figure(rates.gb_per_s),
+        "roofline": f"{rates.roofline_share:.0%}" if rates.roofline_share else "",
+    }
+    return {column: Text(text) for column, text in cells.items()}
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+
+
+def notes(result: Result) -> Iterator[Text]:
+    subject, peak = result.runs[0], result.job.peak
+    legend = {}
+    if any(run.check for run in result.runs):
+        legend["error"] = "worst distance from Hugging Face in float64 / allowance, in rounding units"
+    if timed := next((run for run in result.runs if run.timing), None):
+        clock = f", SM clock {timed.sm_clock_mhz} MHz" if timed.sm_clock_mhz else ""
+        legend["µs ±"] = f"{METHODS[str(timed.timing)]}: median, 95% interval{clock}"
+        if subject.time and len(subject.spans) > 1:
+            legend["stages"] = "each is timed alone, back to back, so they need not add up to the block"
+        if any(speed_up(subject, run) for run in result.runs[1:]):
+            legend["speed-up"] = f"how many times as fast {subject.name} is as that row"
+        if timed.timing != "cpu":
+            legend["plain µs"] = "wall time per block without a graph, host overhead included"
+        if peak:
+            legend["roofline"] = f"share of the speed that {peak.tflops:g} TFLOP/s and {peak.gb_per_s:g} GB/s allow"
+    for term, meaning in legend.items():
+        yield Text(f"{term:9}{meaning}", "dim")
+    for run in result.runs:
+        if run.reason:
+            yield Text.assemble((f"{run.name}: {run.verdict}. ", COLOURS[run.verdict]), run.reason)
+        elif run.timing == "stream":
+            yield Text(f"{run.name}: {METHODS['stream']}. Its speed-up compares plain calls.", "yellow")

@@ -1,0 +1,50 @@
+"""The text of --help."""
+
+from gpt2block.cli import groups
+from gpt2block.cli.schema import Impl, Task, Workload
+
+
+def usage(program: str) -> str:
+    def listed(options: list[Impl] | list[Task]) -> str:
+        return "\n".join(f"    {option.name:13}{option.summary}" for option in options)
+
+    impls = sorted(groups.options("impl", Impl), key=lambda impl: impl.variant)
+    workloads = ", ".join(f"{w.name} {w.batch}×{w.seq}×{w.width}" for w in groups.options("workload", Workload))
+    examples = {
+        "": "the best block for this machine, against the libraries",
+        "impl=fused gpu=h100 vs=all": "against every implementation",
+        "impl=eager attention=cuda": "swap one stage, and see what the block gains",
+        "-m impl=eager,cuda seq=128,1000": "sweep every combination",
+        "gpu=cpu impl=triton seq=33 task=verify": "check Triton kernels without a GPU",
+    }
+    shown = "\n".join(f"  # {effect}\n  {program} {arguments}".rstrip() for arguments, effect in examples.items())
+    return f"""\
+Verifies a GPT-2 block against Hugging Face, and times it.
+
+Usage: {program} [-m] [key=value ...]
+
+{shown}
+
+What runs
+  impl           default: fused from sm_80 up, else eager
+{listed(impls)}
+  layernorm qkv attention proj mlp    an impl for that stage alone
+  params.STAGE.NAME    a kernel's tunable
+  launch         auto, chain, single: how fused launches
+  vs             none, all, impls and overrides: 'vs=[libs,{{mlp:eager}}]'
+
+On what
+  gpu            {", ".join(groups.names("gpu"))}
+  workload       {workloads}
+  batch seq causal     override the workload, which is prefill unless set
+  dtype matmul   storage: bf16, fp16, fp32. Operands: with fp32, also tf32 or fp16
+  model layer    auto, random, a hub name or a folder; which of its blocks
+  width heads    the size of a random model
+
+How
+  task           default: bench
+{listed(groups.options("task", Task))}
+  seed timeout   for random data; seconds before a kernel counts as hung
+  out            a new folder for result.json; default: one under profiles/runs/
+
+Exit status: 0 correct, 1 a wrong result, 2 could not run."""

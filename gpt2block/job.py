@@ -1,0 +1,82 @@
+"""What a worker is asked to do: plain data that can be pickled. Importing this does not import PyTorch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+class Refusal(ValueError):
+    """The run cannot start. The message says what was found, what was expected and what to type."""
+
+
+@dataclass(frozen=True)
+class Peak:
+    """A card's ceilings for one operand type."""
+
+    tflops: float
+    gb_per_s: float
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    arch: int  # compute capability as in sm_90
+    ordinal: int  # among the visible cards, in PCI order
+    uuid: str
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The entries of a GPT-2 `config.json` that decide what a block computes, under Hugging Face's names."""
+
+    n_embd: int = 768
+    n_head: int = 12
+    n_inner: int | None = None
+    activation_function: str = "gelu_new"
+    layer_norm_epsilon: float = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+
+    @property
+    def inner(self) -> int:
+        return self.n_inner or 4 * self.n_embd
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # safe to share: a hub name, the last part of a path, or "random"
+    architecture: Architecture
+    layer: int = 0
+    folder: Path | None = None  # None for random weights
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int
+    seq: int
+    causal: bool
+    dtype: str
+    matmul: str
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    impl: str
+    swaps: Mapping[str, str] = field(default_factory=dict)  # by stage
+    launch: str = "auto"
+    params: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by stage
+    capturable: bool = True  # False once a CUDA graph has failed to capture it
+
+
+@dataclass(frozen=True)
+class Job:
+    contenders: tuple[Contender, ...]  # the subject first
+    case: Case
+    model: Model
+    card: Card | None  # None for the CPU
+    peak: Peak | None  # None where the ceilings are not known
+    timed: bool
+    seed: int
+    timeout: float

@@ -1,0 +1,121 @@
+"""What a run found, as `result.json` holds it. Importing this does not import PyTorch."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from gpt2block.job import Job
+
+FORMAT = 1
+FOLDERS = re.compile(r"(?<![\w.:/)\]}])/(?:[^\s/'\"]+/)+")  # the folders of an absolute path
+
+Verdict = Literal["pass", "fail", "error", "unsupported"]
+Method = Literal["graph", "stream", "cpu"]
+
+
+@dataclass(frozen=True)
+class Check:
+    """The worst error of one output by one measure, in the verdict's units."""
+
+    trial: str
+    measure: Literal["rms", "element"]
+    error: float | None  # None if the output is not finite
+    allowance: float
+    where: str
+
+    @property
+    def share(self) -> float:
+        return float("inf") if self.error is None else self.error / self.allowance
+
+
+@dataclass(frozen=True)
+class Time:
+    """Microseconds per call."""
+
+    median_us: float
+    interval_us: tuple[float, float]
+    samples_us: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Rates:
+    tflops: float
+    gb_per_s: float
+    roofline_us: float | None
+    roofline_share: float | None
+
+
+@dataclass(frozen=True)
+class SpanResult:
+    steps: tuple[str, ...]
+    ran_by: str
+    check: Check | None  # the one closest to its allowance
+    time: Time | None = None
+    rates: Rates | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """One contender's outcome. It has times only if it passed."""
+
+    name: str
+    verdict: Verdict
+    reason: str | None = None
+    failed_stage: str | None = None
+    stages: Mapping[str, str] = field(default_factory=dict)
+    check: Check | None = None  # of the whole block, the one closest to its allowance
+    spans: tuple[SpanResult, ...] = ()
+    timing: Method | None = None
+    time: Time | None = None
+    plain_call: Time | None = None
+    rates: Rates | None = None
+    sm_clock_mhz: int | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    versions: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Result:
+    job: Job
+    machine: Machine
+    runs: tuple[Run, ...]  # in the order of the job's contenders
+    seconds: Mapping[str, float]  # where the run's own time went
+
+    @property
+    def exit_status(self) -> int:
+        return {"pass": 0, "fail": 1}.get(self.runs[0].verdict, 2)
+
+
+def to_json(result: Result) -> str:
+    """People share these files, so this names every field that it takes from the job, and none is a path."""
+    job, model = result.job, result.job.model
+    runs = [
+        {**describe(run), **{key: getattr(contender, key) for key in ("impl", "swaps", "launch", "params")}}
+        for run, contender in zip(result.runs, job.contenders, strict=True)
+    ]
+    document = {
+        "format": FORMAT,
+        "runs": runs,
+        "case": asdict(job.case),
+        "model": {"name": model.name, "layer": model.layer if model.folder else None, **asdict(model.architecture)},
+        "seed": job.seed,
+        "device": {
+            "name": result.machine.device,
+            "arch": job.card.arch if job.card else None,
+            "peak": asdict(job.peak) if job.peak else None,
+        },
+        "versions": result.machine.versions,
+        "seconds": {phase: round(seconds, 2) for phase, seconds in result.seconds.items()},
+    }
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def describe(run: Run) -> dict[str, Any]:
+    first = {"name": run.name, "verdict": run.verdict, "median_us": run.time.median_us if run.time else None}
+    return {**first, **asdict(run), "reason": run.reason and FOLDERS.sub("", run.reason)}

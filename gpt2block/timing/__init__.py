@@ -1,0 +1,1 @@
+"""Times contenders against each other. docs/timing.md gives the method."""

@@ -1,0 +1,38 @@
+"""From samples to a time with its interval, and from two times to a speed-up."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpt2block.result import Run, Time
+
+CONFIDENCE = 0.95
+RESOLUTION = 0.02  # samples cannot show a bias that lasts all run, such as where a contender's buffers happen to lie
+
+
+@dataclass(frozen=True)
+class SpeedUp:
+    ratio: float
+    significant: bool
+
+
+def estimate(samples: Sequence[float]) -> Time:
+    """The median, between the two order statistics that hold the true one whatever the distribution."""
+    ordered, count = sorted(samples), len(samples)
+    dropped = 0  # from each end
+    while 2 * sum(math.comb(count, below) for below in range(dropped + 2)) / 2**count <= 1 - CONFIDENCE:
+        dropped += 1
+    return Time(statistics.median(ordered), (ordered[dropped], ordered[-1 - dropped]), tuple(samples))
+
+
+def speed_up(subject: Run, other: Run) -> SpeedUp | None:
+    """How many times as fast the subject is. If only one of the two ran in a graph, compares their plain calls."""
+    ours, theirs = (
+        (subject.time, other.time) if subject.timing == other.timing else (subject.plain_call, other.plain_call)
+    )
+    if ours is None or theirs is None:
+        return None
+    apart = ours.interval_us[1] < theirs.interval_us[0] or theirs.interval_us[1] < ours.interval_us[0]
+    ratio = theirs.median_us / ours.median_us
+    return SpeedUp(ratio, apart and max(ratio, 1 / ratio) > 1 + RESOLUTION)

@@ -1,0 +1,184 @@
+"""Times the contenders that passed, and checks what the timed calls wrote."""
+
+import math
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from gpt2block import cards, contract, roofline
+from gpt2block.block import Block
+from gpt2block.contract import STEPS
+from gpt2block.job import Contender, Job
+from gpt2block.models.blocks import duplicate
+from gpt2block.plan import narrowest
+from gpt2block.result import Method, Rates, Run, Time
+from gpt2block.timing.estimate import estimate
+from gpt2block.timing.laps import GraphLap, Lap
+from gpt2block.verdict.judge import Announce, build, inspect, stage_name, whole_block
+from gpt2block.verdict.trials import Trial, Trials
+
+LAYERS = 12  # the fewest calls in a lap on a GPU
+SHORT_SPAN_CALLS, SHORT_SPAN_TOKENS = 48, 2048  # spans of a few microseconds need more, to dwarf the graph's launch
+MOST_COPIES = 96
+CACHE_FACTOR = 2  # a lap's weights are this many times the L2 cache, so none is still there when its turn returns
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rounds: int
+    rest: float  # seconds before each turn, so that none inherits the heat and power debt of the one before
+
+
+BLOCKS, SPANS, PLAIN_CALLS = Schedule(25, 0.01), Schedule(11, 0.002), Schedule(7, 0.002)
+ON_CPU = Schedule(11, 0)
+
+
+@dataclass
+class Entry:
+    """One lap in a race, and what has been seen of it."""
+
+    contender: Contender
+    steps: tuple[str, ...]
+    lap: Lap
+    samples: list[float] = field(default_factory=list)
+    clocks: list[int | None] = field(default_factory=list)
+
+
+class Race:
+    def __init__(self, job: Job, trials: Trials, announce: Announce) -> None:
+        self._job, self._trials, self._announce = job, trials, announce
+        self._clock = cards.clock_reader(job.card) if job.card else lambda: None
+        announce("Copying the weights", None)
+        copies = max(self._copies(steps) for steps in (STEPS, ("proj",)))  # proj has the smallest matrix
+        self._sources = [duplicate(trials.activations.source) for _ in range(copies)]
+
+    def run(self, contenders: Sequence[Contender], verified: Mapping[str, Run]) -> dict[str, Run]:
+        """The verified runs with their times, or with the fault that timing exposed."""
+        blocks = {}
+        for contender in contenders:
+            self._announce(f"Preparing to time {contender.name}", contender)
+            blocks[contender.name] = [build(contender, source, self._job.case) for source in self._sources]
+        runs = self._time_blocks(contenders, blocks, verified)
+        for contender in contenders:
+            if runs[contender.name].verdict == "pass":
+                runs[contender.name] = self._time_spans(contender, blocks[contender.name], runs[contender.name])
+        return runs
+
+    def _time_blocks(
+        self, contenders: Sequence[Contender], blocks: Mapping[str, list[Block]], verified: Mapping[str, Run]
+    ) -> dict[str, Run]:
+        def enter(contender: Contender, graph: bool) -> Entry:
+            return self._enter(contender, STEPS, [whole_block(block) for block in blocks[contender.name]], graph)
+
+        entries = [enter(contender, self._method(contender) == "graph") for contender in contenders]
+        self._take_turns(entries, BLOCKS, "Timing the block")
+        plain = entries
+        if self._job.card:
+            plain = [enter(contender, graph=False) for contender in contenders]
+            self._take_turns(plain, PLAIN_CALLS, "Timing plain calls")
+
+        runs = {}
+        for entry, plain_entry in zip(entries, plain, strict=True):
+            run, measured = verified[entry.contender.name], estimate(entry.samples)
+            clocks = [clock for clock in entry.clocks if clock]
+            refused = self._audit(run, entry) or (None if plain_entry is entry else self._audit(run, plain_entry))
+            runs[run.name] = refused or replace(
+                run,
+                timing=self._method(entry.contender),
+                time=measured,
+                plain_call=estimate(plain_entry.samples),
+                rates=self._rates(STEPS, measured),
+                sm_clock_mhz=statistics.median_low(clocks) if clocks else None,
+            )
+        return runs
+
+    def _time_spans(self, contender: Contender, blocks: Sequence[Block], run: Run) -> Run:
+        if len(run.spans) == 1:
+            return replace(run, spans=(replace(run.spans[0], time=run.time, rates=run.rates),))
+        entries = [
+            self._enter(contender, copies[0].steps, [span.run for span in copies], run.timing == "graph")
+            for copies in zip(*(narrowest(block._spans) for block in blocks), strict=True)
+        ]
+        self._take_turns(entries, SPANS, "Timing the stages")
+        spans = []
+        for span, entry in zip(run.spans, entries, strict=True):
+            if refused := self._audit(run, entry):
+                return refused
+            measured = estimate(entry.samples)
+            spans.append(replace(span, time=measured, rates=self._rates(span.steps, measured)))
+        return replace(run, spans=tuple(spans))
+
+    def _enter(self, contender: Contender, steps: tuple[str, ...], runs: list[contract.Run], graph: bool) -> Entry:
+        self._announce(f"Preparing to time {contender.name}", contender)
+        case, count = self._job.case, self._copies(steps)
+        if self._job.card and steps != STEPS and case.batch * case.seq <= SHORT_SPAN_TOKENS:
+            count = max(count, SHORT_SPAN_CALLS)
+        expected = self._trials.activations.expect(steps)
+        calls = [runs[index % len(runs)] for index in range(count)]
+        lap = (GraphLap if graph else Lap)(calls, expected.value, expected.residual)
+        lap.run()
+        lap.poison()
+        lap.wait()
+        return Entry(contender, steps, lap)
+
+    def _take_turns(self, entries: list[Entry], schedule: Schedule, doing: str) -> None:
+        schedule = schedule if self._job.card else ON_CPU
+        for round_ in range(schedule.rounds):
+            first = round_ % len(entries)
+            for entry in entries[first:] + entries[:first]:
+                self._announce(doing, entry.contender)
+                time.sleep(schedule.rest)
+                entry.samples.append(entry.lap.measure(lambda: entry.clocks.append(self._clock())))  # noqa: B023
+
+    def _audit(self, run: Run, entry: Entry) -> Run | None:
+        """The run without its times, if the lap wrote a wrong result or was faster than the card can be."""
+        self._announce("Checking what the timed calls wrote", entry.contender)
+        lap, steps, stage = entry.lap, entry.steps, stage_name(entry.steps)
+        untimed = Run(run.name, "fail", None, stage, run.stages, run.check, run.spans)
+
+        def fault_against(trial: Trial) -> str | None:
+            return next(filter(None, (inspect(output, trial, steps).fault for output in lap.outputs)), None)
+
+        fault = fault_against(self._trials.activations)
+        if not fault and steps == STEPS:
+            lap.value.copy_(self._trials.refill.x.flatten(0, 1))
+            lap.poison()
+            lap.run()
+            lap.wait()
+            fault = fault_against(self._trials.refill)
+        if fault:
+            hint = " A CUDA graph replays only what was launched on the current stream." * isinstance(lap, GraphLap)
+            return replace(untimed, reason=f"In the timed calls of {stage or 'the block'}, {fault}.{hint}")
+
+        peak, median = self._job.peak, statistics.median(entry.samples)
+        if peak and median < (floor := self._work(steps).floor_us(peak)):
+            reason = (
+                f"{stage or 'The block'} was timed at {median:.1f} µs, and this card needs {floor:.1f} µs at least."
+            )
+            return replace(untimed, verdict="error", reason=f"{reason} Some of its work escaped the timing.")
+        return None
+
+    def _copies(self, steps: tuple[str, ...]) -> int:
+        """How many copies of the weights a lap of these steps goes through."""
+        if not self._job.card:
+            return 1
+        if not {"qkv", "proj", "mlp"} & set(steps):
+            return LAYERS
+        cache = torch.cuda.get_device_properties(self._job.card.ordinal).L2_cache_size
+        return min(max(math.ceil(CACHE_FACTOR * cache / self._work(steps).weight_bytes), LAYERS), MOST_COPIES)
+
+    def _method(self, contender: Contender) -> Method:
+        if not self._job.card:
+            return "cpu"
+        return "graph" if contender.capturable else "stream"
+
+    def _work(self, steps: tuple[str, ...]) -> roofline.Work:
+        return roofline.work(steps, self._job.case, self._job.model.architecture)
+
+    def _rates(self, steps: tuple[str, ...], measured: Time) -> Rates:
+        work, us = self._work(steps), measured.median_us
+        best = work.roofline_us(self._job.peak) if self._job.peak else None
+        return Rates(work.flops / us / 1e6, work.bytes / us / 1e3, best, best and best / us)

@@ -1,0 +1,1 @@
+"""Decides whether a block is right, against Hugging Face in float64. docs/verdict.md gives the rule."""

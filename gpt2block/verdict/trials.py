@@ -1,0 +1,83 @@
+"""The weights and inputs that every contender is tried on, and the right answers."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpt2block.contract import STEPS, torch_dtype
+from gpt2block.job import Case, Job
+from gpt2block.models.blocks import HFBlock, random_block, random_input
+from gpt2block.models.load import load
+from gpt2block.verdict import rule
+from gpt2block.verdict.reference import Reference, ends_on_residual
+
+PROBE_SCALE = 2**-8  # small enough for eps to matter, and for the residual not to drown a dropped bias
+ODD_LENGTHS = (17, 131)  # the longer one ends three rows into a second tile of 128
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What some steps are given, as `(batch, seq, features)`, and what they must give back."""
+
+    value: Tensor
+    residual: Tensor
+    value_out: rule.Answer
+    residual_out: rule.Answer
+
+
+class Trial:
+    """One block and one input. Answers are worked out on first use, and shared by all contenders."""
+
+    def __init__(self, name: str, source: HFBlock, x: Tensor, allowance: rule.Allowance, case: Case) -> None:
+        self.name, self.source, self.x, self.allowance, self._matmul = name, source, x, allowance, case.matmul
+        self._exact = Reference(source, torch.float64, case.causal)
+        self._own = Reference(source, torch_dtype("fp16" if case.matmul == "tf32" else case.matmul), case.causal)
+        self._known: dict[tuple[str, ...], Expected] = {}
+
+    def expect(self, steps: tuple[str, ...]) -> Expected:
+        if steps not in self._known:
+            value, residual = self._inputs(STEPS.index(steps[0]))
+            exact, own = (reference.run(steps, value, residual) for reference in (self._exact, self._own))
+            residual_out = rule.answer(exact[1], own[1], residual, self._matmul)
+            value_out = residual_out if ends_on_residual(steps) else rule.answer(exact[0], own[0], None, self._matmul)
+            self._known[steps] = Expected(value, residual, value_out, residual_out)
+        return self._known[steps]
+
+    def _inputs(self, position: int) -> tuple[Tensor, Tensor]:
+        """The right answer of the step before, rounded. So no span is blamed for an earlier one's fault."""
+        if position == 0:
+            return self.x, self.x
+        before = self.expect(STEPS[position - 1 : position])
+        value = before.value_out.exact.to(self.x.dtype)
+        return value, value if before.value_out is before.residual_out else before.residual
+
+
+@dataclass(frozen=True)
+class Trials:
+    activations: Trial
+    refill: Trial  # the same block and shape, with other values
+    probes: tuple[Trial, ...]  # all of one block
+
+
+def prepare(job: Job, device: torch.device) -> Trials:
+    case, dtype = job.case, torch_dtype(job.case.dtype)
+    generator = torch.Generator(device).manual_seed(job.seed)
+    source, hidden = load(job.model, 2 * case.batch, case.seq, generator)
+    source, (first, second) = source.to(dtype), hidden.to(dtype).chunk(2)
+    probe = random_block(job.model, generator, output_gain=PROBE_SCALE).to(dtype)
+
+    def probe_trial(name: str, batch: int, seq: int) -> Trial:
+        x = PROBE_SCALE * random_input(job.model, batch, seq, generator)
+        return Trial(name, probe, x.to(dtype), rule.PROBE, case)
+
+    probes = [probe_trial("probe", case.batch, case.seq)]
+    shortest, longest = ODD_LENGTHS
+    if case.seq % 2 == 0 or case.seq < shortest:
+        odd = min(max(case.seq | 1, shortest), longest)
+        probes.append(probe_trial(f"probe at seq={odd}", 2, odd))
+    return Trials(
+        Trial("input", source, first, rule.ACTIVATIONS, case),
+        Trial("second input", source, second, rule.ACTIVATIONS, case),
+        tuple(probes),
+    )
