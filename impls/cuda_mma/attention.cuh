@@ -22,8 +22,9 @@ union AttentionShared {
   typename Accumulator<kQueries / kWarps, kHead>::Staging staging[kWarps];
 };
 
+// Without the second bound, ptxas spills to make room for a third CTA that shared memory would not admit.
 template <class In, class Out, int kHead, int kQueries, int kKeys, int kWarps>
-__global__ void __launch_bounds__(kWarps* kWarp) mma_attention(const Attention<In, Out> problem, const int band) {
+__global__ void __launch_bounds__(kWarps* kWarp, 1) mma_attention(const Attention<In, Out> problem, const int band) {
   constexpr int kThreads = kWarps * kWarp, kRows = kQueries / kWarps;
   using Scores = Accumulator<kRows, kKeys>;
   using Output = Accumulator<kRows, kHead>;
