@@ -23,6 +23,7 @@ from filelock import FileLock
 log = logging.getLogger(__name__)
 
 INCLUDE = Path(__file__).parent / "include"
+USUAL_NVCC = Path("/usr/local/cuda/bin/nvcc")
 FLAGS = ("-O3", "-std=c++17", "-lineinfo", "-Xcompiler=-fPIC,-fno-gnu-unique", "-Xptxas=-v")
 INCLUDE_LINE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
@@ -57,7 +58,7 @@ def find_nvcc() -> Path:
         *([Path(home) / "bin/nvcc"] if (home := os.environ.get("CUDA_HOME")) else []),
         *([Path(found)] if (found := shutil.which("nvcc")) else []),
         *(Path(root) / "cu13/bin/nvcc" for root in (wheels and wheels.submodule_search_locations) or []),
-        Path("/usr/local/cuda/bin/nvcc"),
+        USUAL_NVCC,
     ]
     for candidate in candidates:
         if candidate.is_file():
