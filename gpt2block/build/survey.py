@@ -1,0 +1,72 @@
+"""Works out which kernels a choice of implementations has for a card, and compiles them.
+
+An implementation names its kernels through two optional hooks, neither of which may need a GPU:
+
+- `units(stage, spec)`: the `nvcc.Unit`s of its CUDA sources.
+- `compiled_kernels(stage, spec, batch, seq)`: its Triton kernels, compiled.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from gpt2block import catalog
+from gpt2block.build.binaries import cuda_kernels, triton_kernel
+from gpt2block.build.report import Kernel, Refusal, Report, Row
+from gpt2block.contract import STAGES, Shape, Spec, Unsupported
+from gpt2block.native import nvcc
+from gpt2block.plan import owner
+
+
+@dataclass(frozen=True)
+class Part:
+    """The kernels that one module has for one stage."""
+
+    impl: str
+    stage: str
+    units: list[nvcc.Unit]
+    triton: list[Any]
+
+
+def survey(impl: str | None, swaps: Mapping[str, str], spec: Spec, shape: Shape) -> Report:
+    """`impl` with its swaps, or every implementation if it is None."""
+    impls = catalog.names() if impl is None else [impl]
+    choices = dict.fromkeys((swaps.get(stage, name), stage) for name in impls for stage in STAGES)
+    parts: dict[tuple[str, str], Part] = {}
+    refused: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for name, stage in choices:
+        try:
+            for part in parts_of(name, stage, spec, shape, cut=bool(swaps)):
+                parts.setdefault((part.impl, stage), part)
+        except Unsupported as reason:
+            refused[name, str(reason)].append(stage)
+    refusals = tuple(Refusal(name, tuple(stages), reason) for (name, reason), stages in refused.items())
+    return Report(spec, rows_of(list(parts.values())), refusals)
+
+
+def parts_of(name: str, stage: str, spec: Spec, shape: Shape, cut: bool) -> Iterator[Part]:
+    """A fusing module's FALLBACK counts too, where it has no kernel for the stage or a swap may cut its fusions."""
+    name = owner(name, stage, spec)
+    module = catalog.load(name)
+    units = module.units(stage, spec) if hasattr(module, "units") else []
+    triton = module.compiled_kernels(stage, spec, *shape) if hasattr(module, "compiled_kernels") else []
+    yield Part(name, stage, units, triton)
+    if not hasattr(module, stage) and hasattr(module, "FALLBACK") and (cut or not (units or triton)):
+        yield from parts_of(module.FALLBACK, stage, spec, shape, cut)
+
+
+def rows_of(parts: list[Part]) -> tuple[Row, ...]:
+    """One row for each kernel of an implementation, however many of its stages launch it."""
+    units = list(dict.fromkeys(unit for part in parts for unit in part.units))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        in_unit = dict(zip(units, pool.map(cuda_kernels, nvcc.compile_all(units)), strict=True))
+        in_triton = [pool.map(triton_kernel, part.triton) for part in parts]
+    stages: dict[tuple[str, Kernel], dict[str, None]] = defaultdict(dict)
+    for part, triton in zip(parts, in_triton, strict=True):
+        for kernel in (*(kernel for unit in part.units for kernel in in_unit[unit]), *triton):
+            stages[part.impl, kernel][part.stage] = None
+    rows = [Row(impl, tuple(used_by), kernel) for (impl, kernel), used_by in stages.items()]
+    return tuple(sorted(rows, key=lambda row: (row.impl, STAGES.index(row.stages[0]))))
