@@ -1,0 +1,89 @@
+"""The implementations and precisions that the kernel tests run. Select them with `-k`, as in `-k "triton and bf16"`.
+
+An id reads `impl-dtype[-matmul]-device`. `-k fused-` leaves out `fused_triton`, and `-k cuda-` leaves out `cuda_mma`.
+"""
+
+import functools
+import inspect
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import gpt2block
+from gpt2block import catalog, plan
+from gpt2block.block import read_spec
+from gpt2block.contract import torch_dtype
+from tests.impls import reference
+
+
+@dataclass(frozen=True)
+class Case:
+    impl: str
+    dtype: str
+    matmul: str
+    device: str
+
+    def __str__(self):
+        precision = self.dtype if self.matmul == self.dtype else f"{self.dtype}-{self.matmul}"
+        return f"{self.impl}-{precision}-{'gpu' if self.on_gpu else 'cpu'}"
+
+    @property
+    def on_gpu(self):
+        return self.device == "cuda"
+
+    @property
+    def width(self):
+        """GPT-2's own on a GPU. The interpreter is slow, so a CPU gets two heads."""
+        return 768 if self.on_gpu else 128
+
+    def normal(self, *shape, seed=0):
+        like = torch.empty(0, dtype=torch_dtype(self.dtype), device=self.device)
+        return reference.normal(*shape, like=like, seed=seed)
+
+    def source(self, width=None, head_dim=64):
+        width = width or self.width
+        return reference.hf_block(width, width // head_dim, self.dtype, self.device)
+
+    @functools.cache  # noqa: B019
+    def block(self, width=None, head_dim=64, causal=True):
+        return gpt2block.from_hf(self.source(width, head_dim), self.impl, causal=causal, matmul=self.matmul)
+
+    def run_stage(self, stage, *args, head_dim=64, **params):
+        """Calls the stage function that a block of this case would, with nothing packed beforehand."""
+        spec = read_spec(self.source(head_dim=head_dim), True, self.matmul, "auto", {})
+        function = getattr(catalog.load(plan.owner(self.impl, stage, spec)), stage)
+        declared = inspect.signature(function).parameters
+        if "matmul" in declared or any(p.kind is p.VAR_KEYWORD for p in declared.values()):
+            params["matmul"] = self.matmul
+        return function(*args, **params)
+
+
+def cases(device, impl, *precisions):
+    return [Case(impl, precision[:4], precision[-4:], device) for precision in precisions]
+
+
+EVERY_PRECISION = ("bf16", "fp16", "fp32", "fp32-tf32", "fp32-fp16")
+ALL = [
+    *cases("cuda", "cuda", "bf16", "fp16"),
+    *cases("cuda", "fused", "bf16", "fp16"),
+    *cases("cuda", "cuda_mma", "bf16", "fp16"),
+    *cases("cuda", "cuda_fp32", "fp32"),
+    *cases("cuda", "triton", *EVERY_PRECISION),
+    *cases("cuda", "fused_triton", *EVERY_PRECISION),
+    *cases("cuda", "libs", "bf16", "fp32", "fp32-fp16"),
+    *cases("cpu", "triton", "fp16", "fp32"),
+    *cases("cpu", "fused_triton", "fp16", "fp32"),
+]
+GPU = [case for case in ALL if case.on_gpu]
+STAGED = [case for case in ALL if not case.impl.startswith("fused")]  # those with a function for every stage
+
+
+def each(selection):
+    """Runs a test once for every case of `selection`, which it gets as `case`."""
+    params = [pytest.param(case, id=str(case), marks=[pytest.mark.gpu] * case.on_gpu) for case in selection]
+    return pytest.mark.parametrize("case", params)
+
+
+def either_mask(test):
+    return pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])(test)

@@ -1,0 +1,105 @@
+"""What `hf`, `eager` and `libs` owe beyond arithmetic: the mask, no dropout, `matmul`, and no flags left behind."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import gpt2block
+from gpt2block.block import read_spec, read_weights
+from gpt2block.contract import Shape, Unsupported
+from gpt2block.impls import libs
+from gpt2block.steps import chain
+from tests.impls.cases import cases, each, either_mask
+from tests.impls.reference import assert_block_right, hf_block, new_hf_block, normal, parameters, whole_block
+
+IN_FP32 = [
+    *(case for impl in ("hf", "eager") for case in cases("cpu", impl, "fp32", "fp32-fp16")),
+    *(case for impl in ("hf", "eager", "libs") for case in cases("cuda", impl, "fp32", "fp32-tf32", "fp32-fp16")),
+]
+
+
+def flags():
+    cuda = torch.backends.cuda
+    precisions = cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
+    return *precisions, cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled(), torch.is_autocast_enabled()
+
+
+@pytest.fixture(params=["off", "on_overall", "on_by_backend"])
+def process_tf32(request):
+    if request.param == "on_overall":
+        torch.set_float32_matmul_precision("high")
+    elif request.param == "on_by_backend":
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+def test_the_reference_of_these_tests_is_hugging_face():
+    source = new_hf_block(32, 2, attn_implementation="eager").double()
+    x = normal(2, 9, 32, like=source.ln_1.weight)
+    mask = torch.full((1, 1, 9, 9), float("-inf"), dtype=x.dtype).triu(1)
+    torch.testing.assert_close(whole_block(x, *parameters(source), heads=2), source(x, attention_mask=mask))
+
+
+@pytest.mark.parametrize("fault", [float("nan"), 1e-3])
+def test_the_judge_of_these_tests_sees_one_wrong_element(fault):
+    source = hf_block(32, 2)
+    x = normal(2, 9, 32, like=source.ln_1.weight)
+    got = gpt2block.from_hf(source, "eager")(x)
+    got[-1, -1, -1] += fault
+    with pytest.raises(AssertionError, match="1 of 18 rows are wrong"):
+        assert_block_right(got, x, source, "fp32")
+
+
+@either_mask
+@pytest.mark.parametrize("attention", [None, "eager", "sdpa"])
+def test_hf_masks_as_asked_and_never_drops_out(attention, causal):
+    source = new_hf_block(32, 2, attn_implementation=attention).train()
+    x = normal(2, 9, 32, like=source.ln_1.weight)
+    got = gpt2block.from_hf(source, "hf", causal=causal)(x)
+    assert_block_right(got, x, source, "fp32", causal)
+    assert not got.requires_grad
+    assert source.training and source.attn.is_causal and source.attn.config._attn_implementation == attention
+
+
+@each(IN_FP32)
+def test_matmul_is_honoured_whatever_the_process_set(case, process_tf32):
+    x, before = case.normal(3, 17, case.width), flags()
+    got = case.block()(x)
+    assert flags() == before
+    assert_block_right(got, x, case.source(), case.matmul)
+    if case.matmul != "fp32":
+        with pytest.raises(AssertionError, match="rows are wrong"):
+            assert_block_right(got, x, case.source(), "fp32")
+
+
+@pytest.mark.parametrize("impl", ["hf", "eager", "compile"])
+def test_tf32_is_refused_on_a_cpu(impl):
+    with pytest.raises(Unsupported, match=r"matmul=tf32.*a CPU"):
+        gpt2block.from_hf(hf_block(32, 2), impl, matmul="tf32")
+
+
+@pytest.mark.parametrize("impl", ["hf", "eager", "compile"])
+def test_a_tunable_is_refused_where_there_is_none(impl):
+    with pytest.raises(ValueError, match=r"params\.mlp\.block_m is not a tunable"):
+        gpt2block.from_hf(hf_block(32, 2), impl, params={"mlp": {"block_m": 64}})
+
+
+def test_libs_is_refused_on_a_cpu():
+    with pytest.raises(Unsupported, match=r"libs.*NVIDIA GPU"):
+        gpt2block.from_hf(hf_block(32, 2), "libs")
+
+
+def test_the_halves_of_libs_add_up_to_the_block():
+    source = hf_block(48, 2)
+    spec, x = read_spec(source, True, None, "auto", {}), normal(18, 48, like=source.ln_1.weight)
+    halves = [libs.fuse(steps, read_weights(source), spec).run for steps in (libs.ATTENTION_HALF, libs.MLP_HALF)]
+    got, _ = chain(halves)(x, x, Shape(2, 9))
+    assert_block_right(got.view(2, 9, 48), x.view(2, 9, 48), source, "fp32")
+
+
+def test_libs_names_its_attention_backends():
+    spec = read_spec(hf_block(32, 2), True, None, "auto", {"attention": {"backend": "flsh"}})
+    with pytest.raises(ValueError, match=r"Did you mean params\.attention\.backend=flash"):
+        libs.check("attention", dataclasses.replace(spec, arch=90))
