@@ -1,1 +1,96 @@
-"""Every stage in Triton."""
+"""Every stage in Triton. norm.py, gemm.py and flash.py hold a kernel each, and tiles.py their shapes by card.
+
+A stage's `tunables` are the fields of its tile, as in `params.attention.block_m=64`. Those of `mlp` go to both of its
+products. On a CPU the kernels run in Triton's interpreter, which is slow but checks their arithmetic.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from gpt2block.contract import Spec, Unsupported
+from gpt2block.impls.triton import tiles
+from gpt2block.impls.triton.flash import attend
+from gpt2block.impls.triton.gemm import linear
+from gpt2block.impls.triton.launch import compile_run
+from gpt2block.impls.triton.layer import Layer, pack
+from gpt2block.impls.triton.norm import normalise
+from gpt2block.steps import bind
+
+MAX_HEAD_DIM = 128
+
+
+def layernorm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, matmul: str | None = None, **tunables: Any) -> Tensor:
+    return normalise(x, weight, bias, eps, **tunables)
+
+
+def qkv(
+    x: Tensor, weight: Tensor, bias: Tensor, matmul: str | None = None, packed: Layer | None = None, **tunables: Any
+) -> Tensor:
+    return linear(x, packed or pack(weight, bias, matmul), **tunables)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, matmul: str | None = None, **tunables: Any
+) -> Tensor:
+    return attend(q, k, v, causal, scale, matmul, **tunables)
+
+
+def proj(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    residual: Tensor,
+    matmul: str | None = None,
+    packed: Layer | None = None,
+    **tunables: Any,
+) -> Tensor:
+    return linear(x, packed or pack(weight, bias, matmul), residual, **tunables)
+
+
+def mlp(
+    x: Tensor,
+    fc_weight: Tensor,
+    fc_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    residual: Tensor,
+    matmul: str | None = None,
+    packed: tuple[Layer, Layer] | None = None,
+    **tunables: Any,
+) -> Tensor:
+    fc, out = packed or pack_mlp(fc_weight, fc_bias, out_weight, out_bias, matmul)
+    return linear(linear(x, fc, gelu=True, **tunables), out, residual, **tunables)
+
+
+pack_qkv = pack_proj = pack
+
+
+def pack_mlp(
+    fc_weight: Tensor, fc_bias: Tensor, out_weight: Tensor, out_bias: Tensor, matmul: str | None
+) -> tuple[Layer, Layer]:
+    return pack(fc_weight, fc_bias, matmul), pack(out_weight, out_bias, matmul)
+
+
+def check(stage: str, spec: Spec) -> None:
+    if spec.arch is None and spec.dtype == "bf16":
+        raise Unsupported("On a CPU, Triton's interpreter cannot compute in dtype=bf16. Use dtype=fp32 or dtype=fp16.")
+    if spec.arch is not None and spec.arch < 80:
+        raise Unsupported(f"The Triton kernels need sm_80 or later, and this card is sm_{spec.arch}. Use impl=eager.")
+    if stage == "attention" and spec.head_dim > MAX_HEAD_DIM:
+        raise Unsupported(
+            f"Triton's attention covers head sizes up to {MAX_HEAD_DIM}, not {spec.head_dim}. Use attention=eager."
+        )
+    tiles.check_tunables(stage, spec.params.get(stage, {}), card_has_tma=spec.arch is None or spec.arch >= 90)
+
+
+def compiled_kernels(stage: str, spec: Spec, batch: int, seq: int) -> list[Any]:
+    """The kernels that `stage` launches on `spec.arch` at this size. Needs no GPU."""
+    step, kernel, packer = {
+        "layernorm": ("ln_1", layernorm, None),
+        "qkv": ("qkv", qkv, pack_qkv),
+        "attention": ("attention", attention, None),
+        "proj": ("proj", proj, pack_proj),
+        "mlp": ("mlp", mlp, pack_mlp),
+    }[stage]
+    return compile_run(step, lambda weights: bind(step, kernel, weights, spec, packer), spec, batch, seq)

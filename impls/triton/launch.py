@@ -5,7 +5,7 @@ device, it is only compiled, for a card that need not be there, with the argumen
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -16,9 +16,11 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from gpt2block.contract import Spec, Weights, torch_dtype
+from gpt2block.contract import Run, Shape, Spec, Weights, torch_dtype
 
+ALIGNMENT = 16  # bytes
 USUAL_SMS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 103: 148, 120: 170}  # A100, RTX 3090, RTX 4090, H100, ...
 
 
@@ -56,6 +58,27 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         interpret(kernel, grid, args, keywords)
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if it is not contiguous from an aligned address, as vector loads and TMA need."""
+    ready = tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
+    return tensor if ready else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def suits_tma(*tensors: Tensor) -> bool:
+    """TMA needs every row to be contiguous from an aligned address. Pointer loads take what it cannot."""
+    for tensor in tensors:
+        *outer, inner = tensor.stride()
+        misaligned = any(stride == 0 or stride * tensor.element_size() % ALIGNMENT for stride in outer)
+        if inner != 1 or misaligned or tensor.data_ptr() % ALIGNMENT:
+            return False
+    return True
+
+
+def describe(tensor: Tensor, tile: tuple[int, ...], tma: bool) -> Any:
+    """How a kernel is handed `tensor`: as a TMA descriptor that moves one tile at a time, or as a pointer."""
+    return TensorDescriptor.from_tensor(tensor, list(tile)) if tma else tensor
+
+
 @contextmanager
 def cross_compile(spec: Spec) -> Iterator[list[Any]]:
     """Yields a list that collects the compiled form of every launch on `meta` tensors."""
@@ -66,6 +89,16 @@ def cross_compile(spec: Spec) -> Iterator[list[Any]]:
         yield kernels
     finally:
         _compiling.reset(token)
+
+
+def compile_run(step: str, prepare: Callable[[Weights], Run], spec: Spec, batch: int, seq: int) -> list[Any]:
+    """The kernels of the piece of a block that `prepare` builds, and that starts at `step`."""
+    weights = stand_in_weights(spec)
+    residual = weights.ln_1[0].new_empty(batch * seq, spec.width)
+    value = residual.new_empty(batch * seq, 3 * spec.width) if step == "attention" else residual
+    with cross_compile(spec) as kernels:
+        prepare(weights)(value, residual, Shape(batch, seq))
+    return kernels
 
 
 def stand_in_weights(spec: Spec) -> Weights:

@@ -1,0 +1,65 @@
+"""What happens to a GEMM's tile between its last product and its store, while it is still in fp32 registers."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from gpt2block.impls.triton.primitives import load_tile
+
+# GPT-2's GELU is x/2 * (1 + tanh(u)), with u = x * (LINEAR + CUBIC * x^2).
+LINEAR = tl.constexpr(math.sqrt(2 / math.pi))
+CUBIC = tl.constexpr(math.sqrt(2 / math.pi) * 0.044715)
+
+
+@triton.jit
+def load_terms(
+    bias: tl.tensor,
+    column_sums: tl.tensor,
+    residual: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """All that `finish` needs from memory for one tile: the bias, then the column sums or the residual if any."""
+    across = column + tl.arange(0, WIDTH)
+    terms = (tl.load(bias + across, across < columns, 0.0),)
+    if column_sums is not None:
+        terms += (tl.load(column_sums + across, across < columns, 0.0),)
+    elif residual is not None:
+        terms += (load_tile(residual, row, column, rows, columns, HEIGHT, WIDTH, False),)
+    return terms
+
+
+@triton.jit
+def finish(
+    tile: tl.tensor,
+    terms: tl.tuple,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    NORMALISE: tl.constexpr,
+    GELU: tl.constexpr,
+) -> tl.tensor:
+    if NORMALISE:
+        tile = rstd[:, None] * (tile - mean[:, None] * terms[1][None, :])
+    elif len(terms) == 2:
+        tile += terms[1]
+    tile += terms[0][None, :]
+    if GELU is not None:
+        tile = gelu(tile, GELU)
+    return tile
+
+
+@triton.jit
+def gelu(x: tl.tensor, ACCURACY: tl.constexpr) -> tl.tensor:
+    u = x * (LINEAR + CUBIC * (x * x))
+    if ACCURACY == "approximate":  # one instruction, good to 2^-11: as fine as a 16-bit or TF32 operand
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [u], tl.float32, is_pure=True, pack=1)
+        half = 0.5 * x
+        y = half * tanh + half
+    else:  # as a sigmoid, which tends to 0 or 1 where a tanh built from exponentials would give inf / inf
+        y = x / (1 + tl.exp(-2 * u))
+    return y

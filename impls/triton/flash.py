@@ -1,0 +1,158 @@
+"""Attention that never stores its scores: FlashAttention's online softmax.
+
+A program owns `block_m` queries of one head and walks the keys `block_n` at a time (tiles.py has the shapes). For each
+query it keeps the largest score so far, the sum of exponentials and the weighted sum of values, and rescales the two
+sums whenever the largest grows. Only steps that cross the diagonal or the end of the sequence pay for a mask.
+
+Under a causal mask the last queries have the most keys, so their programs start first and the short ones fill the
+gaps. Heads go in groups whose keys and values fit in L2 together.
+"""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt2block.contract import dtype_name
+from gpt2block.impls.triton import tiles
+from gpt2block.impls.triton.launch import card_of, dense, describe, launch, suits_tma
+from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, multiply_add
+
+GROUP_BYTES = 16 * 2**20  # of keys and values: a third of an H100's L2, which holds shared lines twice
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, matmul: str | None, **tunables: Any) -> Tensor:
+    if not scale > 0:
+        raise ValueError(f"triton's attention takes a positive scale, and got {scale}. Put the sign into q.")
+    batch, seq, heads, head_dim = q.shape
+    card, out = card_of(q.device), q.new_empty(q.shape)
+    matmul = matmul or dtype_name(q.dtype)
+    precision = "mixed" if matmul == "fp16" and q.element_size() == 4 else matmul
+    tile = tiles.for_attention(card, precision, batch * heads, seq, head_dim)._replace(**tunables)
+    block_d = max(16, triton.next_power_of_2(head_dim))
+
+    views = [(t if suits_tma(t) else dense(t)).transpose(1, 2) for t in (q, k, v, out)]
+    tma = tile.tma and suits_tma(*views)
+    lengths = tile.block_m, tile.block_n, tile.block_n, tile.block_m
+    groups = min(batch * heads, triton.cdiv(2 * k.numel() * k.element_size(), GROUP_BYTES))
+    launch(
+        attention,
+        (triton.cdiv(batch * heads, groups), triton.cdiv(seq, tile.block_m), groups),
+        q.device,
+        *(describe(view, (1, 1, length, block_d), tma) for view, length in zip(views, lengths, strict=True)),
+        *(None if tma else view.stride()[:3] for view in views),
+        *(batch, heads, seq, scale * math.log2(math.e)),
+        HEAD_DIM=head_dim,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_D=block_d,
+        CAUSAL=bool(causal),
+        MATMUL=matmul,
+        OVERLAP=card.has_dependent_launch,
+        launch_pdl=card.has_dependent_launch,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["batch", "heads", "seq"])
+def attention(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    out_strides: tl.tuple,
+    batch: tl.tensor,
+    heads: tl.tensor,
+    seq: tl.tensor,
+    log2_scale: tl.tensor,  # the scale times log2(e), since the hardware's exponential is base 2
+    HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    MATMUL: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_previous_kernel(OVERLAP)
+    index = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    if index >= batch * heads:  # the last group can be short
+        return
+    head = (index // heads, index % heads)
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M
+
+    # Each query sees the keys before its limit. All of them see those before `shared`, and none those from `end`.
+    if CAUSAL:
+        limits = first + 1 + tl.arange(0, BLOCK_M)[:, None]
+        shared, end = first + 1, tl.minimum(first + BLOCK_M, seq)
+    else:
+        limits, shared, end = seq, seq, seq
+
+    queries = as_operand(load_tokens(q, q_strides, head, first, seq, BLOCK_M, HEAD_DIM, BLOCK_D), MATMUL)
+    largest = tl.full((BLOCK_M,), float("-inf"), tl.float32)
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    weighted = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for start in range(0, end, BLOCK_N):
+        keys = as_operand(load_tokens(k, k_strides, head, start, seq, BLOCK_N, HEAD_DIM, BLOCK_D), MATMUL)
+        scores = multiply_add(queries, keys.T, None, MATMUL)
+        if start + BLOCK_N > shared:
+            scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < limits - start, scores, float("-inf"))
+
+        # Every query sees key 0, so `largest` is finite from the first step on.
+        previous, largest = largest, tl.maximum(largest, tl.max(scores, 1) * log2_scale)
+        weights = tl.exp2(scores * log2_scale - largest[:, None])
+        decay = tl.exp2(previous - largest)
+        total = total * decay + tl.sum(weights, 1)
+        values = as_operand(load_tokens(v, v_strides, head, start, seq, BLOCK_N, HEAD_DIM, BLOCK_D), MATMUL)
+        weights = as_operand(weights, MATMUL).to(values.dtype)
+        weighted = multiply_add(weights, values, weighted * decay[:, None], MATMUL)
+
+    result = weighted * (1 / total)[:, None]
+    if out_strides is None:
+        out.store([head[0], head[1], first, 0], result.to(out.dtype).reshape(1, 1, BLOCK_M, BLOCK_D))
+    else:
+        pointers, inside = token_pointers(out, out_strides, head, first, seq, BLOCK_M, HEAD_DIM, BLOCK_D)
+        tl.store(pointers, result, inside)
+
+
+@triton.jit
+def load_tokens(
+    view: tl.tensor,
+    strides: tl.tuple,
+    head: tl.tuple,
+    start: tl.tensor,
+    seq: tl.tensor,
+    COUNT: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tl.tensor:
+    """`COUNT` tokens of one head, with zeros past the edges. `view` is a pointer with strides, or a TMA descriptor."""
+    if strides is None:
+        tokens = view.load([head[0], head[1], start, 0]).reshape(COUNT, BLOCK_D)
+    else:
+        pointers, inside = token_pointers(view, strides, head, start, seq, COUNT, HEAD_DIM, BLOCK_D)
+        tokens = tl.load(pointers, inside, 0.0)
+    return tokens
+
+
+@triton.jit
+def token_pointers(
+    view: tl.tensor,
+    strides: tl.tuple,
+    head: tl.tuple,
+    start: tl.tensor,
+    seq: tl.tensor,
+    COUNT: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tl.tuple:
+    tokens, features = tl.arange(0, COUNT)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    corner = view + head[0].to(tl.int64) * strides[0] + head[1].to(tl.int64) * strides[1]
+    corner += tl.cast(start, tl.int64) * strides[2]
+    return corner + (tokens.to(tl.int64) * strides[2] + features), (tokens < seq - start) & (features < HEAD_DIM)

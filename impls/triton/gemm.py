@@ -1,0 +1,163 @@
+"""`x @ weight + bias`, with an optional LayerNorm before it and a GELU or a residual after it.
+
+A program owns a `block_m x block_n` tile of the output and walks the summed axis in steps of `block_k`, while Triton
+keeps `num_stages` steps of loads in flight. tiles.py has the shapes.
+
+- Triton's tensors have power-of-two sides, but 96, 144 or 192 columns often fill a card better. Such a tile is two
+  accumulators side by side, `left` and `right`, which share each load of `x`.
+- A persistent launch has one program per SM, which takes tile after tile and loads the start of the next while it
+  finishes the last. Otherwise there is a program per tile, and the outer loop runs once.
+- With a LayerNorm folded in (see impls/fused_triton), the loop also sums each row and its squares, and the tile is
+  normalised after the product.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt2block.impls.triton import tiles
+from gpt2block.impls.triton.epilogue import finish, load_terms
+from gpt2block.impls.triton.launch import card_of, dense, describe, launch, suits_tma
+from gpt2block.impls.triton.layer import Layer
+from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, load_tile, multiply_add, store_tile
+
+GROUP = tl.constexpr(8)  # tiles that run at the same time come from this many rows of tiles, and share loads in L2
+
+
+def linear(x: Tensor, layer: Layer, residual: Tensor | None = None, gelu: bool = False, **tunables: Any) -> Tensor:
+    (rows, inputs), outputs = x.shape, len(layer.bias)
+    card, x = card_of(x.device), dense(x)
+    # A GELU's result feeds only the next product, so it is stored as an operand.
+    dtype = layer.weight.dtype if gelu else (x if residual is None else residual).dtype
+    out = x.new_empty(rows, outputs, dtype=dtype)
+    precision = layer.matmul if layer.matmul != "fp16" or torch.float32 not in (x.dtype, dtype) else "mixed"
+    tile = tiles.for_gemm(card, precision, rows, outputs, layer.column_sums is not None)._replace(**tunables)
+    m, (left, right), k = tile.block_m, tiles.halves(tile.block_n), tile.block_k
+    tma = tile.tma and suits_tma(x, layer.weight, out)
+
+    def weight_and_out(n: int) -> tuple[Any, Any]:
+        weight_tile = (k, n) if layer.matmul == "fp32" else (n, k)
+        return (describe(layer.weight, weight_tile, tma), describe(out, (m, n), tma)) if n else (None, None)
+
+    count = triton.cdiv(rows, m) * triton.cdiv(outputs, tile.block_n)
+    launch(
+        gemm,
+        (min(count, card.sms) if tile.persistent else count,),
+        x.device,
+        *(describe(x, (m, k), tma), *weight_and_out(left), *weight_and_out(right)),
+        *(layer.bias, layer.column_sums, None if residual is None else dense(residual)),
+        *(rows, outputs, inputs, layer.eps),
+        BLOCK_M=m,
+        LEFT=left,
+        RIGHT=right,
+        BLOCK_K=k,
+        MATMUL=layer.matmul,
+        GELU=("approximate" if card.arch and layer.matmul != "fp32" else "exact") if gelu else None,
+        CENTRE=layer.column_sums is not None and x.dtype == torch.float32,
+        TMA=tma,
+        PERSISTENT=bool(tile.persistent),
+        OVERLAP=card.has_dependent_launch,
+        launch_pdl=card.has_dependent_launch,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gemm(
+    x: tl.tensor,
+    left_weight: tl.tensor,
+    left_out: tl.tensor,
+    right_weight: tl.tensor,
+    right_out: tl.tensor,
+    bias: tl.tensor,
+    column_sums: tl.tensor,
+    residual: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    eps: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    LEFT: tl.constexpr,
+    RIGHT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    MATMUL: tl.constexpr,
+    GELU: tl.constexpr,
+    CENTRE: tl.constexpr,
+    TMA: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    down, across = tl.cdiv(rows, BLOCK_M), tl.cdiv(outputs, LEFT + RIGHT)
+    steps = tl.cdiv(inputs, BLOCK_K)
+    tl.assume(steps > 0)
+    await_previous_kernel(OVERLAP)
+
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=PERSISTENT):
+        i, j = tl.swizzle2d(tile // across, tile % across, down, across, GROUP)
+        row, column = i * BLOCK_M, j * (LEFT + RIGHT)
+
+        left = tl.zeros((BLOCK_M, LEFT), tl.float32)
+        if not PERSISTENT:
+            left_terms = load_terms(bias, column_sums, residual, row, column, rows, outputs, BLOCK_M, LEFT)
+        if RIGHT:
+            right = tl.zeros((BLOCK_M, RIGHT), tl.float32)
+            if not PERSISTENT:
+                right_terms = load_terms(bias, column_sums, residual, row, column + LEFT, rows, outputs, BLOCK_M, RIGHT)
+        sums = tl.zeros((BLOCK_M, BLOCK_K // 8), tl.float32)
+        squares = tl.zeros((BLOCK_M, BLOCK_K // 8), tl.float32)
+        if CENTRE:
+            first = load_tile(x, row, 0, rows, inputs, BLOCK_M, BLOCK_K, TMA)
+            centre = tl.sum(first, 1, keep_dims=True) / tl.minimum(inputs, BLOCK_K)
+
+        for step in range(steps):
+            k = step * BLOCK_K
+            a = load_tile(x, row, k, rows, inputs, BLOCK_M, BLOCK_K, TMA)
+            if CENTRE:
+                a = tl.where(tl.arange(0, BLOCK_K)[None, :] < inputs - k, a - centre, 0.0)
+            operand = as_operand(a, MATMUL)
+            b = load_weight(left_weight, k, column, inputs, outputs, BLOCK_K, LEFT, MATMUL, TMA)
+            left = multiply_add(operand, b, left, MATMUL)
+            if RIGHT:
+                b = load_weight(right_weight, k, column + LEFT, inputs, outputs, BLOCK_K, RIGHT, MATMUL, TMA)
+                right = multiply_add(operand, b, right, MATMUL)
+            if column_sums is not None:
+                eights = a.to(tl.float32).reshape(BLOCK_M, BLOCK_K // 8, 8)
+                sums += tl.sum(eights, 2)
+                squares += tl.sum(eights * eights, 2)
+
+        mean = tl.sum(sums, 1) / inputs
+        rstd = tl.rsqrt(tl.maximum(tl.sum(squares, 1) / inputs - mean * mean, 0.0) + eps)
+        if PERSISTENT:
+            left_terms = load_terms(bias, column_sums, residual, row, column, rows, outputs, BLOCK_M, LEFT)
+            if RIGHT:
+                right_terms = load_terms(bias, column_sums, residual, row, column + LEFT, rows, outputs, BLOCK_M, RIGHT)
+        left = finish(left, left_terms, mean, rstd, column_sums is not None, GELU)
+        store_tile(left_out, row, column, rows, outputs, left, TMA)
+        if RIGHT:
+            right = finish(right, right_terms, mean, rstd, column_sums is not None, GELU)
+            store_tile(right_out, row, column + LEFT, rows, outputs, right, TMA)
+
+
+@triton.jit
+def load_weight(
+    weight: tl.tensor,
+    k: tl.tensor,
+    column: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MATMUL: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """A `BLOCK_K x WIDTH` tile, from either layout that `layer.pack` leaves."""
+    if MATMUL == "fp32":
+        tile = load_tile(weight, k, column, inputs, outputs, BLOCK_K, WIDTH, TMA)
+    else:
+        tile = load_tile(weight, column, k, outputs, inputs, WIDTH, BLOCK_K, TMA).T
+    return tile

@@ -1,0 +1,34 @@
+"""A linear layer's weights, repacked once into the form that the GEMM kernel reads."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpt2block.contract import dtype_name, torch_dtype
+from gpt2block.impls.triton.launch import dense
+
+
+@dataclass(frozen=True)
+class Layer:
+    weight: Tensor  # in the operand type; (out, in), but (in, out) for exact fp32
+    bias: Tensor
+    matmul: str
+    column_sums: Tensor | None = None  # of `weight`, where a LayerNorm is folded in
+    eps: float = 0.0  # of that LayerNorm
+
+
+def pack(weight: Tensor, bias: Tensor, matmul: str | None) -> Layer:
+    """Tensor cores read both operands along the summed axis. Exact fp32 does without them, and reads along `out`."""
+    matmul = matmul or dtype_name(weight.dtype)
+    weight = rounded(weight, matmul)
+    return Layer(dense(weight if matmul == "fp32" else weight.T), dense(bias), matmul)
+
+
+def rounded(weight: Tensor, matmul: str) -> Tensor:
+    """The nearest values of the operand type. For TF32 this is `primitives.as_operand` on the host."""
+    if matmul != "tf32":
+        return weight.to(torch_dtype(matmul))
+    weight = weight.float()
+    nearest = (weight.view(torch.int32) + 0x1000) & -0x2000
+    return torch.where(weight.isnan(), weight, nearest.view(torch.float32))

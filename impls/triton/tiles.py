@@ -1,0 +1,141 @@
+"""Tile shapes by card, and the rules that choose among them. `params.<stage>.<field>` overrides any field.
+
+A precision here is a `matmul`, or `mixed` for fp16 products of fp32 storage.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from triton import cdiv, next_power_of_2
+
+from gpt2block.impls.triton.launch import Card
+from gpt2block.steps import reject_unknown
+
+
+class NormTile(NamedTuple):
+    block_m: int
+    num_warps: int
+
+
+class GemmTile(NamedTuple):
+    block_m: int
+    block_n: int  # a power of two, or the sum of two
+    block_k: int
+    num_warps: int
+    num_stages: int
+    persistent: bool = False
+    tma: bool = False
+
+
+class AttentionTile(NamedTuple):
+    block_m: int
+    block_n: int
+    num_warps: int
+    num_stages: int
+    tma: bool = False
+
+
+# Each GEMM tile comes with its speed: how fast an SM that runs it computes, as a share of the best in its table.
+# Small tiles are slower because they load more for each product, and are chosen where large ones would leave SMs idle.
+Table = Mapping[GemmTile, float]
+
+HOPPER: Table = {
+    # One tile per SM at most. Deep pipelines hide the weights' trip from device memory, and keep a second program
+    # off an SM while another SM is free.
+    GemmTile(64, 32, 128, 4, 6, tma=True): 0.33,
+    GemmTile(64, 96, 128, 4, 5, tma=True): 0.65,  # 1024 x 768 in 128 tiles
+    GemmTile(128, 144, 64, 8, 5, tma=True): 0.85,  # 1024 x 2304 in 128 tiles
+    GemmTile(128, 192, 64, 8, 5, tma=True): 0.95,  # 1024 x 3072 in 128 tiles
+    # Many tiles per SM. The output passes through shared memory beside the pipeline, which costs a stage.
+    GemmTile(128, 192, 64, 8, 4, persistent=True, tma=True): 0.95,
+    GemmTile(128, 256, 64, 8, 3, persistent=True, tma=True): 1.0,
+}
+BLACKWELL: Table = {  # tcgen05 wants 128 rows
+    GemmTile(128, 64, 64, 4, 6, tma=True): 0.5,
+    GemmTile(128, 128, 64, 8, 4, tma=True): 0.8,
+    GemmTile(128, 256, 64, 8, 4, tma=True): 1.0,
+}
+AMPERE: Table = {  # 163 KB of shared memory
+    GemmTile(64, 64, 64, 4, 4): 0.6,
+    GemmTile(128, 128, 64, 8, 3): 1.0,
+}
+CONSUMER: Table = {  # 99 KB
+    GemmTile(64, 64, 64, 4, 3): 0.7,
+    GemmTile(128, 128, 32, 8, 4): 1.0,
+}
+# The interpreter takes every path of the Hopper tiles, so that a CPU checks them.
+INTERPRETED: Table = {GemmTile(64, 192, 64, 4, 1, tma=True): 1.0, GemmTile(128, 192, 64, 4, 1, True, True): 1.0}
+GEMM_TABLES = {0: INTERPRETED, 80: AMPERE, 90: HOPPER, 100: BLACKWELL, 103: BLACKWELL}
+
+# fp32 storage doubles the bytes and passes through registers to be rounded. These fit in every card.
+FP32_GEMMS = {
+    "fp32": GemmTile(64, 64, 16, 4, 3),  # no tensor cores: both operands of a step sit in registers
+    "tf32": GemmTile(128, 64, 32, 8, 3),
+    "mixed": GemmTile(128, 64, 64, 8, 2),
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def for_gemm(card: Card, precision: str, rows: int, outputs: int, folded: bool) -> GemmTile:
+    """The tile with which the busiest SM finishes first."""
+    if card.arch and precision in FP32_GEMMS:
+        return FP32_GEMMS[precision]
+    table = GEMM_TABLES.get(card.arch, CONSUMER)
+    has_persistent = any(tile.persistent for tile in table)
+
+    def cost(tile: GemmTile) -> float:
+        waves = cdiv(cdiv(rows, tile.block_m) * cdiv(outputs, tile.block_n), card.sms)
+        # Persistence pays from the second wave on. Without it every later wave waits for its pipeline to fill.
+        penalty = 1.3 if has_persistent and tile.persistent != (waves > 1) else 1.0
+        return waves * tile.block_m * tile.block_n / table[tile] * penalty
+
+    return min(table, key=cost)
+
+
+def for_attention(card: Card, precision: str, heads: int, seq: int, head_dim: int) -> AttentionTile:
+    """`heads` counts those of the whole batch."""
+    wide = head_dim > 64
+    if card.arch == 0:
+        return AttentionTile(64, 32, 4, 1, tma=True)
+    if precision == "fp32":
+        return AttentionTile(32, 16 if wide else 32, 4, 2)
+    if precision in ("tf32", "mixed"):
+        return AttentionTile(64, 32, 4, 1 if wide else 2)
+    if card.arch == 90:
+        few = heads * cdiv(seq, 128) < 2 * card.sms
+        return AttentionTile(64, 64 if wide else 128, 4, 2, tma=True) if few else AttentionTile(128, 64, 8, 3, tma=True)
+    if card.arch in (100, 103):
+        return AttentionTile(128, 64, 8 if wide else 4, 2, tma=True)
+    return AttentionTile(64, 32 if wide else 64, 4, 3)
+
+
+def for_layernorm(card: Card, width: int) -> NormTile:
+    """32 elements to a thread: up to a width of 1024 a row stays in one warp, and its sums need no barrier."""
+    return NormTile(1 if card.arch else 64, min(16, max(1, next_power_of_2(width) // 1024)))
+
+
+def halves(block_n: int) -> tuple[int, int]:
+    """The widths of a GEMM tile's two accumulators. The second is 0 for a power of two."""
+    left = 1 << (block_n.bit_length() - 1)
+    return left, block_n - left
+
+
+def check_tunables(stage: str, given: Mapping[str, Any], card_has_tma: bool) -> None:
+    kind = {"layernorm": NormTile, "attention": AttentionTile}.get(stage, GemmTile)
+    reject_unknown(stage, given, kind._fields)
+    sides = [1 << bits for bits in range(0 if kind is NormTile else 4, 9)]
+    sums = sorted({*sides, *(a + b for a in sides for b in sides if a + b <= 256)})
+    choices: dict[str, list[Any]] = {
+        "block_m": sides,
+        "block_n": sums if kind is GemmTile else sides,
+        "block_k": sides,
+        "num_warps": [1, 2, 4, 8, 16, 32],
+        "num_stages": list(range(1, 13)),
+        "persistent": [False, True],
+        "tma": [False, True] if card_has_tma else [False],
+    }
+    for name, value in given.items():
+        if not isinstance(value, int) or value not in choices[name]:
+            offer = ", ".join(str(choice).lower() for choice in choices[name])
+            raise ValueError(f"params.{stage}.{name}={value} does not suit triton's kernel here. Choose from {offer}.")
