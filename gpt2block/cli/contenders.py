@@ -79,7 +79,7 @@ def changed(base: Contender, changes: Mapping[str, Any]) -> Contender:
 
 
 def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in nested.items():
         inner = flatten(value) if isinstance(value, Mapping) else None
         flat |= {str(key): value} if inner is None else {f"{key}.{name}": leaf for name, leaf in inner.items()}

@@ -53,7 +53,7 @@ def run(argv: Sequence[str], program: str, out: Console, err: Console) -> int:
             for number, (job, folder) in enumerate(zip(jobs, places, strict=True)):
                 if command.sweep:
                     out.rule(f"job {number}", align="left")
-                statuses.append(build(job, err) if isinstance(job, Build) else measure(job, folder, out, err))
+                statuses.append(build(job) if isinstance(job, Build) else measure(job, folder, out, err))
             return max(statuses)
     except Refusal as error:
         return refuse(error, err)
@@ -66,16 +66,15 @@ def measure(job: Job, folder: Path, out: Console, err: Console) -> int:
     except Refusal as error:
         return refuse(error, err)
     written = folders.publish(folder, to_json(result))
-    out.print(render(result))
+    out.print(render(result, out.width))
     out.print(Text(f"Wrote {written}"), soft_wrap=True)
     return result.exit_status
 
 
-def build(request: Build, err: Console) -> int:
+def build(request: Build) -> int:
     from gpt2block.build import task  # imports PyTorch, which every other task leaves to its worker
 
-    with progress(err, spinner=False):  # the task prints its own table
-        return task.run(request.impl, request.swaps, request.spec, batch=request.case.batch, seq=request.case.seq)
+    return task.run(request.impl, request.swaps, request.spec, batch=request.case.batch, seq=request.case.seq)
 
 
 def refuse(error: ValueError, err: Console) -> int:

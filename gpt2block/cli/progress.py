@@ -25,9 +25,9 @@ class Display(logging.Handler):
 
 
 @contextlib.contextmanager
-def progress(console: Console, spinner: bool = True) -> Iterator[None]:
+def progress(console: Console) -> Iterator[None]:
     logger = logging.getLogger("gpt2block")
-    status = console.status("", refresh_per_second=4) if spinner and console.is_terminal else None
+    status = console.status("", refresh_per_second=4) if console.is_terminal else None
     display, level = Display(console, status), logger.level
     logger.addHandler(display)
     logger.setLevel(logging.INFO)

@@ -17,10 +17,28 @@ METHODS = {
     "stream": "wall time per block, since no CUDA graph could capture it",
     "cpu": "wall time per block",
 }
+COLUMNS = ("", "verdict", "error", "µs", "±", "speed-up", "plain µs", "TFLOP/s", "GB/s", "roofline")
+DISPENSABLE = ("GB/s", "TFLOP/s", "±", "plain µs")  # in the order that a narrow terminal loses them
+GAP = 2
+
+Row = dict[str, Text]
 
 
-def render(result: Result) -> Group:
-    return Group(heading(result), table(result), *notes(result))
+def render(result: Result, width: int) -> Group:
+    rows = rows_of(result)
+    widths = {column: max(len(row.get(column, "")) for row in rows) for column in COLUMNS}
+    widths = {column: GAP + max(longest, len(column)) for column, longest in widths.items() if longest}
+    dropped = []
+    for column in DISPENSABLE:
+        if sum(widths.values()) > width and widths.pop(column, None):
+            dropped.append(column)
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in widths:
+        grid.add_column(column, justify="left" if column in ("", "verdict") else "right", no_wrap=bool(column))
+    for row in rows:
+        grid.add_row(*(row.get(column, "") for column in widths))
+    hint = [Text(f"A wider terminal also shows {', '.join(dropped)}.", "dim")] if dropped else []
+    return Group(heading(result), grid, *hint, *notes(result))
 
 
 def heading(result: Result) -> Text:
@@ -32,7 +50,8 @@ def heading(result: Result) -> Text:
     return Text.assemble((f"{shape}, {precision}, {mask}\n", "bold"), f"{weights}, on {result.machine.device}")
 
 
-def table(result: Result) -> Table:
+def rows_of(result: Result) -> list[Row]:
+    """The subject, its spans, and then the others from the fastest down."""
     subject, *others = result.runs
     others.sort(key=lambda run: run.time.median_us if run.time else float("inf"))
     rows = [run_row(subject, None)]
@@ -40,21 +59,11 @@ def table(result: Result) -> Table:
         stages = "whole block" if span.steps == STEPS else "+".join(STAGE_OF[step] for step in span.steps)
         name = Text.assemble(f"  {stages} ", (f"({span.ran_by})", "dim"))
         rows.append({"": name, "error": error_cell(span.check), **time_cells(span.time, span.rates)})
-    rows += [run_row(run, subject) for run in others]
-
-    order = ("", "verdict", "error", "µs", "±", "speed-up", "plain µs", "TFLOP/s", "GB/s", "roofline")
-    columns = [column for column in order if any(row.get(column) for row in rows)]
-    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for column in columns:
-        grid.add_column(column, justify="left" if column in ("", "verdict") else "right", overflow="fold")
-    for number, row in enumerate(rows):
-        grid.add_row(*(row.get(column, "") for column in columns))
-        if others and number == len(subject.spans) > 0:
-            grid.add_row()
-    return grid
+    gap: list[Row] = [{}] if others and subject.spans else []
+    return rows + gap + [run_row(run, subject) for run in others]
 
 
-def run_row(run: Run, subject: Run | None) -> dict[str, Text]:
+def run_row(run: Run, subject: Run | None) -> Row:
     row = {
         "": Text(run.name, "bold"),
         "verdict": Text(run.verdict, COLOURS[run.verdict]),
@@ -76,7 +85,7 @@ def error_cell(check: Check | None) -> Text:
     return Text(f"{error}/{check.allowance:g}", "bold red" if check.share > 1 else "")
 
 
-def time_cells(time: Time | None, rates: Rates | None) -> dict[str, Text]:
+def time_cells(time: Time | None, rates: Rates | None) -> Row:
     if time is None or rates is None:
         return {}
     spread = max(abs(end - time.median_us) for end in time.interval_us) / time.median_us
@@ -98,7 +107,7 @@ def notes(result: Result) -> Iterator[Text]:
     subject, peak = result.runs[0], result.job.peak
     legend = {}
     if any(run.check for run in result.runs):
-        legend["error"] = "worst distance from Hugging Face in float64 / allowance, in rounding units"
+        legend["error"] = "rounding units from Hugging Face in float64 / allowed, in the worst check"
     if timed := next((run for run in result.runs if run.timing), None):
         clock = f", SM clock {timed.sm_clock_mhz} MHz" if timed.sm_clock_mhz else ""
         legend["µs ±"] = f"{METHODS[str(timed.timing)]}: median, 95% interval{clock}"

@@ -51,6 +51,9 @@ def named(name: str, layer: int | None) -> Model:
 
 def read_folder(name: str, folder: Path, layer: int | None) -> Model:
     config = read_config(name, folder)
+    for key in ("n_layer", "n_embd", "n_head"):
+        if not isinstance(size := config.get(key, 1), int) or size < 1:
+            raise Refusal(f"model={name} has {key}={size!r} in its config.json. Make that a whole number above 0.")
     layers = config.get("n_layer", 12)
     layer = min(DEFAULT_LAYER, layers - 1) if layer is None else layer
     if layer >= layers:

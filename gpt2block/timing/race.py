@@ -51,16 +51,16 @@ class Race:
     def __init__(self, job: Job, trials: Trials, announce: Announce) -> None:
         self._job, self._trials, self._announce = job, trials, announce
         self._clock = cards.clock_reader(job.card) if job.card else lambda: None
-        announce("Copying the weights", None)
-        copies = max(self._copies(steps) for steps in (STEPS, ("proj",)))  # proj has the smallest matrix
-        self._sources = [duplicate(trials.activations.source) for _ in range(copies)]
 
     def run(self, contenders: Sequence[Contender], verified: Mapping[str, Run]) -> dict[str, Run]:
         """The verified runs with their times, or with the fault that timing exposed."""
+        needs = {name: max(self._copies(span.steps) for span in run.spans) for name, run in verified.items()}
+        self._announce("Copying the weights", None)
+        sources = [duplicate(self._trials.activations.source) for _ in range(max(needs.values()))]
         blocks = {}
         for contender in contenders:
             self._announce(f"Preparing to time {contender.name}", contender)
-            blocks[contender.name] = [build(contender, source, self._job.case) for source in self._sources]
+            blocks[contender.name] = [build(contender, s, self._job.case) for s in sources[: needs[contender.name]]]
         runs = self._time_blocks(contenders, blocks, verified)
         for contender in contenders:
             if runs[contender.name].verdict == "pass":
@@ -113,11 +113,10 @@ class Race:
 
     def _enter(self, contender: Contender, steps: tuple[str, ...], runs: list[contract.Run], graph: bool) -> Entry:
         self._announce(f"Preparing to time {contender.name}", contender)
-        case, count = self._job.case, self._copies(steps)
+        case, calls = self._job.case, runs[: self._copies(steps)]
         if self._job.card and steps != STEPS and case.batch * case.seq <= SHORT_SPAN_TOKENS:
-            count = max(count, SHORT_SPAN_CALLS)
+            calls *= math.ceil(SHORT_SPAN_CALLS / len(calls))
         expected = self._trials.activations.expect(steps)
-        calls = [runs[index % len(runs)] for index in range(count)]
         lap = (GraphLap if graph else Lap)(calls, expected.value, expected.residual)
         lap.run()
         lap.poison()

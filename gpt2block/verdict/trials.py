@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpt2block.contract import STEPS, torch_dtype
-from gpt2block.job import Case, Job
+from gpt2block.job import Case, Job, Refusal
 from gpt2block.models.blocks import HFBlock, random_block, random_input
 from gpt2block.models.load import load
 from gpt2block.verdict import rule
@@ -65,6 +65,11 @@ def prepare(job: Job, device: torch.device) -> Trials:
     generator = torch.Generator(device).manual_seed(job.seed)
     source, hidden = load(job.model, 2 * case.batch, case.seq, generator)
     source, (first, second) = source.to(dtype), hidden.to(dtype).chunk(2)
+    if not all(tensor.isfinite().all() for tensor in (first, second, *source.parameters())):
+        raise Refusal(
+            f"model={job.model.name} has weights or activations that are not finite in {case.dtype}. "
+            "Try dtype=fp32, and if that fails too, another checkpoint."
+        )
     probe = random_block(job.model, generator, output_gain=PROBE_SCALE).to(dtype)
 
     def probe_trial(name: str, batch: int, seq: int) -> Trial:

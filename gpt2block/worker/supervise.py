@@ -130,7 +130,7 @@ def worker(job: Job) -> Iterator[tuple[subprocess.Popen[bytes], Connection]]:
 def environment(job: Job) -> dict[str, str]:
     if job.card:
         return {**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "TRITON_INTERPRET": "0"}
-    return {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
 
 
 def cause_of_death(status: int) -> str:

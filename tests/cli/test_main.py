@@ -1,0 +1,127 @@
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpt2block.cli import main as cli
+from gpt2block.cli.arguments import KEYS
+from gpt2block.cli.main import main
+from gpt2block.job import Refusal
+from gpt2block.result import Machine, Result, Run
+
+RUN_PY = Path(__file__).parents[2] / "run.py"
+SMALL = ["gpu=cpu", "width=64", "seq=8"]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def passing(job):
+    return Result(job, Machine("CPU", {}), tuple(Run(contender.name, "pass") for contender in job.contenders), {})
+
+
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        ("impl=fuesd", "impl=fused"),
+        ("attention=tritn", "attention=triton"),
+        ("vs=lib", "vs=libs"),
+        ("sq=64", "seq=64"),
+        ("workload.seq=64", "seq=64"),
+        ("--seq=64", "as in seq=64"),
+        ("fused", "key=value"),
+        ("runs/lr=0.1", "not a key"),
+        ("seq=", "no value"),
+        ("seq=0", "from 1"),
+        ("seq=1.5", "whole number"),
+        ("causal=maybe seq=4", "true or false"),
+        ("timeout=nan", "above 0"),
+        ("seq=1,2", "Add -m"),
+        ("-m seq=4,0", "from 1"),
+        ("-m impl=eager,fuesd", "impl=fused"),
+        ("vs=[libs", "vs=eager,libs"),
+        ("vs=[{seq:4}]", "cannot override seq"),
+        ("params.tile=4", "params.STAGE.NAME"),
+        ("params.gemm.tile=4", "layernorm, qkv"),
+        ("launch=twice", "auto, chain, single"),
+        ("dtype=int8", "bf16, fp16, fp32"),
+        ("dtype=bf16 matmul=tf32", "dtype=fp32"),
+        ("width=100", "heads="),
+        ("width=128 heads=3", "divide"),
+        ("model=no/such/lr=0.1", "neither a folder nor a hub name"),
+        ("model=. width=64", "Leave them out"),
+        ("gpu=h100", "task=build gpu=h100"),
+        ("task=build", "gpu=h100"),
+        ("out=/dev/null/x", "out="),
+    ],
+)
+def test_bad_input_says_what_to_type_and_leaves_nothing(command, advice, install_cards, capsys, tmp_path):
+    install_cards()
+    assert main(["model=random", *shlex.split(command)]) == 2
+    assert advice in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_help_names_every_key(capsys):
+    assert main(["seq=oops", "--help"]) == 0
+    text = capsys.readouterr().out
+    assert [key for key in KEYS if key not in text] == []
+
+
+def test_two_runs_never_share_a_folder(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(cli, "run_job", passing)
+    assert [main(SMALL), main(SMALL), main([*SMALL, "out=mine"]), main([*SMALL, "out=mine"])] == [0, 0, 0, 2]
+    assert "holds another run" in capsys.readouterr().err
+    assert len(list(tmp_path.glob("profiles/runs/*/result.json"))) == 2
+
+
+def test_a_sweep_goes_on_after_a_job_that_cannot_run(monkeypatch, tmp_path):
+    def run_job(job):
+        if job.case.seq == 2:
+            raise Refusal("no")
+        return passing(job)
+
+    monkeypatch.setattr(cli, "run_job", run_job)
+    assert main([*SMALL, "-m", "seq=1,2,3", "out=sweep"]) == 2
+    written = {file.parent.name: json.loads(file.read_text())["case"]["seq"] for file in tmp_path.glob("sweep/*/*")}
+    assert written == {"0": 1, "2": 3}
+
+
+def test_ctrl_c_leaves_no_result(monkeypatch, tmp_path):
+    def interrupted(job):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cli, "run_job", interrupted)
+    assert main([*SMALL, "out=mine"]) == 130
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_whole_run_in_which_the_parent_imports_no_pytorch(tmp_path):
+    command = [sys.executable, "-X", "importtime", RUN_PY, *SMALL, "attention=triton", "vs=hf,libs", "out=café (1)"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-2000:]
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "hydra" in imported
+    assert not {"torch", "transformers"} & imported
+    assert "attention (triton)" in done.stdout
+
+    (file,) = (tmp_path / "café (1)").iterdir()
+    document = json.loads(file.read_text())
+    subject, hf, libs = document["runs"]
+    assert (file.name, document["format"]) == ("result.json", 1)
+    assert (subject["verdict"], subject["timing"], subject["stages"]["attention"]) == ("pass", "cpu", "triton")
+    assert subject["median_us"] > 0 < hf["median_us"]
+    assert (libs["verdict"], libs["median_us"]) == ("unsupported", None)
+
+
+@pytest.mark.hopper
+def test_the_main_job(tmp_path):
+    assert main(["impl=fused", "gpu=h100", "model=random", "out=main"]) == 0
+    runs = json.loads((tmp_path / "main/result.json").read_text())["runs"]
+    assert [(run["name"], run["timing"]) for run in runs] == [("fused", "graph"), ("libs", "graph")]
+    assert all(0 < run["rates"]["roofline_share"] < 1 for run in runs)

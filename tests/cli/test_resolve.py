@@ -1,0 +1,109 @@
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from gpt2block import catalog
+from gpt2block.cli import arguments, compose, groups
+from gpt2block.cli.resolve import resolve
+from gpt2block.cli.schema import Impl
+from gpt2block.job import Architecture, Case, Peak
+
+H100 = ("NVIDIA H100 80GB HBM3", 90)
+
+
+@pytest.fixture
+def jobs(install_cards):
+    def of(command, cards=(H100,)):
+        install_cards(*cards)
+        configs = compose.configs(arguments.parse(["model=random", *command.split()]))
+        return [resolve(config, "gpt2block") for config in configs]
+
+    return of
+
+
+@pytest.mark.parametrize(
+    ("command", "names"),
+    [
+        ("", ["fused", "libs"]),
+        ("gpu=cpu", ["eager", "hf"]),
+        ("impl=libs", ["libs"]),
+        ("task=verify", ["fused"]),
+        ("vs=none", ["fused"]),
+        ("impl=eager attention=CUDA", ["eager attention=cuda", "eager", "libs"]),
+        ("impl=eager vs=eager,libs", ["eager", "eager #2", "libs"]),
+        ("vs=all", ["fused", "compile", "cuda", "eager", "hf", "libs", "triton"]),
+        ("mlp=eager vs=[cuda,{mlp:fused,launch:chain}]", ["fused mlp=eager", "cuda", "fused launch=chain"]),
+        ("params.qkv.tile=64 vs={params.qkv.tile:128}", ["fused qkv.tile=64", "fused qkv.tile=128"]),
+    ],
+)
+def test_who_races(command, names, jobs):
+    (job,) = jobs(command)
+    assert [contender.name for contender in job.contenders] == names
+
+
+@pytest.mark.parametrize(
+    ("command", "case"),
+    [
+        ("gpu=H100", Case(1, 1024, True, "bf16", "bf16")),
+        ("gpu=cpu workload=short", Case(1, 128, True, "fp32", "fp32")),
+        ("gpu=cpu dtype=bfloat16 causal=false", Case(1, 1024, False, "bf16", "bf16")),
+        ("workload=batch dtype=float16 seq=5 +seq=7", Case(8, 7, True, "fp16", "fp16")),
+        ("dtype=fp32 matmul=tf32 hydra.job.chdir=true", Case(1, 1024, True, "fp32", "tf32")),
+    ],
+)
+def test_the_case(command, case, jobs):
+    assert jobs(command)[0].case == case
+
+
+@pytest.mark.parametrize(("command", "size"), [("workload=xl", (1600, 25)), ("width=256 heads=2", (256, 2))])
+def test_another_size_means_random_weights(command, size, jobs):
+    model = jobs(f"model=auto {command}")[0].model
+    assert (model.name, model.architecture) == ("random", Architecture(*size))
+
+
+def test_a_sweep_is_every_combination_wherever_the_flag_stands(jobs):
+    swept = jobs("impl=eager,cuda -m params.qkv.tile=range(1,3) vs=hf,libs")
+    assert [(job.contenders[0].impl, job.contenders[0].params) for job in swept] == [
+        (impl, {"qkv": {"tile": tile}}) for impl in ("eager", "cuda") for tile in (1, 2)
+    ]
+    assert {len(job.contenders) for job in swept} == {3}
+
+
+@settings(derandomize=True, max_examples=15, deadline=None)
+@given(st.text("aé /\\'\"=,()[]{}$:.#", min_size=1).filter(str.strip))
+@example("Hello, world")
+@example("a (1)/lr=0.1")
+@example("${oc.env:HOME}\\${x}")
+def test_a_path_arrives_as_typed(path):
+    assert compose.configs(arguments.parse([f"out={path}", "-m"]))[0].out == path
+
+
+@pytest.mark.parametrize(
+    ("card", "command", "peak"),
+    [
+        (H100, "", Peak(989, 3350)),
+        (H100, "dtype=fp32", Peak(67, 3350)),
+        (("NVIDIA H100 PCIe", 90), "", Peak(756, 2000)),
+        (("NVIDIA H200", 90), "gpu=h100", Peak(989, 4800)),
+        (("NVIDIA A100-SXM4-80GB", 80), "dtype=fp32 matmul=tf32", Peak(156, 2039)),
+        (("NVIDIA GeForce RTX 4090 Laptop GPU", 89), "", None),
+        (("Tesla T4", 75), "", None),
+    ],
+)
+def test_the_roofline_is_the_real_cards(card, command, peak, jobs):
+    assert jobs(command, [card])[0].peak == peak
+
+
+def test_a_named_card_is_found_among_others(jobs):
+    cards = [("Tesla T4", 75), ("NVIDIA H200", 90), H100]
+    assert jobs("gpu=h100", cards)[0].card.ordinal == 2
+    assert jobs("", cards)[0].contenders[0].impl == "eager"
+
+
+def test_building_needs_no_card(jobs):
+    (build,) = jobs("task=build gpu=b200 model=auto attention=cuda", cards=())
+    assert (build.impl, build.swaps, build.spec.arch, build.spec.dtype) == (None, {"attention": "cuda"}, 100, "bf16")
+
+
+def test_configs_and_modules_match():
+    assert [impl.name for impl in groups.options("impl", Impl)] == groups.names("impl") == catalog.names()

@@ -1,0 +1,47 @@
+import pytest
+from rich.console import Console
+
+from gpt2block.cli.table import render
+from gpt2block.job import Peak
+from gpt2block.result import Check, Machine, Rates, Result, Run, SpanResult
+from gpt2block.timing.estimate import estimate
+
+CHECK, RATES = Check("probe", "rms", 0.5, 3, "row 0, token 0"), Rates(320, 350, 16, 0.32)
+
+
+def timed(name, us):
+    time = estimate([us] * 9)
+    spans = (SpanResult(("ln_1", "qkv"), name, CHECK, time, RATES), SpanResult(("attention",), "x", CHECK, time, RATES))
+    return Run(name, "pass", check=CHECK, spans=spans, timing="graph", time=time, plain_call=time, rates=RATES)
+
+
+@pytest.fixture
+def shown(make_job):
+    def show(*runs, width=140):
+        console = Console(width=width, color_system=None)
+        with console.capture() as capture:
+            console.print(render(Result(make_job(peak=Peak(989, 3350)), Machine("card", {}), runs, {}), width))
+        return [" ".join(line.split()) for line in capture.get().splitlines()]
+
+    return show
+
+
+def test_a_race(shown):
+    lines = shown(timed("fused", 50), timed("libs", 60), timed("twin", 50))
+    assert "fused pass 0.50/3 50.0 0.0% 50.0 320.0 350.0 32%" in lines
+    assert "layernorm+qkv (fused) 0.50/3 50.0 0.0% 320.0 350.0 32%" in lines
+    assert "libs pass 0.50/3 60.0 0.0% 1.20× 60.0 320.0 350.0 32%" in lines
+    assert "twin pass 0.50/3 50.0 0.0% no change 50.0 320.0 350.0 32%" in lines
+
+
+def test_a_narrow_terminal_loses_whole_columns_and_says_so(shown):
+    lines = shown(timed("fused", 50), timed("libs", 60), width=80)
+    assert "layernorm+qkv (fused) 0.50/3 50.0 32%" in lines
+    assert "A wider terminal also shows GB/s, TFLOP/s, ±." in lines
+
+
+def test_a_wrong_subject_gets_its_reason_and_no_speed_up_and_markup_stays_text(shown):
+    lines = shown(Run("[bold]mine", "fail", "See [/red] here."), timed("libs", 60))
+    assert "[bold]mine fail" in lines
+    assert "[bold]mine: fail. See [/red] here." in lines
+    assert not any("speed-up" in line for line in lines)

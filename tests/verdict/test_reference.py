@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from gpt2block.contract import STEPS
+from gpt2block.job import Architecture, Model
+from gpt2block.models.blocks import random_block, random_input
+from gpt2block.verdict import reference
+from gpt2block.verdict.reference import Reference
+
+
+@pytest.fixture
+def block_and_input():
+    model, generator = Model("random", Architecture(64, 2)), torch.Generator().manual_seed(0)
+    return random_block(model, generator, output_gain=1), random_input(model, 5, 9, generator)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_last_token_reaches_earlier_ones_only_without_the_mask(causal, block_and_input):
+    block, x = block_and_input
+    changed = torch.cat([x[:, :-1], -x[:, -1:]], dim=1)
+    before, after = (Reference(block, torch.float64, causal).run(STEPS, y, y)[0][:, :-1] for y in (x, changed))
+    assert torch.equal(before, after) == causal
+
+
+@pytest.mark.parametrize("cut", range(1, len(STEPS)))
+def test_the_steps_add_up_to_the_block(cut, block_and_input):
+    block, x = block_and_input
+    exact = Reference(block, torch.float64, causal=True)
+    torch.testing.assert_close(exact.run(STEPS[cut:], *exact.run(STEPS[:cut], x, x)), exact.run(STEPS, x, x))
+
+
+def test_chunks_give_the_same_answer(block_and_input, monkeypatch):
+    block, x = block_and_input
+    exact = Reference(block, torch.float64, causal=True)
+    at_once = exact.run(STEPS[:3], x, x)
+    monkeypatch.setattr(reference, "TOKENS_AT_ONCE", 18)
+    torch.testing.assert_close(exact.run(STEPS[:3], x, x), at_once)
