@@ -8,6 +8,7 @@ An implementation is a module in `impls/`. Every one of its names is optional:
 - `fuse(steps, weights, spec) -> Span | None`: one piece of work for several consecutive steps.
 - `check(stage, spec)`: raises `Unsupported` for a case that the stage does not cover.
 - `variant(stage, spec) -> str | None`: the sibling module that runs this stage for this card or precision.
+- `units(stage, spec) -> list[nvcc.Unit]`: the CUDA sources that the stage needs, so that all can be built at once.
 - `FALLBACK`: the module that runs a step which this one has neither fused nor a function for.
 """
 

@@ -5,12 +5,14 @@ from itertools import takewhile
 
 from gpt2block import catalog
 from gpt2block.contract import STAGE_OF, STAGES, STEPS, Span, Spec, Weights
+from gpt2block.native import nvcc
 from gpt2block.steps import bind
 
 
 def plan(choices: Mapping[str, str], weights: Weights, spec: Spec) -> tuple[Span, ...]:
     """Covers the block from left to right, each time with the widest span that the chosen implementation has."""
     owners = {step: owner(choices[stage], stage, spec) for step, stage in STAGE_OF.items()}
+    build_together(owners, spec)
     spans: list[Span] = []
     left: tuple[str, ...] = STEPS
     while left:
@@ -18,6 +20,14 @@ def plan(choices: Mapping[str, str], weights: Weights, spec: Spec) -> tuple[Span
         spans.append(widest(owners[left[0]], reach, weights, spec))
         left = left[len(spans[-1].steps) :]
     return tuple(spans)
+
+
+def build_together(owners: Mapping[str, str], spec: Spec) -> None:
+    """Compiles the CUDA sources of every stage in parallel, which one stage after another would take far longer over."""
+    modules = {STAGE_OF[step]: catalog.load(name) for step, name in owners.items()}
+    nvcc.compile_all(
+        [u for stage, module in modules.items() if hasattr(module, "units") for u in module.units(stage, spec)]
+    )
 
 
 def owner(name: str, stage: str, spec: Spec) -> str:

@@ -1,0 +1,123 @@
+// Hopper flash attention: persistent, one CTA an SM, a producer warp feeding two consumer warpgroups.
+//
+// A tile is 128 queries of one head. With many tiles a CTA takes one, and its warpgroups take 64 queries each. With
+// few, the longest tile sets the time, so a cluster of two takes it: each CTA has 64 queries, its warpgroups take
+// alternate blocks of keys, and multicast keeps the traffic from L2 the same.
+#pragma once
+
+#include "attention_tile.cuh"
+#include "deal.cuh"
+
+namespace gpt2::hopper {
+
+template <int kCtas>
+struct AttentionTile {
+  static constexpr int kCluster = kCtas, kWays = kCtas, kBands = kConsumers / kWays;
+  static_assert(kCtas == 1 || kCtas == 2);
+};
+
+template <class Tile>
+struct AttentionControl {
+  using Queries = Ring<2, Tile::kBands * kQueryBytes>;
+  using Stages = Ring<4, 2 * kKeyBytes, Queries::kEnd>;  // even, so that within a tile a stage stays with one way
+
+  Handover handover;
+  Queries queries;
+  Stages ring;
+
+  __device__ __forceinline__ void init() { queries.init(4 * kConsumers), ring.init(4 * Tile::kBands * Tile::kCluster); }
+};
+
+// The attention stage, as a kernel argument, with the loops that its two roles run.
+template <class TileShape>
+struct Attention {
+  using Tile = TileShape;
+  template <int kArenaBytes>
+  using Control = AttentionControl<Tile>;
+
+  Heads heads;
+
+  cudaError_t describe(const AttentionArgs& args) {
+    if (args.head_dim != kHeadDim || !(args.scale > 0)) return cudaErrorInvalidValue;
+    heads = {
+        {}, {}, {}, args.out, int(args.batch), int(args.seq), int(args.heads), args.causal != 0, args.scale * kLog2e};
+    const auto map = [&](CUtensorMap& map, const HeadsView& view, cuuint32_t box_rows) {
+      using Size = cuuint64_t;
+      constexpr Size kBytes = sizeof(Operand);
+      return encode_map(map, view.data, {kHeadDim, Size(args.seq), Size(args.heads), Size(args.batch)},
+                        {view.seq_stride * kBytes, view.head_stride * kBytes, view.batch_stride * kBytes},
+                        {kHeadDim, box_rows, 1, 1});
+    };
+    GPT2_TRY(map(heads.q, args.q, Tile::kBands * kMmaRows));
+    GPT2_TRY(map(heads.k, args.k, kKeyBlock));
+    return map(heads.v, args.v, kKeyBlock);
+  }
+
+  int ctas() const { return heads.batch * heads.heads * ceil_div(heads.seq, kKeyBlock) * Tile::kCluster; }
+
+  __device__ __forceinline__ void prefetch_maps() const {
+    prefetch_map(heads.q), prefetch_map(heads.k), prefetch_map(heads.v);
+  }
+
+  // Calls visit(tile, rank) with this CTA's share of each of its tiles. They are dealt out longest first, back and
+  // forth across the clusters, which evens out causal work without a counter in memory.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_tile(int first_cta, Visit visit) const {
+    const Seat<Tile::kCluster> seat(first_cta);
+    const unsigned sequences = heads.batch * heads.heads, down = ceil_div(heads.seq, kKeyBlock);
+#pragma unroll 1
+    for (unsigned round = 0;; ++round) {
+      const unsigned number = round * seat.count + (round % 2 ? seat.count - 1 - seat.number : seat.number);
+      if (number >= sequences * down) return;
+      const unsigned sequence = number % sequences;
+      const int row = (down - 1 - number / sequences) * kKeyBlock + seat.rank * kMmaRows;
+      visit(QueryTile{int(sequence / heads.heads), int(sequence % heads.heads), row}, seat.rank);
+    }
+  }
+
+  // Returns when the consumers have finished with the rings.
+  template <class Link>
+  __device__ __forceinline__ void produce(AttentionControl<Tile>& control, const Link& link) const {
+    typename AttentionControl<Tile>::Stages::Cursor keys;
+    typename AttentionControl<Tile>::Queries::Cursor queries;
+    for_each_tile(link.first_cta, [&](QueryTile tile, int rank) {
+      Barrier& landed = control.queries.acquire(queries, Tile::kBands * kQueryBytes);
+      const int first = tile.batch * heads.seq;
+      link.await_operands(first, first + min(heads.seq, (heads.last_block(tile) + 1) * kKeyBlock));
+      load_head_box(control.queries.address(queries), landed, heads.q, tile.batch, tile.head, tile.row);
+      queries.advance();
+      load_keys<Tile::kCluster>(control.ring, keys, heads, tile, rank);
+    });
+    control.ring.drain(keys), control.queries.drain(queries);
+  }
+
+  template <class Link>
+  __device__ __forceinline__ void consume(AttentionControl<Tile>& control, const Link& link, int consumer) const {
+    const int band = Tile::kWays > 1 ? 0 : consumer, way = Tile::kWays > 1 ? consumer : 0;
+    typename AttentionControl<Tile>::Stages::Cursor keys;
+    typename AttentionControl<Tile>::Queries::Cursor queries;
+    for_each_tile(link.first_cta, [&](QueryTile tile, int) {
+      tile.row += band * kMmaRows;
+      const int last_block = heads.last_block(tile);
+      auto at = keys;
+      if (way) at.advance();
+      keys.advance(last_block + 1);
+
+      Attender attender;
+      control.queries.await(queries);
+      if (way <= last_block) {
+        const uint32_t own_queries = control.queries.address(queries) + band * kQueryBytes;
+        attender.attend<Tile::kWays, Tile::kCluster>(control.ring, at, own_queries, heads, tile, last_block - way);
+      }
+      control.queries.release(queries);
+      queries.advance();
+      if (way) return control.handover.give(attender);
+      if constexpr (Tile::kWays > 1) control.handover.take(attender);
+      attender.store(heads, tile);
+      const int first = tile.batch * heads.seq;
+      link.publish(first + tile.row, first + min(tile.row + kMmaRows, heads.seq));
+    });
+  }
+};
+
+}  // namespace gpt2::hopper

@@ -1,0 +1,133 @@
+// The Hopper GEMM: persistent, one CTA an SM, a producer warp feeding two consumer warpgroups.
+//
+// The producer runs ahead across tile boundaries, and requests its first weights before its input is ready.
+// gemm_tile.cuh has the main loop, epilogue.cuh what surrounds it, and gemm_choice.cuh picks the tile.
+#pragma once
+
+#include <algorithm>
+
+#include "deal.cuh"
+#include "epilogue.cuh"
+#include "split.cuh"
+
+namespace gpt2::hopper {
+
+struct Problem {
+  const Operand* x;
+  int rows;
+  Packed layer;
+  Upcoming upcoming = {};
+};
+
+// Tiles are numbered down a strip of rows and then across it, so that those in flight together share operands in L2.
+template <class Tile>
+struct TileOrder {
+  int down, across, strip, steps;  // `down` and `strip` count a cluster's peers as one
+
+  TileOrder() = default;
+  explicit TileOrder(const Problem& problem)
+      : down(ceil_div(problem.rows, Tile::kRows * Tile::kPeers)),
+        across(ceil_div(problem.layer.out, Tile::kColumns)),
+        steps(problem.layer.in / kSlabWidth) {
+    constexpr int kFewAcross = 16, kStripRows = 2048;
+    strip = across <= kFewAcross ? 1 : kStripRows / (Tile::kRows * Tile::kPeers);
+  }
+
+  __host__ __device__ int tiles() const { return down * across; }
+
+  __device__ __forceinline__ TileWork work(unsigned tile, int rank) const {
+    const unsigned top = tile / (strip * across) * strip, inside = tile - top * across, height = min(strip, down - top);
+    const int part = rank % Tile::kSplit, first_step = steps * part / Tile::kSplit;
+    return {int((top + inside % height) * Tile::kPeers + rank % Tile::kPeers) * Tile::kRows,
+            int(inside / height) * Tile::kColumns, first_step, steps * (part + 1) / Tile::kSplit - first_step};
+  }
+};
+
+// A GEMM's barriers, for a ring that fits in kArenaBytes.
+template <class Tile, int kArenaBytes>
+struct GemmControl {
+  static constexpr int kMostStages = 12;
+  using Stages = Ring<std::min(kMostStages, kArenaBytes / Tile::kStageBytes), Tile::kStageBytes>;
+
+  Inbox<Tile> inbox;
+  Stages ring;
+  Barrier turns[2];  // by team: the other has issued the last products of its tile
+
+  __device__ __forceinline__ void init() {
+    ring.init(4 * Tile::kTeam * Tile::kPeers), inbox.init();
+    if constexpr (Tile::kTeams > 1) turns[0].init(4 * Tile::kTeam), turns[1].init(4 * Tile::kTeam);
+  }
+};
+
+// One GEMM, as a kernel argument, with the loops that its two roles run.
+template <class TileShape, class Epilogue>
+struct Gemm {
+  using Tile = TileShape;
+  template <int kArenaBytes>
+  using Control = GemmControl<Tile, kArenaBytes>;
+
+  Operands operands;
+  Problem problem;
+  TileOrder<Tile> order;
+  Epilogue epilogue;
+
+  cudaError_t describe(const Problem& given, const Epilogue& given_epilogue) {
+    problem = given, order = TileOrder<Tile>(given), epilogue = given_epilogue;
+    if (order.steps < Tile::kSplit) return cudaErrorInvalidValue;
+    return operands.describe<Tile>(problem.x, problem.rows, problem.layer);
+  }
+
+  int ctas() const { return order.tiles() * Tile::kCluster; }  // with one tile each
+
+  __device__ __forceinline__ void prefetch_maps() const { prefetch_map(operands.weight), prefetch_map(operands.input); }
+
+  // Returns when the consumers have finished with the ring.
+  template <class Control, class Link>
+  __device__ __forceinline__ void produce(Control& control, const Link& link) const {
+    const Seat<Tile::kCluster> seat(link.first_cta);
+    typename Control::Stages::Cursor at;
+    int early = Control::Stages::kStages;
+#pragma unroll 1
+    for (int tile = seat.number; tile < order.tiles(); tile += seat.count, early = 0) {
+      const TileWork work = order.work(tile, seat.rank);
+      load_tile<Tile>(control.ring, at, operands, work, seat.rank % Tile::kPeers, early,
+                      [&] { link.await_operands(work.row, work.row + Tile::kRows); });
+    }
+    control.ring.drain(at);
+  }
+
+  template <class Control, class Link>
+  __device__ __forceinline__ void consume(Control& control, const Link& link, int consumer) const {
+    if (consumer >= Tile::kTeam * Tile::kTeams) return;
+    const Seat<Tile::kCluster> seat(link.first_cta);
+    const int team = Tile::kTeams > 1 ? consumer : 0, member = Tile::kTeam > 1 ? consumer : 0;
+    typename Control::Stages::Cursor at;
+    at.advance(team * order.steps);
+    uint32_t turn_parity = team ^ 1;  // the first team starts without waiting
+#pragma unroll 1
+    for (int tile = seat.number + team * seat.count; tile < order.tiles(); tile += Tile::kTeams * seat.count) {
+      const TileWork work = order.work(tile, seat.rank);
+      const int first_row = work.row + member * Tile::kBands * kMmaRows, end_row = first_row + Tile::kBands * kMmaRows;
+      const Place<Tile> place(first_row, work.column, seat.rank, problem.rows, problem.layer.out);
+      typename Epilogue::template Thread<Tile> thread(epilogue, problem.layer, place);
+      link.await_residual(first_row, end_row);
+      thread.begin();
+      Accumulators<Tile> sums;
+      sums.for_each_octet([&](int line, int group, float (&values)[8]) { thread.start(line, group, values); });
+      if constexpr (Tile::kTeams > 1) sums.pin(), control.turns[team].wait(turn_parity), turn_parity ^= 1;
+      const auto pass_turn = [&] {
+        if (Tile::kTeams > 1 && threadIdx.x % kWarp == 0) control.turns[team ^ 1].arrive();
+      };
+      multiply_tile(
+          sums, control.ring, at, work.steps, member, [&](uint32_t input) { thread.watch(input); }, pass_turn);
+      control.inbox.exchange(sums, place);
+      thread.settle();
+      sums.for_each_octet([&](int line, int group, float (&values)[8]) { thread.finish(line, group, values); });
+      thread.end(sums);
+      link.publish(first_row, end_row);
+      if constexpr (Tile::kTeams > 1) at.advance(order.steps);  // past the other team's tile
+    }
+  }
+};
+
+}  // namespace gpt2::hopper

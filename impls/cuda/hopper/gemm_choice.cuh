@@ -1,0 +1,92 @@
+// Picks a GEMM's tile from a short list, by an estimate of the cycles that each would take.
+#pragma once
+
+#include "kernel.cuh"
+
+namespace gpt2::hopper {
+
+// A step of 64 takes as long as the slowest of the tensor cores, the SM's port and L2. Rates are bytes a cycle.
+template <class Tile>
+float estimate_cycles(const Problem& problem) {
+  constexpr float kOutputsPerCycle = 30.5f, kPortRate = 60, kL2Rate = 6500;
+  constexpr float kEpiloguePerOutput = 0.1f, kClusterCycles = 150, kSplitCycles = 500, kSplitPerOutput = 0.12f;
+  constexpr int kOutputs = Tile::kRows * Tile::kColumns;
+  const TileOrder<Tile> order(problem);
+  if (order.steps < Tile::kSplit) return INFINITY;
+  // Clusters do not cross GPCs, so those of four leave some SMs out.
+  const int seats = (Tile::kCluster > 2 ? sm_count() * 10 / 11 : sm_count()) / Tile::kCluster;
+  const float waves = ceil_div(order.tiles(), seats), busy = std::min(order.tiles(), seats) * Tile::kCluster;
+  const float step = std::max({kOutputs / kOutputsPerCycle, Tile::kStageBytes / kPortRate,
+                               busy * (Tile::kInputBytes + Tile::kWeightBytes / Tile::kPeers) / kL2Rate});
+  const float epilogues = (Tile::kTeams > 1 ? 1 : waves) * kOutputs * kEpiloguePerOutput;
+  const float exchanges = Tile::kSplit > 1 ? waves * (kSplitCycles + kOutputs * kSplitPerOutput) : 0;
+  return waves * ceil_div(order.steps, Tile::kSplit) * step + epilogues + exchanges +
+         (Tile::kCluster > 1) * kClusterCycles;
+}
+
+template <class... Choices>
+struct Tiles {
+  template <class... More>
+  using With = Tiles<Choices..., More...>;
+
+  static float cycles(const Problem& problem) { return std::min({estimate_cycles<Choices>(problem)...}); }
+
+  // Returns use(tile) for the fastest.
+  template <class Use>
+  static cudaError_t with_best(const Problem& problem, Use use) {
+    const float estimates[] = {estimate_cycles<Choices>(problem)...};
+    const auto best = std::min_element(estimates, estimates + sizeof...(Choices)) - estimates;
+    cudaError_t status = cudaSuccess;
+    int index = 0;
+    ((index++ == best ? void(status = use(Choices{})) : void()), ...);
+    return status;
+  }
+
+  template <class Epilogue>
+  static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, cudaStream_t stream) {
+    return with_best(problem, [&](auto tile) { return launch_gemm<decltype(tile)>(problem, epilogue, stream); });
+  }
+};
+
+// The three ways to put two consumer warpgroups to work.
+template <int kRows, int kColumns, int kPeers = 1>
+using Together = Tile<kRows, kColumns, 2, 1, kPeers>;
+template <int kRows, int kColumns, int kPeers = 1>
+using InTurns = Tile<kRows, kColumns, 1, 2, kPeers>;
+template <int kRows, int kColumns, int kSplit>
+using Split = Tile<kRows, kColumns, kRows / kMmaRows, 1, 1, kSplit>;
+
+// Any tunable replaces the lists with one tile. SPLIT_K applies to the GEMMs that add a residual.
+#if defined(BLOCK_M) || defined(BLOCK_N) || defined(TEAMS) || defined(MULTICAST) || defined(SPLIT_K)
+#define GPT2_TUNED
+#ifndef BLOCK_M
+#define BLOCK_M 128
+#endif
+#ifndef BLOCK_N
+#define BLOCK_N 128
+#endif
+#ifndef TEAMS
+#define TEAMS (BLOCK_M > 128 || BLOCK_N > 192 ? 1 : 2)
+#endif
+#ifndef MULTICAST
+#define MULTICAST 1
+#endif
+static_assert(BLOCK_M == 64 || BLOCK_M == 128 || BLOCK_M == 256, "block_m must be 64, 128 or 256");
+static_assert(BLOCK_N % 32 == 0 && BLOCK_N >= 32 && BLOCK_N <= 256, "block_n must be a multiple of 32, up to 256");
+static_assert((TEAMS == 1 || TEAMS == 2) && (MULTICAST == 1 || MULTICAST == 2), "teams and multicast must be 1 or 2");
+using PlainTiles = Tiles<Tile<BLOCK_M, BLOCK_N, (TEAMS == 1 && BLOCK_M > 64 ? 2 : 1), TEAMS, MULTICAST>>;
+#if SPLIT_K > 1
+static_assert(BLOCK_M <= 128 && (SPLIT_K == 2 || SPLIT_K == 4), "split_k must be 1, 2 or 4, with block_m up to 128");
+using ResidualTiles = Tiles<Split<BLOCK_M, BLOCK_N, SPLIT_K>>;
+#else
+using ResidualTiles = PlainTiles;
+#endif
+#else
+// Small tiles spread few rows over the card. Of the large ones, 192 divides GPT-2's 768, 128 its 1024 and 160 its 1600.
+using PlainTiles = Tiles<InTurns<64, 96>, InTurns<64, 192>, InTurns<128, 96>, InTurns<128, 128, 2>,
+                         InTurns<128, 160, 2>, InTurns<128, 192, 2>>;
+// These GEMMs are narrow and deep, so with few rows there are not enough tiles unless their sums are split.
+using ResidualTiles = PlainTiles::With<InTurns<64, 96, 2>, Split<64, 64, 2>, Split<64, 64, 4>, Split<128, 64, 2>>;
+#endif
+
+}  // namespace gpt2::hopper

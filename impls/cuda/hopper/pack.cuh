@@ -1,0 +1,73 @@
+// Repacks a linear layer for the GEMM, once, and folds a LayerNorm into it if there is one.
+//
+// The matrix is transposed to (out, in), so a tile can be any number of output columns wide. Within each group of 32
+// its rows are shuffled so that the eight accumulators which wgmma gives a thread are eight neighbouring outputs:
+// the epilogue then reads and writes 16 bytes a thread, straight from registers.
+//
+// Folding uses LN(x) W + b = (x W' - mean * colsum(W')) / deviation + b', where W' = gain * W and b' = shift W + b.
+#pragma once
+
+#include "../common/launch.cuh"
+#include "../common/math.cuh"
+
+namespace gpt2::hopper {
+
+constexpr int kGroup = 32;  // output columns that are shuffled together
+
+struct Linear {
+  const Storage *weight, *bias;
+  const Storage *gain = nullptr, *shift = nullptr;  // of the LayerNorm to fold in
+};
+
+// One buffer: the matrix, then the bias and the column sums in fp32.
+struct Packed {
+  void* data;
+  int in, out;
+
+  __host__ __device__ Operand* weight() const { return static_cast<Operand*>(data); }
+  __host__ __device__ float* bias() const { return reinterpret_cast<float*>(weight() + size_t(in) * out); }
+  __host__ __device__ float* column_sums() const { return bias() + out; }
+  size_t bytes() const { return (in * sizeof(Operand) + 2 * sizeof(float)) * out; }
+
+  // The layer that is stored right behind this one and takes its output back to the input's width.
+  Packed following() const { return {static_cast<char*>(data) + bytes(), out, in}; }
+};
+
+// Output 8q + 2j + e of a group is computed in the instruction's column 8j + 2q + e.
+__host__ __device__ constexpr int shuffled(int column) { return column % 8 / 2 * 8 + column / 8 * 2 + column % 2; }
+
+// A CTA takes one group of columns, and transposes it through shared memory 32 rows at a time.
+static __global__ void __launch_bounds__(kGroup* kWarp) pack_weights(const Linear layer, const Packed packed) {
+  __shared__ float tile[kWarp][kGroup + 1];
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, first = blockIdx.x * kGroup;
+  float column_sum = 0, shifted = 0;
+  for (int top = 0; top < packed.in; top += kWarp) {
+    tile[warp][lane] = layer.weight[size_t(top + warp) * packed.out + first + lane];
+    __syncthreads();
+    const int k = top + lane;
+    const float weight = tile[lane][warp];
+    const Operand rounded = layer.gain ? weight * float(layer.gain[k]) : weight;
+    packed.weight()[size_t(first + shuffled(warp)) * packed.in + k] = rounded;
+    column_sum += float(rounded);  // of what the GEMM really multiplies by, or the mean would not cancel
+    if (layer.shift) shifted += weight * float(layer.shift[k]);
+    __syncthreads();
+  }
+  column_sum = lane_sum(column_sum), shifted = lane_sum(shifted);
+  if (lane == 0) {
+    packed.bias()[first + warp] = float(layer.bias[first + warp]) + shifted;
+    packed.column_sums()[first + warp] = column_sum;
+  }
+}
+
+// A GEMM reads its weights before it waits for the kernel ahead of it, so that kernel must not be the one packing them.
+static __global__ void pack_fence() {}
+
+inline cudaError_t pack(const Linear& layer, const Packed& packed, cudaStream_t stream) {
+  Launch how = {unsigned(packed.out / kGroup), kGroup * kWarp, stream};
+  how.dependent = false;
+  GPT2_TRY(launch<pack_weights>(how, layer, packed));
+  how.grid = 1;
+  return launch<pack_fence>(how);
+}
+
+}  // namespace gpt2::hopper

@@ -1,0 +1,19 @@
+// The stages that other sources call. Each is compiled once, in the file named beside it.
+#pragma once
+
+#include "gemm.cuh"
+
+namespace gpt2::hopper {
+
+// attention.cu
+cudaError_t attend(const AttentionArgs& args, Upcoming upcoming);
+
+// proj.cu. If the epilogue leaves moments, `parts` is set to how many parts a row they are in.
+cudaError_t add_product(const Problem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
+                        int* parts = nullptr);
+
+inline Packed packed_layer(const LinearArgs& args) {
+  return {args.call.packed, int(args.in_features), int(args.out_features)};
+}
+
+}  // namespace gpt2::hopper

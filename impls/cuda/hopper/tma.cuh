@@ -1,0 +1,102 @@
+// The tensor memory accelerator: tensor maps on the host, box loads and L2 prefetches on the device.
+//
+// Every box is a slab: rows of 64 16-bit elements, 128 bytes, under the 128-byte swizzle that wgmma reads.
+// Elements outside the tensor arrive as zeros.
+#pragma once
+
+#include <cuda.h>
+
+#include "../common/launch.cuh"
+#include "sync.cuh"
+
+namespace gpt2::hopper {
+
+constexpr int kSlabWidth = 64, kSlabRowBytes = 128;
+
+// `sizes` and `box` run from the innermost dimension out. `strides`, in bytes, starts at the second.
+template <int kRank>
+cudaError_t encode_map(CUtensorMap& map, const Operand* data, const cuuint64_t (&sizes)[kRank],
+                       const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank]) {
+  static const auto encode = [] {  // through the runtime, so that libcuda need not be linked
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  if (!encode) return cudaErrorInsufficientDriver;
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+  const auto attempt = [&] {
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<Operand*>(data), sizes, strides, box, steps,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult status = attempt();
+  if (status == CUDA_ERROR_INVALID_CONTEXT) {  // a new host thread has none until the runtime binds it
+    GPT2_TRY(cudaSetDevice(current_device()));
+    status = attempt();
+  }
+  return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+inline cudaError_t matrix_map(CUtensorMap& map, const Operand* data, int rows, int columns, int box_rows) {
+  return encode_map(map, data, {cuuint64_t(columns), cuuint64_t(rows)}, {columns * sizeof(Operand)},
+                    {kSlabWidth, cuuint32_t(box_rows)});
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// With kCtas > 1 the box lands at the same address in each CTA of the cluster, and counts on each one's barrier.
+template <int kCtas = 1>
+__device__ __forceinline__ void load_box(uint32_t to, Barrier& landed, const CUtensorMap& map, int column, int row) {
+  if constexpr (kCtas == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
+            to),
+        "l"(&map), "r"(landed.address()), "r"(column), "r"(row)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
+        "l"(&map), "r"(landed.address()), "r"(column), "r"(row), "h"(uint16_t((1 << kCtas) - 1))
+        : "memory");
+  }
+}
+
+// Rows of one head, from a map over (64, seq, heads, batch).
+template <int kCtas = 1>
+__device__ __forceinline__ void load_head_box(uint32_t to, Barrier& landed, const CUtensorMap& map, int batch, int head,
+                                              int row) {
+  if constexpr (kCtas == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {0, %3, %4, %5}], [%2];" ::"r"(to),
+        "l"(&map), "r"(landed.address()), "r"(row), "r"(head), "r"(batch)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {0, %3, %4, %5}], [%2], %6;" ::"r"(to),
+        "l"(&map), "r"(landed.address()), "r"(row), "r"(head), "r"(batch), "h"(uint16_t((1 << kCtas) - 1))
+        : "memory");
+  }
+}
+
+// Memory that a later kernel will want in L2.
+struct Upcoming {
+  const void* data = nullptr;
+  size_t bytes = 0;  // a multiple of 16
+
+  // Called by one warp in every CTA of the grid.
+  __device__ __forceinline__ void prefetch() const {
+    constexpr size_t kPiece = 4096;
+    const size_t first = threadIdx.x % kWarp * gridDim.x + blockIdx.x;
+    for (size_t at = first * kPiece; at < bytes; at += kPiece * kWarp * gridDim.x) {
+      const uint32_t size = min(kPiece, bytes - at);
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(data) + at), "r"(size));
+    }
+  }
+};
+
+}  // namespace gpt2::hopper

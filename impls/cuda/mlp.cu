@@ -1,0 +1,25 @@
+// The mlp stage on Hopper: a GEMM with a bias and GELU into the workspace, then proj.cu's GEMM.
+#include "hopper/gemm_choice.cuh"
+#include "hopper/stages.cuh"
+
+using namespace gpt2::hopper;
+
+static Packed first_layer(const MlpArgs* args) { return {args->call.packed, int(args->width), int(args->inner)}; }
+
+extern "C" size_t mlp_packed_bytes(const MlpArgs* args) {
+  return first_layer(args).bytes() + first_layer(args).following().bytes();
+}
+
+extern "C" int mlp_pack(const MlpArgs* args) {
+  GPT2_TRY(pack({args->fc_weight, args->fc_bias}, first_layer(args), args->call.stream));
+  return pack({args->out_weight, args->out_bias}, first_layer(args).following(), args->call.stream);
+}
+
+extern "C" size_t mlp_workspace_bytes(const MlpArgs* args) { return args->rows * args->inner * sizeof(Operand); }
+
+extern "C" int mlp(const MlpArgs* args) {
+  Operand* hidden = static_cast<Operand*>(args->call.workspace);
+  const int rows = args->rows;
+  GPT2_TRY(PlainTiles::launch({args->x, rows, first_layer(args)}, Bias<true>{hidden}, args->call.stream));
+  return add_product({hidden, rows, first_layer(args).following()}, {args->out, args->residual}, args->call.stream);
+}

@@ -1,0 +1,15 @@
+// The qkv stage on Hopper: one GEMM with a bias.
+#include "hopper/gemm_choice.cuh"
+#include "hopper/stages.cuh"
+
+using namespace gpt2::hopper;
+
+extern "C" size_t qkv_packed_bytes(const LinearArgs* args) { return packed_layer(*args).bytes(); }
+
+extern "C" int qkv_pack(const LinearArgs* args) {
+  return pack({args->weight, args->bias}, packed_layer(*args), args->call.stream);
+}
+
+extern "C" int qkv(const LinearArgs* args) {
+  return PlainTiles::launch({args->x, int(args->rows), packed_layer(*args)}, Bias<false>{args->out}, args->call.stream);
+}

@@ -1,0 +1,29 @@
+// The arguments of the fused entry points. `abi.py` mirrors them.
+#pragma once
+
+#include <gpt2block.h>
+
+// A LayerNorm with the layers behind it: qkv, where the last two weights are null, or the MLP.
+struct FoldedArgs {
+  Call call;
+  const Storage *gain, *shift, *weight, *bias, *out_weight, *out_bias;
+  int64_t width, features;  // into and out of the first layer
+  float eps;
+  const Storage* x;
+  Storage* out;
+  int64_t rows;
+};
+
+enum LaunchMode : int32_t { kAuto, kChain, kSingle };
+
+struct BlockArgs {
+  Call call;
+  void *qkv, *proj, *mlp;  // as norm_qkv, proj and norm_mlp packed them
+  int64_t width, heads, inner;
+  float eps, scale;
+  int32_t causal;
+  LaunchMode launch;
+  const Storage* x;
+  Storage* out;
+  int64_t batch, seq;
+};

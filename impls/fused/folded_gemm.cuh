@@ -1,0 +1,51 @@
+// A GEMM with its LayerNorm folded in: where the rows' moments come from, and on which tiles.
+#pragma once
+
+#include "../cuda/hopper/gemm_choice.cuh"
+#include "block.h"
+#include "folded_norm.cuh"
+
+namespace gpt2::hopper {
+
+using InLoopTiles = Tiles<InTurns<64, 96>, InTurns<64, 192>, Together<128, 160, 2>, Together<128, 192, 2>>;
+
+// Room for the moments of every row, and how many parts a row are there already: none, or as an epilogue left them.
+struct RowMoments {
+  Moments* data;
+  int parts = 0;
+};
+
+// Whether the GEMM is faster taking the moments itself, given what they would otherwise cost.
+inline bool takes_own_moments(const Problem& problem, bool from_epilogue) {
+#ifdef GPT2_TUNED
+  return false;
+#else
+  constexpr float kInLoopSlowdown = 1.05f, kReadCycles = 900, kLaunchCycles = 2500, kBytesPerCycle = 2500;
+  const float bytes = float(problem.rows) * problem.layer.in * sizeof(Operand);
+  const float given = kReadCycles + (from_epilogue ? 0 : kLaunchCycles + bytes / kBytesPerCycle);
+  return InLoopTiles::cycles(problem) * kInLoopSlowdown < PlainTiles::cycles(problem) + given;
+#endif
+}
+
+template <bool kGelu>
+cudaError_t folded_gemm(const Problem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
+#ifndef GPT2_TUNED
+  if (!moments.parts && takes_own_moments(problem, false))
+    return InLoopTiles::launch(problem, NormInLoop<kGelu>{out, eps}, stream);
+#endif
+  if (!moments.parts) GPT2_TRY(take_moments(problem.x, moments.data, problem.rows, problem.layer.in, stream));
+  return PlainTiles::launch(problem, NormFromMoments<kGelu>{out, eps, moments.data, std::max(moments.parts, 1)},
+                            stream);
+}
+
+// Compiled once each, in norm_qkv.cu and norm_mlp.cu.
+extern template cudaError_t folded_gemm<false>(const Problem&, Operand*, float, RowMoments, cudaStream_t);
+extern template cudaError_t folded_gemm<true>(const Problem&, Operand*, float, RowMoments, cudaStream_t);
+
+inline Packed first_layer(const FoldedArgs& args) { return {args.call.packed, int(args.width), int(args.features)}; }
+
+inline cudaError_t pack_first_layer(const FoldedArgs& args) {
+  return pack({args.weight, args.bias, args.gain, args.shift}, first_layer(args), args.call.stream);
+}
+
+}  // namespace gpt2::hopper

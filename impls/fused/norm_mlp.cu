@@ -1,0 +1,28 @@
+// The second LayerNorm and the MLP as two GEMMs.
+#include "../cuda/hopper/stages.cuh"
+#include "folded_gemm.cuh"
+
+using namespace gpt2::hopper;
+
+template cudaError_t gpt2::hopper::folded_gemm<true>(const Problem&, Operand*, float, RowMoments, cudaStream_t);
+
+extern "C" size_t norm_mlp_packed_bytes(const FoldedArgs* args) {
+  return first_layer(*args).bytes() + first_layer(*args).following().bytes();
+}
+
+extern "C" int norm_mlp_pack(const FoldedArgs* args) {
+  GPT2_TRY(pack_first_layer(*args));
+  return pack({args->out_weight, args->out_bias}, first_layer(*args).following(), args->call.stream);
+}
+
+extern "C" size_t norm_mlp_workspace_bytes(const FoldedArgs* args) {
+  return args->rows * (args->features * sizeof(Operand) + sizeof(Moments));
+}
+
+extern "C" int norm_mlp(const FoldedArgs* args) {
+  const int rows = args->rows;
+  Operand* hidden = static_cast<Operand*>(args->call.workspace);
+  const RowMoments moments = {reinterpret_cast<Moments*>(hidden + rows * args->features)};
+  GPT2_TRY(folded_gemm<true>({args->x, rows, first_layer(*args)}, hidden, args->eps, moments, args->call.stream));
+  return add_product({hidden, rows, first_layer(*args).following()}, {args->out, args->x}, args->call.stream);
+}

@@ -1,0 +1,18 @@
+// The first LayerNorm and qkv as one GEMM.
+#include "folded_gemm.cuh"
+
+using namespace gpt2::hopper;
+
+template cudaError_t gpt2::hopper::folded_gemm<false>(const Problem&, Operand*, float, RowMoments, cudaStream_t);
+
+extern "C" size_t norm_qkv_packed_bytes(const FoldedArgs* args) { return first_layer(*args).bytes(); }
+
+extern "C" int norm_qkv_pack(const FoldedArgs* args) { return pack_first_layer(*args); }
+
+extern "C" size_t norm_qkv_workspace_bytes(const FoldedArgs* args) { return args->rows * sizeof(Moments); }
+
+extern "C" int norm_qkv(const FoldedArgs* args) {
+  const RowMoments moments = {static_cast<Moments*>(args->call.workspace)};
+  return folded_gemm<false>({args->x, int(args->rows), first_layer(*args)}, args->out, args->eps, moments,
+                            args->call.stream);
+}

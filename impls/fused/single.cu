@@ -1,0 +1,37 @@
+// The tiles of the single launch: a set for few rows, one for about a wave of them, and one for many.
+#include "single.cuh"
+
+using namespace gpt2::hopper;
+
+namespace {
+
+template <class Qkv, class Head, class Proj, class Fc, class Out>
+struct TileSet {
+  static float cycles(const Dataflow& flow) {
+    const bool fits = Out::kSplit == 1 || TileOrder<Out>(flow.out_gemm()).tiles() * kPair <= resident_ctas(kPair);
+    return fits ? estimate_cycles<Qkv>(flow.qkv_gemm()) + estimate_cycles<Proj>(flow.proj_gemm()) +
+                      estimate_cycles<Fc>(flow.fc_gemm()) + estimate_cycles<Out>(flow.out_gemm())
+                : INFINITY;
+  }
+
+  static cudaError_t launch(const Dataflow& flow) { return launch_stages<Stages<Qkv, Head, Proj, Fc, Out>>(flow, {}); }
+};
+
+using Few = TileSet<InTurns<64, 96>, AttentionTile<2>, InTurns<64, 64>, InTurns<64, 96>, Split<64, 64, 2>>;
+using Wave =
+    TileSet<Together<128, 160, 2>, AttentionTile<2>, InTurns<64, 96, 2>, Together<128, 192, 2>, InTurns<64, 96, 2>>;
+using Many = TileSet<Together<128, 192, 2>, AttentionTile<1>, Together<128, 192, 2>, Together<128, 192, 2>,
+                     Together<128, 192, 2>>;
+
+}  // namespace
+
+size_t gpt2::hopper::single_workspace_bytes(const BlockArgs& args) {
+  const Dataflow flow = {args, true};
+  return flow.bytes() + Board::bytes(flow.rows);
+}
+
+cudaError_t gpt2::hopper::launch_single(const BlockArgs& args) {
+  const Dataflow flow = {args, true};
+  const float few = Few::cycles(flow), wave = Wave::cycles(flow), many = Many::cycles(flow);
+  return few < std::min(wave, many) ? Few::launch(flow) : wave < many ? Wave::launch(flow) : Many::launch(flow);
+}
