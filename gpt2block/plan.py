@@ -23,7 +23,7 @@ def plan(choices: Mapping[str, str], weights: Weights, spec: Spec) -> tuple[Span
 
 
 def build_together(owners: Mapping[str, str], spec: Spec) -> None:
-    """Compiles the CUDA sources of every stage in parallel, which one stage after another would take far longer over."""
+    """Compiles the CUDA sources of all the stages in parallel, before each stage asks for its own."""
     modules = {STAGE_OF[step]: catalog.load(name) for step, name in owners.items()}
     nvcc.compile_all(
         [u for stage, module in modules.items() if hasattr(module, "units") for u in module.units(stage, spec)]
