@@ -43,8 +43,10 @@ __device__ __forceinline__ void add_scores(float (&scores)[kOwnRows][kOwnKeys], 
   }
 }
 
+// Without the second bound, ptxas spills to make room for CTAs that shared memory would not admit.
 template <int kHead, int kQueries, int kKeys>
-__global__ void __launch_bounds__(kCtaThreads) fp32_attention(const Attention<float, float> problem, const int band) {
+__global__ void __launch_bounds__(kCtaThreads, 1)
+    fp32_attention(const Attention<float, float> problem, const int band) {
   using Output = Accumulator<kQueries, kHead>;
   constexpr int kOwnKeys = kKeys / kThreadsAcross;
   static_assert(kKeys % kThreadsAcross == 0, "block_n must be a multiple of 8.");

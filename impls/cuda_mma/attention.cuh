@@ -1,8 +1,9 @@
 // Attention in the manner of FlashAttention-2, for sm_80 and up: the scores never leave registers.
 //
 // A CTA owns 64 or 128 queries of one head and walks the keys 64 at a time. Each of its four warps owns whole rows, 16
-// or 32, so the softmax needs no other warp. A warp keeps its Q as fragments, and rounds its weights straight into the
-// left operand of P · V. Heads are padded with zeros to 64 or 128, and take at most 80 KB.
+// or 32, so the softmax needs no other warp, and its weights are rounded straight into the left operand of P · V.
+// Q is read from shared memory for every tile, since keeping it in registers makes 32 rows spill on some cards. Heads
+// are padded with zeros to 64 or 128, and a CTA takes at most 80 KB.
 //
 // K and V are double-buffered. The one barrier per tile of keys says that this tile has landed and that every warp has
 // left the other buffer, which the next tile's copy then fills behind the arithmetic.
@@ -41,12 +42,6 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) mma_attention(const Attentio
   copy_tile<kThreads>(shared.tiles.q, tile.q);
   copy_keys(0, 0);
   await_copies<0>();
-  Fragment q[Output::kDown][Output::kAcross];
-#pragma unroll
-  for (int m = 0; m < Output::kDown; ++m) {
-#pragma unroll
-    for (int d = 0; d < Output::kAcross; ++d) q[m][d] = shared.tiles.q.left_operand(top + m * kSide, d * kSide);
-  }
 
   Output out;
   OnlineSoftmax<kQuad> softmax[Output::kLaneRows];
@@ -57,11 +52,14 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) mma_attention(const Attentio
       Scores scores;
 #pragma unroll
       for (int d = 0; d < Output::kAcross; ++d) {
+        Fragment q[Scores::kDown];
+#pragma unroll
+        for (int m = 0; m < Scores::kDown; ++m) q[m] = shared.tiles.q.left_operand(top + m * kSide, d * kSide);
 #pragma unroll
         for (int n = 0; n < Scores::kAcross; ++n) {
           const Fragment k = shared.tiles.k[buffer].right_operand_transposed(n * kSide, d * kSide);
 #pragma unroll
-          for (int m = 0; m < Scores::kDown; ++m) scores.template add<In>(m, n, q[m][d], k);
+          for (int m = 0; m < Scores::kDown; ++m) scores.template add<In>(m, n, q[m], k);
         }
       }
       if (first + kKeys - 1 > tile.last_key(top)) {
