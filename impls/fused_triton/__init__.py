@@ -1,6 +1,7 @@
-"""The fused block in Triton, for any card: five launches of the kernels in impls/triton.
+"""The fused block in Triton, for any card, from the kernels in impls/triton.
 
-    [LayerNorm + qkv]   [attention]   [proj + residual]   [LayerNorm + fc + GELU]   [out + residual]
+    row statistics, [LayerNorm + qkv], attention, [proj + residual]
+    row statistics, [LayerNorm + fc + GELU], [out + residual]
 
 Each LayerNorm is folded into the product after it (fold.py), so the normalised rows never reach memory. From sm_90 up
 the launches are dependent: each starts while the one before it is still running.
@@ -12,11 +13,11 @@ from torch import Tensor
 
 from gpt2block.contract import STAGE_OF, Run, Shape, Span, Spec, Unsupported, Weights
 from gpt2block.impls import triton as stages
-from gpt2block.impls.fused_triton.fold import fold
+from gpt2block.impls.fused_triton.fold import fold, statistics_of
 from gpt2block.impls.triton.gemm import linear
-from gpt2block.impls.triton.launch import compile_run
+from gpt2block.impls.triton.launch import compile_run, dense
 from gpt2block.impls.triton.layer import pack
-from gpt2block.steps import bind, reject_unknown
+from gpt2block.steps import bind
 
 FALLBACK = "triton"
 SPANS = (("ln_1", "qkv"), ("attention",), ("proj",), ("ln_2", "mlp"))
@@ -24,7 +25,7 @@ SPANS = (("ln_1", "qkv"), ("attention",), ("proj",), ("ln_2", "mlp"))
 
 def check(stage: str, spec: Spec) -> None:
     if spec.launch == "single":
-        raise Unsupported("fused_triton is a chain of five kernels, and has no launch=single. Use launch=chain.")
+        raise Unsupported("fused_triton is a chain of kernels, and has no launch=single. Use launch=chain.")
     stages.check(stage, spec)
 
 
@@ -39,15 +40,20 @@ def prepare(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Run:
         return bind("proj", stages.proj, weights, spec, stages.pack_proj)
 
     norm, stage = steps
-    reject_unknown("layernorm", spec.params.get("layernorm", {}), ())  # folded, it has no tile of its own
-    tunables, (weight, bias, *rest) = spec.params.get(stage, {}), weights.of(stage)
-    folded = fold(weights.of(norm), weight, bias, spec)
+    tunables, norm_tunables = spec.params.get(stage, {}), dict(spec.params.get("layernorm", {}))
+    weight, bias, *rest = weights.of(stage)
+    folded = fold(weights.of(norm), weight, bias, spec.matmul)
+
+    def normalised_product(value: Tensor, gelu: bool) -> Tensor:
+        value = dense(value)  # once, for both kernels
+        return linear(value, folded, None, gelu, statistics_of(value, spec.eps, norm_tunables), **tunables)
+
     if stage == "qkv":
-        return lambda value, residual, shape: (linear(value, folded, **tunables), residual)
+        return lambda value, residual, shape: (normalised_product(value, gelu=False), residual)
     closing = pack(rest[0], rest[1], spec.matmul)
 
     def mlp(value: Tensor, residual: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
-        out = linear(linear(value, folded, gelu=True, **tunables), closing, residual, **tunables)
+        out = linear(normalised_product(value, gelu=True), closing, residual, **tunables)
         return out, out
 
     return mlp

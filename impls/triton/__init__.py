@@ -20,7 +20,9 @@ from gpt2block.steps import bind
 MAX_HEAD_DIM = 128
 
 
-def layernorm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, matmul: str | None = None, **tunables: Any) -> Tensor:
+def layernorm(
+    x: Tensor, weight: Tensor, bias: Tensor, eps: float, matmul: str | None = None, **tunables: Any
+) -> Tensor:
     return normalise(x, weight, bias, eps, **tunables)
 
 
@@ -86,11 +88,6 @@ def check(stage: str, spec: Spec) -> None:
 
 def compiled_kernels(stage: str, spec: Spec, batch: int, seq: int) -> list[Any]:
     """The kernels that `stage` launches on `spec.arch` at this size. Needs no GPU."""
-    step, kernel, packer = {
-        "layernorm": ("ln_1", layernorm, None),
-        "qkv": ("qkv", qkv, pack_qkv),
-        "attention": ("attention", attention, None),
-        "proj": ("proj", proj, pack_proj),
-        "mlp": ("mlp", mlp, pack_mlp),
-    }[stage]
+    step = "ln_1" if stage == "layernorm" else stage
+    kernel, packer = globals()[stage], globals().get(f"pack_{stage}")
     return compile_run(step, lambda weights: bind(step, kernel, weights, spec, packer), spec, batch, seq)

@@ -16,35 +16,45 @@ CUBIC = tl.constexpr(math.sqrt(2 / math.pi) * 0.044715)
 def load_terms(
     bias: tl.tensor,
     column_sums: tl.tensor,
+    statistics: tl.tensor,
     residual: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
+    WIDTHS: tl.constexpr,
 ) -> tl.tuple:
-    """All that `finish` needs from memory for one tile: the bias, then the column sums or the residual if any."""
-    across = column + tl.arange(0, WIDTH)
-    terms = (tl.load(bias + across, across < columns, 0.0),)
-    if column_sums is not None:
-        terms += (tl.load(column_sums + across, across < columns, 0.0),)
-    elif residual is not None:
-        terms += (load_tile(residual, row, column, rows, columns, HEIGHT, WIDTH, False),)
-    return terms
+    """For each accumulator of a tile, all that `finish` needs from memory.
+
+    That is `(bias,)`, `(bias, residual)` or, for a folded LayerNorm, `(bias, column_sums, mean, rstd)`.
+    """
+    every: tl.tuple = ()
+    for part in tl.static_range(len(WIDTHS)):
+        across = column + tl.arange(0, WIDTHS[part])
+        terms: tl.tuple = (tl.load(bias + across, across < columns, 0.0),)
+        if column_sums is not None:
+            terms += (tl.load(column_sums + across, across < columns, 0.0),)
+            terms += load_statistics(statistics, row, rows, HEIGHT)
+        elif residual is not None:
+            terms += (load_tile(residual, row, column, rows, columns, HEIGHT, WIDTHS[part], False),)
+        every += (terms,)
+        column += WIDTHS[part]
+    return every
 
 
 @triton.jit
-def finish(
-    tile: tl.tensor,
-    terms: tl.tuple,
-    mean: tl.tensor,
-    rstd: tl.tensor,
-    NORMALISE: tl.constexpr,
-    GELU: tl.constexpr,
-) -> tl.tensor:
-    if NORMALISE:
-        tile = rstd[:, None] * (tile - mean[:, None] * terms[1][None, :])
+def load_statistics(statistics: tl.tensor, row: tl.tensor, rows: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
+    """The mean and the reciprocal deviation of a tile's rows, as columns."""
+    down = row + tl.arange(0, HEIGHT)[:, None]
+    return tl.load(statistics + 2 * down, down < rows, 0.0), tl.load(statistics + 2 * down + 1, down < rows, 0.0)
+
+
+@triton.jit
+def finish(tile: tl.tensor, terms: tl.tuple, GELU: tl.constexpr) -> tl.tensor:
+    if len(terms) == 4:
+        _, column_sums, mean, rstd = terms
+        tile = rstd * (tile - mean * column_sums[None, :])
     elif len(terms) == 2:
         tile += terms[1]
     tile += terms[0][None, :]

@@ -7,8 +7,8 @@ keeps `num_stages` steps of loads in flight. tiles.py has the shapes.
   accumulators side by side, `left` and `right`, which share each load of `x`.
 - A persistent launch has one program per SM, which takes tile after tile and loads the start of the next while it
   finishes the last. Otherwise there is a program per tile, and the outer loop runs once.
-- With a LayerNorm folded in (see impls/fused_triton), the loop also sums each row and its squares, and the tile is
-  normalised after the product.
+- A folded LayerNorm (impls/fused_triton/fold.py) is applied to the finished tile. fp32 rows pass through registers
+  anyway, so they are normalised there, before they are rounded to an operand.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt2block.impls.triton import tiles
-from gpt2block.impls.triton.epilogue import finish, load_terms
+from gpt2block.impls.triton.epilogue import finish, load_statistics, load_terms
 from gpt2block.impls.triton.launch import card_of, dense, describe, launch, suits_tma
 from gpt2block.impls.triton.layer import Layer
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, load_tile, multiply_add, store_tile
@@ -27,14 +27,22 @@ from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel,
 GROUP = tl.constexpr(8)  # tiles that run at the same time come from this many rows of tiles, and share loads in L2
 
 
-def linear(x: Tensor, layer: Layer, residual: Tensor | None = None, gelu: bool = False, **tunables: Any) -> Tensor:
+def linear(
+    x: Tensor,
+    layer: Layer,
+    residual: Tensor | None = None,
+    gelu: bool = False,
+    statistics: Tensor | None = None,
+    **tunables: Any,
+) -> Tensor:
+    """`statistics` has each row's mean and reciprocal deviation, for a layer with a LayerNorm folded in."""
     (rows, inputs), outputs = x.shape, len(layer.bias)
     card, x = card_of(x.device), dense(x)
     # A GELU's result feeds only the next product, so it is stored as an operand.
     dtype = layer.weight.dtype if gelu else (x if residual is None else residual).dtype
     out = x.new_empty(rows, outputs, dtype=dtype)
     precision = layer.matmul if layer.matmul != "fp16" or torch.float32 not in (x.dtype, dtype) else "mixed"
-    tile = tiles.for_gemm(card, precision, rows, outputs, layer.column_sums is not None)._replace(**tunables)
+    tile = tiles.for_gemm(card, precision, rows, inputs, outputs, residual is not None)._replace(**tunables)
     m, (left, right), k = tile.block_m, tiles.halves(tile.block_n), tile.block_k
     tma = tile.tma and suits_tma(x, layer.weight, out)
 
@@ -48,17 +56,19 @@ def linear(x: Tensor, layer: Layer, residual: Tensor | None = None, gelu: bool =
         (min(count, card.sms) if tile.persistent else count,),
         x.device,
         *(describe(x, (m, k), tma), *weight_and_out(left), *weight_and_out(right)),
-        *(layer.bias, layer.column_sums, None if residual is None else dense(residual)),
-        *(rows, outputs, inputs, layer.eps),
+        *(layer.bias, layer.column_sums, statistics, None if residual is None else dense(residual)),
+        *(rows, outputs, inputs),
         BLOCK_M=m,
         LEFT=left,
         RIGHT=right,
         BLOCK_K=k,
         MATMUL=layer.matmul,
         GELU=("approximate" if card.arch and layer.matmul != "fp32" else "exact") if gelu else None,
-        CENTRE=layer.column_sums is not None and x.dtype == torch.float32,
         TMA=tma,
         PERSISTENT=bool(tile.persistent),
+        # With wgmma and TMA there are registers to spare, so the epilogue's loads can go first and arrive during the
+        # products. A persistent program would hold a copy of them for each stage of its pipeline.
+        EARLY=tma and card.arch < 100 and not tile.persistent,
         OVERLAP=card.has_dependent_launch,
         launch_pdl=card.has_dependent_launch,
         num_warps=tile.num_warps,
@@ -76,71 +86,60 @@ def gemm(
     right_out: tl.tensor,
     bias: tl.tensor,
     column_sums: tl.tensor,
+    statistics: tl.tensor,
     residual: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
-    eps: tl.tensor,
     BLOCK_M: tl.constexpr,
     LEFT: tl.constexpr,
     RIGHT: tl.constexpr,
     BLOCK_K: tl.constexpr,
     MATMUL: tl.constexpr,
     GELU: tl.constexpr,
-    CENTRE: tl.constexpr,
     TMA: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    WIDTHS: tl.constexpr = (LEFT, RIGHT) if RIGHT else (LEFT,)
     down, across = tl.cdiv(rows, BLOCK_M), tl.cdiv(outputs, LEFT + RIGHT)
-    steps = tl.cdiv(inputs, BLOCK_K)
+    turns = tl.cdiv(down * across - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    # A loop that might not run gets a second path: Triton copies the epilogue, and ptxas serialises the products.
+    steps = tl.maximum(tl.cdiv(inputs, BLOCK_K), 1)
     tl.assume(steps > 0)
     await_previous_kernel(OVERLAP)
 
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=PERSISTENT):
+    for turn in tl.range(turns, flatten=PERSISTENT):
+        tile = turn * tl.num_programs(0) + tl.program_id(0)
         i, j = tl.swizzle2d(tile // across, tile % across, down, across, GROUP)
         row, column = i * BLOCK_M, j * (LEFT + RIGHT)
 
+        if EARLY:
+            terms = load_terms(bias, column_sums, statistics, residual, row, column, rows, outputs, BLOCK_M, WIDTHS)
+        if statistics is not None and column_sums is None:
+            mean, rstd = load_statistics(statistics, row, rows, BLOCK_M)
         left = tl.zeros((BLOCK_M, LEFT), tl.float32)
-        if not PERSISTENT:
-            left_terms = load_terms(bias, column_sums, residual, row, column, rows, outputs, BLOCK_M, LEFT)
         if RIGHT:
             right = tl.zeros((BLOCK_M, RIGHT), tl.float32)
-            if not PERSISTENT:
-                right_terms = load_terms(bias, column_sums, residual, row, column + LEFT, rows, outputs, BLOCK_M, RIGHT)
-        sums = tl.zeros((BLOCK_M, BLOCK_K // 8), tl.float32)
-        squares = tl.zeros((BLOCK_M, BLOCK_K // 8), tl.float32)
-        if CENTRE:
-            first = load_tile(x, row, 0, rows, inputs, BLOCK_M, BLOCK_K, TMA)
-            centre = tl.sum(first, 1, keep_dims=True) / tl.minimum(inputs, BLOCK_K)
 
         for step in range(steps):
             k = step * BLOCK_K
             a = load_tile(x, row, k, rows, inputs, BLOCK_M, BLOCK_K, TMA)
-            if CENTRE:
-                a = tl.where(tl.arange(0, BLOCK_K)[None, :] < inputs - k, a - centre, 0.0)
-            operand = as_operand(a, MATMUL)
+            if statistics is not None and column_sums is None:
+                a = (a - mean) * rstd
+            a = as_operand(a, MATMUL)
             b = load_weight(left_weight, k, column, inputs, outputs, BLOCK_K, LEFT, MATMUL, TMA)
-            left = multiply_add(operand, b, left, MATMUL)
+            left = multiply_add(a, b, left, MATMUL)
             if RIGHT:
                 b = load_weight(right_weight, k, column + LEFT, inputs, outputs, BLOCK_K, RIGHT, MATMUL, TMA)
-                right = multiply_add(operand, b, right, MATMUL)
-            if column_sums is not None:
-                eights = a.to(tl.float32).reshape(BLOCK_M, BLOCK_K // 8, 8)
-                sums += tl.sum(eights, 2)
-                squares += tl.sum(eights * eights, 2)
+                right = multiply_add(a, b, right, MATMUL)
 
-        mean = tl.sum(sums, 1) / inputs
-        rstd = tl.rsqrt(tl.maximum(tl.sum(squares, 1) / inputs - mean * mean, 0.0) + eps)
-        if PERSISTENT:
-            left_terms = load_terms(bias, column_sums, residual, row, column, rows, outputs, BLOCK_M, LEFT)
-            if RIGHT:
-                right_terms = load_terms(bias, column_sums, residual, row, column + LEFT, rows, outputs, BLOCK_M, RIGHT)
-        left = finish(left, left_terms, mean, rstd, column_sums is not None, GELU)
-        store_tile(left_out, row, column, rows, outputs, left, TMA)
+        if not EARLY:
+            terms = load_terms(bias, column_sums, statistics, residual, row, column, rows, outputs, BLOCK_M, WIDTHS)
+        store_tile(left_out, row, column, rows, outputs, finish(left, terms[0], GELU), TMA)
         if RIGHT:
-            right = finish(right, right_terms, mean, rstd, column_sums is not None, GELU)
-            store_tile(right_out, row, column + LEFT, rows, outputs, right, TMA)
+            store_tile(right_out, row, column + LEFT, rows, outputs, finish(right, terms[1], GELU), TMA)
 
 
 @triton.jit

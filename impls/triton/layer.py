@@ -14,8 +14,7 @@ class Layer:
     weight: Tensor  # in the operand type; (out, in), but (in, out) for exact fp32
     bias: Tensor
     matmul: str
-    column_sums: Tensor | None = None  # of `weight`, where a LayerNorm is folded in
-    eps: float = 0.0  # of that LayerNorm
+    column_sums: Tensor | None = None  # of `weight`, where a LayerNorm is applied after the product
 
 
 def pack(weight: Tensor, bias: Tensor, matmul: str | None) -> Layer:

@@ -16,21 +16,25 @@ from gpt2block.impls.triton.primitives import await_previous_kernel, tile_offset
 
 
 def normalise(x: Tensor, gain: Tensor, shift: Tensor, eps: float, **tunables: Any) -> Tensor:
-    rows, width = x.shape
-    card, out = card_of(x.device), x.new_empty(x.shape)
+    out = x.new_empty(x.shape)
+    launch_by_rows(layernorm, x, (dense(gain), dense(shift), out), eps, tunables)
+    return out
+
+
+def launch_by_rows(kernel: Any, x: Tensor, others: tuple[Tensor, ...], eps: float, tunables: dict[str, Any]) -> None:
+    (rows, width), card = x.shape, card_of(x.device)
     tile = tiles.for_layernorm(card, width)._replace(**tunables)
     launch(
-        layernorm,
+        kernel,
         (triton.cdiv(rows, tile.block_m),),
         x.device,
-        *(dense(x), dense(gain), dense(shift), out, rows, width, eps),
+        *(dense(x), *others, rows, width, eps),
         BLOCK_M=tile.block_m,
         BLOCK_N=triton.next_power_of_2(width),
         OVERLAP=card.has_dependent_launch,
         launch_pdl=card.has_dependent_launch,
         num_warps=tile.num_warps,
     )
-    return out
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -53,7 +57,13 @@ def layernorm(
     values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
     gains = tl.load(gain + columns, columns < width)
     shifts = tl.load(shift + columns, columns < width)
+    mean, rstd = moments(values, inside, width, eps)
+    tl.store(out + offsets, (values - mean) * rstd * gains + shifts, inside)
 
-    centred = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / width, 0.0)
-    variance = tl.sum(centred * centred, 1, keep_dims=True) / width
-    tl.store(out + offsets, centred * tl.rsqrt(variance + eps) * gains + shifts, inside)
+
+@triton.jit
+def moments(values: tl.tensor, inside: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tuple:
+    """Each row's mean and reciprocal deviation, as columns. `values` is zero where it is not `inside`."""
+    mean = tl.sum(values, 1, keep_dims=True) / width
+    centred = tl.where(inside, values - mean, 0.0)
+    return mean, tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / width + eps)

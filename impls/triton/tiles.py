@@ -36,61 +36,70 @@ class AttentionTile(NamedTuple):
     tma: bool = False
 
 
-# Each GEMM tile comes with its speed: how fast an SM that runs it computes, as a share of the best in its table.
-# Small tiles are slower because they load more for each product, and are chosen where large ones would leave SMs idle.
-Table = Mapping[GemmTile, float]
+class Rating(NamedTuple):
+    """What a GEMM tile costs an SM: `block_m * block_n * (inputs + overhead) / speed`."""
+
+    speed: float  # of its main loop, as a share of the table's best. Small tiles load more for each product
+    overhead: int  # its start and its epilogue, where nothing hides them, as a length of the summed axis
+    takes_residual: bool = True  # a residual needs shared memory of its own, to change layout in
+
+
+Table = Mapping[GemmTile, Rating]
 
 HOPPER: Table = {
-    # One tile per SM at most. Deep pipelines hide the weights' trip from device memory, and keep a second program
-    # off an SM while another SM is free.
-    GemmTile(64, 32, 128, 4, 6, tma=True): 0.33,
-    GemmTile(64, 96, 128, 4, 5, tma=True): 0.65,  # 1024 x 768 in 128 tiles
-    GemmTile(128, 144, 64, 8, 5, tma=True): 0.85,  # 1024 x 2304 in 128 tiles
-    GemmTile(128, 192, 64, 8, 5, tma=True): 0.95,  # 1024 x 3072 in 128 tiles
-    # Many tiles per SM. The output passes through shared memory beside the pipeline, which costs a stage.
-    GemmTile(128, 192, 64, 8, 4, persistent=True, tma=True): 0.95,
-    GemmTile(128, 256, 64, 8, 3, persistent=True, tma=True): 1.0,
+    # One program to an SM. Deep pipelines hide the weights' trip from device memory, and keep a second program off an
+    # SM while another SM is free.
+    GemmTile(64, 32, 128, 4, 6, tma=True): Rating(0.30, 640),  # few rows
+    GemmTile(64, 96, 128, 4, 5, tma=True): Rating(0.60, 560),  # 1024 x 768 in 128 tiles
+    GemmTile(128, 144, 64, 8, 5, tma=True): Rating(0.85, 380),  # 1024 x 2304 in 128 tiles
+    GemmTile(128, 192, 64, 8, 5, tma=True): Rating(0.97, 340),  # 1024 x 3072 in 128 tiles
+    # Many tiles to an SM. The output passes through shared memory beside the pipeline, which costs a stage. ptxas
+    # serialises the products of a persistent tile with two accumulators, so these are powers of two.
+    GemmTile(128, 128, 64, 8, 5, persistent=True, tma=True): Rating(0.86, 170),
+    GemmTile(128, 256, 64, 8, 3, persistent=True, tma=True): Rating(1.0, 150, takes_residual=False),
 }
 BLACKWELL: Table = {  # tcgen05 wants 128 rows
-    GemmTile(128, 64, 64, 4, 6, tma=True): 0.5,
-    GemmTile(128, 128, 64, 8, 4, tma=True): 0.8,
-    GemmTile(128, 256, 64, 8, 4, tma=True): 1.0,
+    GemmTile(128, 64, 64, 4, 6, tma=True): Rating(0.5, 600),
+    GemmTile(128, 128, 64, 8, 5, tma=True): Rating(0.75, 600),
+    GemmTile(256, 128, 64, 8, 4, tma=True): Rating(1.0, 600),  # a thread holds its rows' every column: 256 would spill
 }
 AMPERE: Table = {  # 163 KB of shared memory
-    GemmTile(64, 64, 64, 4, 4): 0.6,
-    GemmTile(128, 128, 64, 8, 3): 1.0,
+    GemmTile(64, 64, 64, 4, 4): Rating(0.6, 100),
+    GemmTile(128, 128, 64, 8, 3): Rating(1.0, 100),
 }
 CONSUMER: Table = {  # 99 KB
-    GemmTile(64, 64, 64, 4, 3): 0.7,
-    GemmTile(128, 128, 32, 8, 4): 1.0,
+    GemmTile(64, 64, 64, 4, 3): Rating(0.7, 100),
+    GemmTile(128, 128, 32, 8, 4): Rating(1.0, 100),
 }
-# The interpreter takes every path of the Hopper tiles, so that a CPU checks them.
-INTERPRETED: Table = {GemmTile(64, 192, 64, 4, 1, tma=True): 1.0, GemmTile(128, 192, 64, 4, 1, True, True): 1.0}
+# Large, because the interpreter's time goes by the step, and with every path of the Hopper tiles, for a CPU to check.
+INTERPRETED: Table = {
+    GemmTile(64, 192, 64, 4, 1, tma=True): Rating(1.0, 0),
+    GemmTile(128, 128, 64, 4, 1, persistent=True, tma=True): Rating(1.0, 0),
+}
 GEMM_TABLES = {0: INTERPRETED, 80: AMPERE, 90: HOPPER, 100: BLACKWELL, 103: BLACKWELL}
 
 # fp32 storage doubles the bytes and passes through registers to be rounded. These fit in every card.
 FP32_GEMMS = {
     "fp32": GemmTile(64, 64, 16, 4, 3),  # no tensor cores: both operands of a step sit in registers
     "tf32": GemmTile(128, 64, 32, 8, 3),
-    "mixed": GemmTile(128, 64, 64, 8, 2),
+    "mixed": GemmTile(128, 64, 32, 8, 4),
 }
 
 
 @functools.lru_cache(maxsize=1024)
-def for_gemm(card: Card, precision: str, rows: int, outputs: int, folded: bool) -> GemmTile:
+def for_gemm(card: Card, precision: str, rows: int, inputs: int, outputs: int, residual: bool) -> GemmTile:
     """The tile with which the busiest SM finishes first."""
     if card.arch and precision in FP32_GEMMS:
         return FP32_GEMMS[precision]
     table = GEMM_TABLES.get(card.arch, CONSUMER)
-    has_persistent = any(tile.persistent for tile in table)
 
     def cost(tile: GemmTile) -> float:
+        speed, overhead, _ = table[tile]
         waves = cdiv(cdiv(rows, tile.block_m) * cdiv(outputs, tile.block_n), card.sms)
-        # Persistence pays from the second wave on. Without it every later wave waits for its pipeline to fill.
-        penalty = 1.3 if has_persistent and tile.persistent != (waves > 1) else 1.0
-        return waves * tile.block_m * tile.block_n / table[tile] * penalty
+        # A persistent program hides the start of every tile but its first, which about doubles that one's overhead.
+        return tile.block_m * tile.block_n * (waves * (inputs + overhead) + tile.persistent * overhead) / speed
 
-    return min(table, key=cost)
+    return min((tile for tile in table if table[tile].takes_residual or not residual), key=cost)
 
 
 def for_attention(card: Card, precision: str, heads: int, seq: int, head_dim: int) -> AttentionTile:
@@ -104,7 +113,7 @@ def for_attention(card: Card, precision: str, heads: int, seq: int, head_dim: in
         return AttentionTile(64, 32, 4, 1 if wide else 2)
     if card.arch == 90:
         few = heads * cdiv(seq, 128) < 2 * card.sms
-        return AttentionTile(64, 64 if wide else 128, 4, 2, tma=True) if few else AttentionTile(128, 64, 8, 3, tma=True)
+        return AttentionTile(64, 64 if wide else 128, 4, 3, tma=True) if few else AttentionTile(128, 64, 8, 3, tma=True)
     if card.arch in (100, 103):
         return AttentionTile(128, 64, 8 if wide else 4, 2, tma=True)
     return AttentionTile(64, 32 if wide else 64, 4, 3)
@@ -122,7 +131,7 @@ def halves(block_n: int) -> tuple[int, int]:
 
 
 def check_tunables(stage: str, given: Mapping[str, Any], card_has_tma: bool) -> None:
-    kind = {"layernorm": NormTile, "attention": AttentionTile}.get(stage, GemmTile)
+    kind: Any = {"layernorm": NormTile, "attention": AttentionTile}.get(stage, GemmTile)
     reject_unknown(stage, given, kind._fields)
     sides = [1 << bits for bits in range(0 if kind is NormTile else 4, 9)]
     sums = sorted({*sides, *(a + b for a in sides for b in sides if a + b <= 256)})
