@@ -1,5 +1,6 @@
 """Reads kernels' resources and instructions out of nvcc's object files and Triton's cubins."""
 
+import functools
 import hashlib
 import importlib.util
 import os
@@ -20,12 +21,13 @@ INSTRUCTIONS = {"tcgen05": r"UTC\w*MMA", "wgmma": r"[HQI]GMMA", "mma.sync": r"[H
 SIXTEEN_BIT = r"(?:__nv_bfloat16|__half)"
 
 
-def cuda_kernels(compiled: Path) -> list[Kernel]:
+@functools.cache  # the path is a digest of what was compiled
+def cuda_kernels(compiled: Path) -> tuple[Kernel, ...]:
     """The kernels of one object file from `nvcc.compile_all`."""
     log = nvcc.report(compiled)
     entries = re.findall(r"Compiling entry function '(\S+)'(.*?Used \d+ registers[^\n]*)", log, re.DOTALL)
     if not entries:
-        return []
+        return ()
     found = instructions(compiled)
     launches = demangle(re.findall(r"\S*gpt26launchI\S*", output_of("nm", compiled)))
     losses = [line for line in log.splitlines() if "Potential Performance Loss" in line]
@@ -42,7 +44,7 @@ def cuda_kernels(compiled: Path) -> list[Kernel]:
         )
         for (symbol, text), signature in zip(entries, demangle([symbol for symbol, _ in entries]), strict=True)
     ]
-    return sorted(kernels, key=lambda kernel: kernel.name)
+    return tuple(sorted(kernels, key=lambda kernel: kernel.name))
 
 
 def triton_kernel(compiled: Any) -> Kernel:

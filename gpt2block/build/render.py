@@ -1,5 +1,6 @@
 """Prints a build's report. Names go in as Text, so that brackets in one are never read as markup."""
 
+from collections.abc import Sequence
 from itertools import groupby
 
 from rich import box
@@ -8,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gpt2block.build.report import KB, Kernel, Report
+from gpt2block.contract import STAGES
 
 
 def show(report: Report, console: Console) -> None:
@@ -18,7 +20,7 @@ def show(report: Report, console: Console) -> None:
         console.print(table(report))
     for impl, refusals in groupby(report.refusals, key=lambda refusal: refusal.impl):
         first, *others = refusals  # one reason is enough: the rest tend to differ only in the stage's name
-        stages = ", ".join(stage for refusal in (first, *others) for stage in refusal.stages)
+        stages = listed([stage for refusal in (first, *others) for stage in refusal.stages])
         console.print(Text(f"Not covered by {impl} ({stages}): {first.reason}", "yellow"))
     for fault in report.faults:
         console.print(Text(f"Fault: {fault}", "red"))
@@ -39,7 +41,7 @@ def table(report: Report) -> Table:
     kernels.add_column("instruction", no_wrap=True)
     for row in report.rows:
         kernel = row.kernel
-        cells = (row.impl, ", ".join(row.stages), kernel.name, str(kernel.registers), shared(kernel))
+        cells = (row.impl, listed(row.stages), kernel.name, str(kernel.registers), shared(kernel))
         kernels.add_row(
             *map(Text, (*cells, f"{kernel.spilled} B", kernel.instruction)),
             style="red" if report.faults_of(kernel) else None,
@@ -49,3 +51,7 @@ def table(report: Report) -> Table:
 
 def shared(kernel: Kernel) -> str:
     return f"{kernel.shared / KB:.1f} KB" + (" + ?" if kernel.dynamic_shared is None else "")
+
+
+def listed(stages: Sequence[str]) -> str:
+    return "all stages" if len(stages) == len(STAGES) else ", ".join(stages)

@@ -52,7 +52,12 @@ def parts_of(name: str, stage: str, spec: Spec, shape: Shape, cut: bool) -> Iter
     name = owner(name, stage, spec)
     module = catalog.load(name)
     units = module.units(stage, spec) if hasattr(module, "units") else []
-    triton = module.compiled_kernels(stage, spec, *shape) if hasattr(module, "compiled_kernels") else []
+    try:
+        triton = module.compiled_kernels(stage, spec, *shape) if hasattr(module, "compiled_kernels") else []
+    except ValueError:
+        raise
+    except Exception as error:  # Triton's passes raise many types, down to bare assertions
+        raise nvcc.BuildError(f"Triton could not compile {name}'s {stage}:\n{error}") from error
     yield Part(name, stage, units, triton)
     if not hasattr(module, stage) and hasattr(module, "FALLBACK") and (cut or not (units or triton)):
         yield from parts_of(module.FALLBACK, stage, spec, shape, cut)
