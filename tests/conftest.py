@@ -40,7 +40,8 @@ def run_here():
 
     def run(job):
         messages = []
-        assert contest(job, messages.append) == Finished()
+        contest(job, messages.append)
+        assert messages[-1] == Finished()
         return {message.run.name: message.run for message in messages if isinstance(message, Settled)}
 
     return run

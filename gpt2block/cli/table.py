@@ -30,7 +30,8 @@ def render(result: Result, width: int) -> Group:
     widths = {column: GAP + max(longest, len(column)) for column, longest in widths.items() if longest}
     dropped = []
     for column in DISPENSABLE:
-        if sum(widths.values()) > width and widths.pop(column, None):
+        if sum(widths.values()) > width and column in widths:
+            del widths[column]
             dropped.append(column)
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for column in widths:

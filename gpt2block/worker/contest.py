@@ -18,32 +18,24 @@ from gpt2block.timing.laps import CaptureError
 from gpt2block.timing.race import Race
 from gpt2block.verdict.judge import Announce, judge
 from gpt2block.verdict.trials import Trials, prepare
-from gpt2block.worker.messages import (
-    Crashed,
-    Doing,
-    Ending,
-    Finished,
-    Message,
-    Refused,
-    Settled,
-    Started,
-    Uncapturable,
-)
+from gpt2block.worker.messages import Crashed, Doing, Finished, Message, Refused, Settled, Started, Uncapturable
 
 FRAMES_SHOWN = 4
 
 
-def contest(job: Job, send: Callable[[Message], None]) -> Ending:
+def contest(job: Job, send: Callable[[Message], None]) -> None:
+    """A failure is sent while its traceback still holds the graphs, since freeing broken ones can abort."""
     try:
         with torch.no_grad():
             compete(job, send)
     except Refusal as error:
-        return Refused(str(error))
+        send(Refused(str(error)))
     except CaptureError as error:
-        return Uncapturable(str(error))
+        send(Uncapturable(str(error)))
     except Exception as error:
-        return Crashed(describe(error))
-    return Finished()
+        send(Crashed(describe(error)))
+    else:
+        send(Finished())
 
 
 def compete(job: Job, send: Callable[[Message], None]) -> None:

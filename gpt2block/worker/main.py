@@ -40,7 +40,7 @@ def main(descriptor: int) -> None:
         import_libraries(pipe.send)
         from gpt2block.worker.contest import contest
 
-        pipe.send(contest(job, pipe.send))
+        contest(job, pipe.send)
     except Exception:
         pipe.send(Crashed(traceback.format_exc()))
     sys.stdout.flush()
