@@ -66,20 +66,24 @@ class Block(nn.Module):
         self.stages = ran_by(spans)
 
     def forward(self, x: Tensor) -> Tensor:
-        width = self._spec.width
-        if x.dim() != 3 or x.shape[2] != width or x.dtype != self._dtype or x.device != self._device:
+        width, shape, device = self._spec.width, x.shape, self._device
+        if len(shape) != 3 or shape[2] != width or x.dtype is not self._dtype or x.device != device:
             raise ValueError(
-                f"The block takes (batch, seq, {width}) {self._dtype} on {self._device}, and got {tuple(x.shape)} "
+                f"The block takes (batch, seq, {width}) {self._dtype} on {device}, and got {tuple(shape)} "
                 f"{x.dtype} on {x.device}. If the Hugging Face model has moved since, call refresh()."
             )
-        if x.numel() == 0:
+        if 0 in shape:
             return torch.empty_like(x)
-        shape = Shape(x.shape[0], x.shape[1])
+        if x.is_cuda and torch._C._cuda_getDevice() != device.index:
+            with on_device(device):
+                return self.forward(x)
+        if direct := self._spans[0].direct:
+            return direct(x)
+        tokens = Shape(shape[0], shape[1])
         value = residual = (x.detach() if x.requires_grad else x).reshape(-1, width)
-        with on_device(self._device):
-            for span in self._spans:
-                value, residual = span.run(value, residual, shape)
-        return value.view_as(x)
+        for span in self._spans:
+            value, residual = span.run(value, residual, tokens)
+        return value.view(shape)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{stage}={name}" for stage, name in self.stages.items())
@@ -91,9 +95,7 @@ class Block(nn.Module):
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
-    """Makes `device` current for kernel launches, at no cost when it already is."""
-    elsewhere = device.type == "cuda" and torch.cuda.current_device() != device.index
-    return torch.cuda.device(device) if elsewhere else nullcontext()
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def read_weights(source: Any) -> Weights:

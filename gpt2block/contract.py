@@ -108,6 +108,7 @@ class Span:
     name: str  # the implementation that really runs them
     run: Run
     parts: tuple[Span, ...] = ()  # the same kernels in narrower spans, where they can also run apart
+    direct: Callable[[Tensor], Tensor] | None = None  # a whole block's `run` on (batch, seq, width), with no reshaping
 
     @property
     def stages(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Turns a choice of implementation for each stage into the spans that run."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
 
@@ -7,6 +8,8 @@ from gpt2block import catalog
 from gpt2block.contract import STAGE_OF, STAGES, STEPS, Span, Spec, Weights
 from gpt2block.native import nvcc
 from gpt2block.steps import bind
+
+compile_once = functools.cache(nvcc.compile_all)  # or every block of a model would hash the same sources again
 
 
 def plan(choices: Mapping[str, str], weights: Weights, spec: Spec) -> tuple[Span, ...]:
@@ -25,8 +28,8 @@ def plan(choices: Mapping[str, str], weights: Weights, spec: Spec) -> tuple[Span
 def build_together(owners: Mapping[str, str], spec: Spec) -> None:
     """Compiles the CUDA sources of all the stages in parallel, before each stage asks for its own."""
     modules = {STAGE_OF[step]: catalog.load(name) for step, name in owners.items()}
-    nvcc.compile_all(
-        [u for stage, module in modules.items() if hasattr(module, "units") for u in module.units(stage, spec)]
+    compile_once(
+        tuple(u for stage, module in modules.items() if hasattr(module, "units") for u in module.units(stage, spec))
     )
 
 

@@ -1,7 +1,7 @@
 """Calls into a built library: its functions take one struct and return a cudaError_t."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,23 +55,30 @@ class Entry:
         """The repacked weights, if the function wants any."""
         if not self._pack:
             return None
-        args.call.size = ctypes.sizeof(args)
-        packed = torch.empty(self._packed_bytes(ctypes.byref(args)), dtype=torch.uint8, device=device)
-        self._launch(self._pack, args, device, packed)
+        call, pointer = args.call, ctypes.byref(args)
+        call.size, call.stream = ctypes.sizeof(args), torch._C._cuda_getCurrentRawStream(device.index)
+        packed = torch.empty(self._packed_bytes(pointer), dtype=torch.uint8, device=device)
+        call.packed = packed.data_ptr()
+        self._check(self._pack(pointer))
         return packed
 
     def __call__(self, args: Any, device: torch.device, packed: Tensor | None) -> None:
         """Launches on the current stream, repacking first if that has not been done."""
-        if packed is None:
+        if packed is None and self._pack:
             packed = self.pack(args, device)
-        args.call.size = ctypes.sizeof(args)
-        if self._workspace_bytes:  # freed on return, which PyTorch's allocator orders after the launch
-            workspace = torch.empty(self._workspace_bytes(ctypes.byref(args)), dtype=torch.uint8, device=device)
-            args.call.workspace = workspace.data_ptr()
-        self._launch(self._run, args, device, packed)
+        call, pointer, stream = args.call, ctypes.byref(args), torch._C._cuda_getCurrentRawStream(device.index)
+        call.size, call.stream, call.packed = ctypes.sizeof(args), stream, None if packed is None else packed.data_ptr()
+        if not self._workspace_bytes:
+            return self._check(self._run(pointer))
+        # From PyTorch's allocator, which orders any reuse after this launch, but without the cost of making a tensor.
+        call.workspace = workspace = torch._C._cuda_cudaCachingAllocator_raw_alloc(
+            self._workspace_bytes(pointer), stream
+        )
+        try:
+            self._check(self._run(pointer))
+        finally:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(workspace)
 
-    def _launch(self, function: Callable[[Any], int], args: Any, device: torch.device, packed: Tensor | None) -> None:
-        args.call.stream = torch._C._cuda_getCurrentRawStream(device.index)
-        args.call.packed = None if packed is None else packed.data_ptr()
-        if status := function(ctypes.byref(args)):
+    def _check(self, status: int) -> None:
+        if status:
             raise LaunchError(f"The CUDA {self.name} stage failed: {self._describe(status).decode()}.")

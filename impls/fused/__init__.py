@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from gpt2block.contract import LAUNCHES, STAGES, STEPS, Run, Shape, Span, Spec, Unsupported, Weights
@@ -64,15 +65,19 @@ def whole(weights: Weights, spec: Spec) -> Span:
     settings = spec.width, spec.heads, spec.inner, spec.eps, spec.scale, spec.causal, LAUNCHES.index(spec.launch)
     template = BlockArgs(Call(), None, None, None, *settings)
 
-    def run(value: Tensor, residual: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
-        x, args = dense(value), BlockArgs.from_buffer_copy(template)
+    def direct(x: Tensor) -> Tensor:
+        x, args = dense(x), BlockArgs.from_buffer_copy(template)
+        out = torch.empty_like(x)
         args.qkv, args.proj, args.mlp = qkv.data_ptr(), proj.data_ptr(), mlp.data_ptr()
-        out = x.new_empty(x.shape)
-        args.x, args.out, (args.batch, args.seq) = x.data_ptr(), out.data_ptr(), shape
+        args.x, args.out, (args.batch, args.seq, _) = x.data_ptr(), out.data_ptr(), x.shape
         function(args, x.device, None)
+        return out
+
+    def run(value: Tensor, residual: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
+        out = direct(value.reshape(*shape, -1)).flatten(0, 1)
         return out, out
 
-    return Span(STEPS, NAME, run, () if spec.launch == "single" else parts)
+    return Span(STEPS, NAME, run, () if spec.launch == "single" else parts, direct)
 
 
 def part(steps: tuple[str, ...], weights: Weights, spec: Spec) -> tuple[Span, Tensor | None]:

@@ -7,19 +7,13 @@ using namespace gpt2::hopper;
 
 namespace {
 
-constexpr int kNarrowestPart = 16;  // columns: a tile of 64, split four ways
-
 cudaError_t launch_chain(const BlockArgs& args) {
   const Dataflow flow = {args, false};
   const cudaStream_t stream = args.call.stream;
-  RowMoments moments = {static_cast<Moments*>(flow.rest())};
+  RowMoments moments = {flow.moments()};
   GPT2_TRY(folded_gemm<false>(flow.qkv_gemm(), flow.qkv(), args.eps, moments, stream));
   GPT2_TRY(attend(flow.attention(), {}));
-  if (takes_own_moments(flow.fc_gemm(), true)) {
-    GPT2_TRY(add_product(flow.proj_gemm(), {flow.stream(), args.x}, stream));
-  } else {
-    GPT2_TRY(add_product(flow.proj_gemm(), {flow.stream(), args.x, moments.data}, stream, &moments.parts));
-  }
+  GPT2_TRY(add_product(flow.proj_gemm(), {flow.stream(), args.x, moments.data}, stream, &moments.parts));
   GPT2_TRY(folded_gemm<true>(flow.fc_gemm(), flow.hidden(), args.eps, moments, stream));
   return add_product(flow.out_gemm(), {args.out, flow.stream()}, stream);
 }
@@ -30,8 +24,7 @@ bool in_one_launch(const BlockArgs& args) { return args.launch == kSingle; }
 
 extern "C" size_t block_workspace_bytes(const BlockArgs* args) {
   if (in_one_launch(*args)) return single_workspace_bytes(*args);
-  const Dataflow flow = {*args, false};
-  return flow.bytes() + size_t(flow.rows) * (flow.width / kNarrowestPart) * sizeof(Moments);
+  return Dataflow{*args, false}.bytes();
 }
 
 extern "C" int block(const BlockArgs* args) {

@@ -17,8 +17,11 @@ struct Dataflow {
   Operand* qkv() const { return at(width); }
   Operand* hidden() const { return at(overlapping ? 4 * width : width); }
   size_t features() const { return overlapping ? 4 * width + inner : width + std::max(3 * width, inner); }
-  size_t bytes() const { return rows * features() * sizeof(Operand); }
-  void* rest() const { return at(features()); }
+  Moments* moments() const { return reinterpret_cast<Moments*>(at(features())); }
+  size_t bytes() const {
+    constexpr int kNarrowestPart = 16;  // columns: a tile of 64, split four ways
+    return round_up(rows * (features() * sizeof(Operand) + width / kNarrowestPart * sizeof(Moments)), 128);
+  }
 
   Problem qkv_gemm() const { return {args.x, rows, {args.qkv, width, 3 * width}}; }
   Problem proj_gemm() const { return {args.out, rows, {args.proj, width, width}}; }

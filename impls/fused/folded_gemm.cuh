@@ -7,7 +7,7 @@
 
 namespace gpt2::hopper {
 
-using InLoopTiles = Tiles<InTurns<64, 96>, InTurns<64, 192>, Together<128, 160, 2>, Together<128, 192, 2>>;
+using WatchingTiles = Tiles<InTurns<64, 96>, InTurns<64, 192>, Together<128, 160, 2>, Together<128, 192, 2>>;
 
 // Room for the moments of every row, and how many parts a row are there already: none, or as an epilogue left them.
 struct RowMoments {
@@ -15,27 +15,22 @@ struct RowMoments {
   int parts = 0;
 };
 
-// Whether the GEMM is faster taking the moments itself, given what they would otherwise cost.
-inline bool takes_own_moments(const Problem& problem, bool from_epilogue) {
-#ifdef GPT2_TUNED
-  return false;
-#else
-  constexpr float kInLoopSlowdown = 1.05f, kReadCycles = 900, kLaunchCycles = 2500, kBytesPerCycle = 2500;
-  const float bytes = float(problem.rows) * problem.layer.in * sizeof(Operand);
-  const float given = kReadCycles + (from_epilogue ? 0 : kLaunchCycles + bytes / kBytesPerCycle);
-  return InLoopTiles::cycles(problem) * kInLoopSlowdown < PlainTiles::cycles(problem) + given;
-#endif
+// Whether the GEMM is faster taking the moments itself than with a launch to take them first.
+inline bool watches_its_rows(const Problem& problem) {
+  constexpr float kWatchSlowdown = 1.05f, kLaunchCycles = 3400, kBytesPerCycle = 2500;
+  const float launch = kLaunchCycles + float(problem.rows) * problem.layer.in * sizeof(Operand) / kBytesPerCycle;
+  return WatchingTiles::cycles(problem) * kWatchSlowdown < PlainTiles::cycles(problem) + launch;
 }
 
 template <bool kGelu>
 cudaError_t folded_gemm(const Problem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
 #ifndef GPT2_TUNED
-  if (!moments.parts && takes_own_moments(problem, false))
-    return InLoopTiles::launch(problem, NormInLoop<kGelu>{out, eps}, stream);
+  if (!moments.parts && watches_its_rows(problem))
+    return WatchingTiles::launch(problem, FoldedNorm<kGelu, WatchedMoments>{out, eps}, stream);
 #endif
   if (!moments.parts) GPT2_TRY(take_moments(problem.x, moments.data, problem.rows, problem.layer.in, stream));
-  return PlainTiles::launch(problem, NormFromMoments<kGelu>{out, eps, moments.data, std::max(moments.parts, 1)},
-                            stream);
+  return PlainTiles::launch(
+      problem, FoldedNorm<kGelu, StoredMoments>{out, eps, {moments.data, std::max(moments.parts, 1)}}, stream);
 }
 
 // Compiled once each, in norm_qkv.cu and norm_mlp.cu.

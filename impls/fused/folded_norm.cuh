@@ -22,116 +22,157 @@ struct RowScale {
   }
 };
 
-// The moments are in memory, in `parts` pieces a row. Everything but the last division goes into the starting value.
-template <bool kGelu>
-struct NormFromMoments {
-  Operand* out;
-  float eps;
-  const Moments* moments;  // (parts, rows)
+// A source gathers each row's moments, spread over the lanes of the quad that has the row.
+
+// From memory, where they lie in `parts` pieces a row.
+struct StoredMoments {
+  const Moments* data;  // (parts, rows)
   int parts;
 
   template <class Tile>
   struct Thread : PlainThread {
-    static_assert(Tile::kSplit == 1);
-    const NormFromMoments& args;
-    const Packed& layer;
-    const Place<Tile> place;
-    RowScale scales[Tile::kLines];
+    static constexpr int kAhead = 8 / Tile::kLines;  // pieces a lane fetches before it needs them
+    Moments pieces[kAhead][Tile::kLines];
 
-    __device__ __forceinline__ Thread(const NormFromMoments& args, const Packed& layer, Place<Tile> place)
-        : args(args), layer(layer), place(place) {}
+    __device__ __forceinline__ static Moments piece(const StoredMoments& source, const Place<Tile>& place, int part,
+                                                    int line) {
+      // Past L1, which in the single launch may hold the line from before its other rows were written.
+      const auto* at = reinterpret_cast<const float2*>(source.data) + int64_t(part) * place.rows + place.row(line);
+      const float2 pair = part < source.parts && place.row(line) < place.rows ? __ldcg(at) : float2{};
+      return {pair.x, pair.y};
+    }
 
-    __device__ __forceinline__ void begin() {
-      Moments moments[Tile::kLines] = {};
-#pragma unroll 2
-      for (int part = threadIdx.x % 4; part < args.parts; part += 4) {
+    __device__ __forceinline__ void fetch(const StoredMoments& source, const Place<Tile>& place) {
 #pragma unroll
-        for (int line = 0; line < Tile::kLines; ++line) {
-          const Moments piece = args.moments[int64_t(part) * place.rows + min(place.row(line), place.rows - 1)];
-          moments[line].sum += piece.sum, moments[line].squares += piece.squares;
-        }
+      for (int i = 0; i < kAhead; ++i) {
+#pragma unroll
+        for (int line = 0; line < Tile::kLines; ++line)
+          pieces[i][line] = piece(source, place, 4 * i + threadIdx.x % 4, line);
       }
-#pragma unroll
-      for (int line = 0; line < Tile::kLines; ++line)
-        scales[line] = RowScale::from_quad(moments[line], layer.in, args.eps);
     }
 
-    __device__ __forceinline__ void start(int line, int group, float (&values)[8]) {
-      float bias[8], sums[8];
-      place.read(layer.bias(), group, bias), place.read(layer.column_sums(), group, sums);
+    __device__ __forceinline__ Moments gathered(const StoredMoments& source, const Place<Tile>& place, int line) const {
+      Moments moments = pieces[0][line];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = bias[i] * scales[line].deviation - scales[line].mean * sums[i];
-    }
-
-    __device__ __forceinline__ void finish(int line, int group, float (&values)[8]) {
-#pragma unroll
-      for (float& value : values) value *= scales[line].inverse;
-      activate_and_store<kGelu>(args.out, place, line, group, values);
+      for (int i = 1; i < kAhead; ++i) moments.add(pieces[i][line]);
+#pragma unroll 1
+      for (int part = 4 * kAhead; part < source.parts; part += 4)
+        moments.add(piece(source, place, part + threadIdx.x % 4, line));
+      return moments;
     }
   };
 };
 
-// The consumers take the moments while the tensor cores work. Every tile across repeats that, which pays only when
-// there are few tiles: it saves a launch. The two vectors wait in registers, so a thread can have 96 accumulators.
-template <bool kGelu>
-struct NormInLoop {
-  Operand* out;
-  float eps;
-
+// From shared memory, while the tensor cores work. Every tile across repeats that, which pays only when there are few
+// tiles: it saves a launch.
+struct WatchedMoments {
   template <class Tile>
-  struct Thread : PlainThread {
-    static_assert(Tile::kBands == 1 && Tile::kColumns <= 192 && Tile::kSplit == 1);
-    const NormInLoop& args;
-    const Place<Tile> place;
-    const int width;
-    float bias[Tile::kGroups][8], sums[Tile::kGroups][8];
+  struct Thread {
+    static_assert(Tile::kBands == 1 && Tile::kRoomy);
     Moments moments[Tile::kLines] = {};
-    RowScale scales[Tile::kLines];
 
-    __device__ __forceinline__ Thread(const NormInLoop& args, const Packed& layer, Place<Tile> place)
-        : args(args), place(place), width(layer.in) {
-#pragma unroll
-      for (int group = 0; group < Tile::kGroups; ++group) {
-        place.read(layer.bias(), group, bias[group]), place.read(layer.column_sums(), group, sums[group]);
-        pin(bias[group]), pin(sums[group]);
-      }
-    }
-
-    __device__ __forceinline__ void start(int, int, float (&values)[8]) {
-#pragma unroll
-      for (float& value : values) value = 0;
-    }
+    __device__ __forceinline__ void fetch(const WatchedMoments&, const Place<Tile>&) {}
 
     // A quad reads its two rows whole. A sum ignores order, and so the swizzle; odd rows start with their second half
     // so that eight neighbouring lanes cover all the banks.
-    __device__ __forceinline__ void watch(uint32_t slab) {
+    template <class Pause>
+    __device__ __forceinline__ void watch(uint32_t slab, Pause pause) {
       const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
       const uint32_t first = slab + (16 * warp + lane / 4) * kSlabRowBytes + lane % 8 * 16;
+      Octet<Operand> chunks[2 * Tile::kLines];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int i = 0; i < 2 * Tile::kLines; ++i) {
+        asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(chunks[i].words[0]), "=r"(chunks[i].words[1]), "=r"(chunks[i].words[2]),
+                       "=r"(chunks[i].words[3])
+                     : "r"((first ^ i / 2 * 64) + i % 2 * 8 * kSlabRowBytes));
+      }
+      pause();  // or the step's last wgmma is issued only after the arithmetic below
 #pragma unroll
-        for (int line = 0; line < Tile::kLines; ++line) {
-          Octet<Operand> chunk;
-          asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                       : "=r"(chunk.words[0]), "=r"(chunk.words[1]), "=r"(chunk.words[2]), "=r"(chunk.words[3])
-                       : "r"((first ^ half * 64) + line * 8 * kSlabRowBytes));
-          float values[8];
-          chunk.unpack(values);
-          moments[line].add(values);
-        }
+      for (int i = 0; i < 2 * Tile::kLines; ++i) {
+        float values[8];
+        pin(chunks[i].words);
+        chunks[i].unpack(values);
+        moments[i % 2].add(values);
       }
     }
 
-    __device__ __forceinline__ void settle() {
+    __device__ __forceinline__ Moments gathered(const WatchedMoments&, const Place<Tile>&, int line) const {
+      return moments[line];
+    }
+  };
+};
+
+// out = LN(x) W + b, through GELU or not.
+template <bool kGelu, class Source>
+struct FoldedNorm {
+  Operand* out;
+  float eps;
+  Source source = {};
+
+  template <class Tile>
+  struct Thread : PlainThread {
+    static_assert(Tile::kSplit == 1);
+    // With room, the two vectors wait in registers and the moments are not needed until the end. Without, everything
+    // but the last division goes into the starting value.
+    static constexpr bool kAtEnd = Tile::kRoomy;
+    const FoldedNorm& args;
+    const Packed& layer;
+    const Place<Tile> place;
+    typename Source::template Thread<Tile> source;
+    RowScale scales[Tile::kLines];
+    float bias[Tile::kGroups][8], sums[Tile::kGroups][8];
+
+    __device__ __forceinline__ Thread(const FoldedNorm& args, const Packed& layer, Place<Tile> place)
+        : args(args), layer(layer), place(place) {
+      if constexpr (kAtEnd) {
 #pragma unroll
-      for (int line = 0; line < Tile::kLines; ++line)
-        scales[line] = RowScale::from_quad(moments[line], width, args.eps);
+        for (int group = 0; group < Tile::kGroups; ++group) read_vectors(group), pin(bias[group]), pin(sums[group]);
+      } else {
+        await_inputs();
+        source.fetch(args.source, place);
+        find_scales();
+      }
+    }
+
+    __device__ __forceinline__ void read_vectors(int group) {
+      place.read(layer.bias(), group, bias[group]), place.read(layer.column_sums(), group, sums[group]);
+    }
+
+    __device__ __forceinline__ void find_scales() {
+#pragma unroll
+      for (int line = 0; line < Tile::kLines; ++line) {
+        scales[line] = RowScale::from_quad(source.gathered(args.source, place, line), layer.in, args.eps);
+      }
+    }
+
+    __device__ __forceinline__ void start(int line, int group, float (&values)[8]) {
+      if constexpr (!kAtEnd) read_vectors(group);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        values[i] = kAtEnd ? 0 : bias[group][i] * scales[line].deviation - scales[line].mean * sums[group][i];
+      }
+    }
+
+    __device__ __forceinline__ void fetch() {
+      if constexpr (kAtEnd) source.fetch(args.source, place);
+    }
+
+    template <class Pause>
+    __device__ __forceinline__ void watch(uint32_t slab, Pause pause) {
+      source.watch(slab, pause);
+    }
+
+    __device__ __forceinline__ void settle() {
+      if constexpr (kAtEnd) find_scales();
     }
 
     __device__ __forceinline__ void finish(int line, int group, float (&values)[8]) {
+      const RowScale scale = scales[line];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        values[i] = fmaf(fmaf(-scales[line].mean, sums[group][i], values[i]), scales[line].inverse, bias[group][i]);
+        values[i] = kAtEnd ? fmaf(fmaf(-scale.mean, sums[group][i], values[i]), scale.inverse, bias[group][i])
+                           : values[i] * scale.inverse;
       }
       activate_and_store<kGelu>(args.out, place, line, group, values);
     }

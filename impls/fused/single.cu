@@ -8,16 +8,14 @@ namespace {
 template <class Qkv, class Head, class Proj, class Fc, class Out>
 struct TileSet {
   static float cycles(const Dataflow& flow) {
-    const bool fits = Out::kSplit == 1 || TileOrder<Out>(flow.out_gemm()).tiles() * kPair <= resident_ctas(kPair);
-    return fits ? estimate_cycles<Qkv>(flow.qkv_gemm()) + estimate_cycles<Proj>(flow.proj_gemm()) +
-                      estimate_cycles<Fc>(flow.fc_gemm()) + estimate_cycles<Out>(flow.out_gemm())
-                : INFINITY;
+    return estimate_cycles<Qkv>(flow.qkv_gemm()) + estimate_cycles<Proj>(flow.proj_gemm()) +
+           estimate_cycles<Fc>(flow.fc_gemm()) + estimate_cycles<Out>(flow.out_gemm());
   }
 
   static cudaError_t launch(const Dataflow& flow) { return launch_stages<Stages<Qkv, Head, Proj, Fc, Out>>(flow, {}); }
 };
 
-using Few = TileSet<InTurns<64, 96>, AttentionTile<2>, InTurns<64, 64>, InTurns<64, 96>, Split<64, 64, 2>>;
+using Few = TileSet<InTurns<64, 96>, AttentionTile<2>, InTurns<64, 64>, InTurns<64, 64>, Split<64, 64, 2>>;
 using Wave =
     TileSet<Together<128, 160, 2>, AttentionTile<2>, InTurns<64, 96, 2>, Together<128, 192, 2>, InTurns<64, 96, 2>>;
 using Many = TileSet<Together<128, 192, 2>, AttentionTile<1>, Together<128, 192, 2>, Together<128, 192, 2>,

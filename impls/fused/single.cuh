@@ -1,9 +1,9 @@
 // The whole block in one launch, from the same tile loops as the chain.
 //
 // Every CTA walks through the five stages in order and takes its share of each one's tiles. A tile waits for the rows
-// that it reads (progress.cuh), not for the whole stage before it, and has its first weights loaded meanwhile. The
-// launch is cooperative, so all CTAs are resident, and a tile only ever waits for an earlier stage: nothing can
-// deadlock, however small or busy the card. The stages' rings take turns in one arena.
+// that it reads, not for the whole stage before it, and has its first weights loaded meanwhile. Tiles are dealt only to
+// CTAs that are running, and wait only for earlier stages, so nothing can deadlock however small or busy the card is.
+// progress.cuh has the counters and the roll call. The stages' rings take turns in one arena.
 #pragma once
 
 #include "../cuda/hopper/gemm_choice.cuh"
@@ -13,59 +13,66 @@
 
 namespace gpt2::hopper {
 
-constexpr int kPair = 2;  // the launch's cluster; a tile may use it or not
-
 template <class QkvTile, class HeadTile, class ProjTile, class FcTile, class OutTile>
 struct Stages {
-  static constexpr int kCount = 5, kArenaBytes = 200 * 1024;
-  Gemm<QkvTile, NormInLoop<false>> qkv;
+  static_assert(ProjTile::kRoomy && FcTile::kRoomy && OutTile::kRoomy, "epilogues must read only after their operands");
+  static constexpr int kCount = 5;
+  Gemm<QkvTile, FoldedNorm<false, WatchedMoments>> qkv;
   Attention<HeadTile> attention;
   Gemm<ProjTile, Residual<Storage>> proj;
-  Gemm<FcTile, NormInLoop<true>> fc;
+  Gemm<FcTile, FoldedNorm<true, StoredMoments>> fc;
   Gemm<OutTile, Residual<Storage>> out;
   Neighbours neighbours[kCount];
   Board board;
 
-  struct Control {
-    GemmControl<QkvTile, kArenaBytes> qkv;
-    AttentionControl<HeadTile> attention;
+  template <int kArenaBytes>
+  struct ControlFor {
+    GemmControl<QkvTile, kArenaBytes> qkv[2];  // the head start, and the remainder
+    AttentionControl<HeadTile, kArenaBytes> attention;
     GemmControl<ProjTile, kArenaBytes> proj;
     GemmControl<FcTile, kArenaBytes> fc;
     GemmControl<OutTile, kArenaBytes> out;
+    Roster roster;
     Barrier opened;
-    Barrier vacated[kCount - 1];  // both CTAs of the pair have finished with a stage's ring
+    Barrier vacated[kCount];  // both CTAs of the pair have finished with a ring
   };
-  using Shared = SharedMemory<kArenaBytes, Control>;
+  using Control = ControlFor<kArenaBeside<ControlFor>>;
+  using Shared = SharedMemory<kArenaBeside<ControlFor>, Control>;
 
-  // Calls visit(number, stage, its control) in order.
+  // Calls visit(turn, stage, its control, its link) in order.
   template <class Visit>
   __device__ __forceinline__ void for_each(Control& control, Visit visit) const {
-    visit(0, qkv, control.qkv), visit(1, attention, control.attention), visit(2, proj, control.proj);
-    visit(3, fc, control.fc), visit(4, out, control.out);
+    const auto link = [&](int stage, Share share = Share::kAll) {
+      return CounterLink{neighbours[stage], share, control.roster, control.opened};
+    };
+#pragma unroll 1
+    for (int turn = 0; turn < 2; ++turn)
+      visit(turn, qkv, control.qkv[turn], link(0, turn ? Share::kRemainder : Share::kHeadStart));
+    visit(2, attention, control.attention, link(1));
+    visit(3, proj, control.proj, link(2));
+    visit(4, fc, control.fc, link(3));
+    visit(5, out, control.out, link(4));
   }
 
   cudaError_t describe(const Dataflow& flow, int ctas) {
     const BlockArgs& args = flow.args;
+    const int proj_parts = Residual<Storage>::parts<ProjTile>(flow.width);
     GPT2_TRY(qkv.describe(flow.qkv_gemm(), {flow.qkv(), args.eps}));
     GPT2_TRY(attention.describe(flow.attention()));
-    GPT2_TRY(proj.describe(flow.proj_gemm(), {flow.stream(), args.x}));
-    GPT2_TRY(fc.describe(flow.fc_gemm(), {flow.hidden(), args.eps}));
+    GPT2_TRY(proj.describe(flow.proj_gemm(), {flow.stream(), args.x, flow.moments()}));
+    GPT2_TRY(fc.describe(flow.fc_gemm(), {flow.hidden(), args.eps, {flow.moments(), proj_parts}}));
     GPT2_TRY(out.describe(flow.out_gemm(), {args.out, flow.stream()}));
 
-    board = {static_cast<Counter*>(flow.rest()), ceil_div(flow.rows, kMmaRows)};
-    const Progress none, projected = {board.of_stage(0), qkv.order.across},
-                         attended = {board.of_stage(1), int(args.heads)};
-    const Progress added = {board.of_stage(2), proj.order.across * ProjTile::kSplit},
-                   widened = {board.of_stage(3), fc.order.across};
-    const Progress links[kCount][3] = {{none, none, projected},
-                                       {projected, none, attended},
-                                       {attended, none, added},
-                                       {added, none, widened},
-                                       {widened, added, none}};
-    // Each stage's tiles are dealt on from where the last one's ended, so idle CTAs are the first to get more.
+    board = {reinterpret_cast<Counter*>(static_cast<char*>(args.call.workspace) + flow.bytes()),
+             ceil_div(flow.rows, kMmaRows)};
+    const int parts[kCount - 1] = {qkv.order.across, int(args.heads), proj_parts, fc.order.across};
     const int dealt[kCount] = {qkv.ctas(), attention.ctas(), proj.ctas(), fc.ctas(), out.ctas()};
+    const auto progress = [&](int i) {
+      return i < 0 || i == kCount - 1 ? Progress{} : Progress{board.of_stage(i), parts[i]};
+    };
+    // Each stage's tiles are dealt on from where the last one's ended, so idle CTAs are the first to get more.
     for (int i = 0, first_cta = 0; i < kCount; first_cta = (first_cta + round_up(dealt[i++], kPair)) % ctas) {
-      neighbours[i] = {links[i][0], links[i][1], links[i][2], flow.rows, first_cta};
+      neighbours[i] = {progress(i - 1), progress(i), flow.rows, first_cta};
     }
     return cudaSuccess;
   }
@@ -76,38 +83,39 @@ __global__ void __launch_bounds__(kThreads, 1)
     whole_block(const __grid_constant__ Stages stages, const Upcoming upcoming) {
   auto& control = Stages::Shared::control();
   const int warp = warp_index();
-  stages.for_each(control, [&](int number, const auto& stage, auto& its) {
-    if (warp == number && elect_lane()) stage.prefetch_maps(), its.init();
+  stages.for_each(control, [&](int turn, const auto& stage, auto& its, auto) {
+    if (warp == turn && elect_lane()) stage.prefetch_maps(), its.init();
   });
-  if (warp == Stages::kCount && elect_lane()) {
-    control.opened.init(1);
+  if (warp == Stages::kCount + 1 && elect_lane()) {
+    control.opened.init(1), control.opened.arrive_expecting(sizeof(Roster));
     for (Barrier& barrier : control.vacated) barrier.init(kPair);
   }
   publish_barriers<kPair>();
   release_dependents();
-  const auto link = [&](int number) { return CounterLink{stages.neighbours[number], control.opened}; };
   if (warp < 4) {
     become_producer();
     if (warp == 0 && elect_lane()) {
-      stages.for_each(control, [&](int number, const auto& stage, auto& its) {
-        stage.produce(its, link(number));
-        if (number == Stages::kCount - 1) return;
-        for (int rank = 0; rank < kPair; ++rank) control.vacated[number].arrive_in_cta(rank);
-        control.vacated[number].wait(0);
+      stages.for_each(control, [&](int turn, const auto& stage, auto& its, const CounterLink& link) {
+        stage.produce(its, link);
+        if (turn == Stages::kCount) return;
+        for (int rank = 0; rank < kPair; ++rank) control.vacated[turn].arrive_in_cta(rank);
+        control.vacated[turn].wait(0);
       });
     }
-    if (warp == 1) await_inputs(), stages.board.open(control.opened), upcoming.prefetch();
+    if (warp == 1 && blockIdx.x % kPair == 0) await_inputs(), stages.board.open(control.roster, control.opened);
+    if (warp == 2) control.opened.wait(0), upcoming.prefetch();
   } else {
     become_consumer();
-    stages.for_each(control,
-                    [&](int number, const auto& stage, auto& its) { stage.consume(its, link(number), warp / 4 - 1); });
+    stages.for_each(control, [&](int, const auto& stage, auto& its, const CounterLink& link) {
+      stage.consume(its, link, warp / 4 - 1);
+    });
   }
 }
 
 template <class Stages>
 cudaError_t launch_stages(const Dataflow& flow, Upcoming upcoming) {
-  Launch how = {unsigned(resident_ctas(kPair)), kThreads, flow.args.call.stream};
-  how.cluster = kPair, how.cooperative = true;
+  Launch how = {unsigned(resident_ctas(sm_count(), kPair)), kThreads, flow.args.call.stream};
+  how.cluster = kPair;
   Stages stages;
   GPT2_TRY(stages.describe(flow, how.grid.x));
   return launch<whole_block<Stages>, Stages::Shared::kBytes>(how, stages, upcoming);

@@ -1,6 +1,6 @@
 """The implementations and precisions that the kernel tests run. Select them with `-k`, as in `-k "triton and bf16"`.
 
-An id reads `impl-dtype[-matmul]-device`. `-k fused-` leaves out `fused_triton`, and `-k cuda-` leaves out `cuda_mma`.
+An id reads `impl[-launch]-dtype[-matmul]-device`. `-k fused-`  leaves out `fused_triton`, and `-k cuda-` `cuda_mma`.
 """
 
 import functools
@@ -23,14 +23,20 @@ class Case:
     dtype: str
     matmul: str
     device: str
+    launch: str = "auto"
 
     def __str__(self):
         precision = self.dtype if self.matmul == self.dtype else f"{self.dtype}-{self.matmul}"
-        return f"{self.impl}-{precision}-{'gpu' if self.on_gpu else 'cpu'}"
+        launch = "" if self.launch == "auto" else f"-{self.launch}"
+        return f"{self.impl}{launch}-{precision}-{'gpu' if self.on_gpu else 'cpu'}"
 
     @property
     def on_gpu(self):
         return self.device == "cuda"
+
+    @property
+    def marks(self):
+        return [pytest.mark.hopper if self.launch == "single" else pytest.mark.gpu] * self.on_gpu
 
     @property
     def width(self):
@@ -47,7 +53,10 @@ class Case:
 
     @functools.cache  # noqa: B019
     def block(self, width=None, head_dim=64, causal=True):
-        return gpt2block.from_hf(self.source(width, head_dim), self.impl, causal=causal, matmul=self.matmul)
+        return self.build(self.source(width, head_dim), causal=causal)
+
+    def build(self, source, **options):
+        return gpt2block.from_hf(source, self.impl, matmul=self.matmul, launch=self.launch, **options)
 
     def run_stage(self, stage, *args, head_dim=64, **params):
         """Calls the stage function that a block of this case would, with nothing packed beforehand."""
@@ -67,6 +76,7 @@ EVERY_PRECISION = ("bf16", "fp16", "fp32", "fp32-tf32", "fp32-fp16")
 ALL = [
     *cases("cuda", "cuda", "bf16", "fp16"),
     *cases("cuda", "fused", "bf16", "fp16"),
+    *(Case("fused", dtype, dtype, "cuda", "single") for dtype in ("bf16", "fp16")),
     *cases("cuda", "cuda_mma", "bf16", "fp16"),
     *cases("cuda", "cuda_fp32", "fp32"),
     *cases("cuda", "triton", *EVERY_PRECISION),
@@ -81,7 +91,7 @@ STAGED = [case for case in ALL if not case.impl.startswith("fused")]  # those wi
 
 def each(selection):
     """Runs a test once for every case of `selection`, which it gets as `case`."""
-    params = [pytest.param(case, id=str(case), marks=[pytest.mark.gpu] * case.on_gpu) for case in selection]
+    params = [pytest.param(case, id=str(case), marks=case.marks) for case in selection]
     return pytest.mark.parametrize("case", params)
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 from filelock import FileLock
 
-import gpt2block
 from tests.impls.cases import ALL, GPU, cases, each, either_mask
 from tests.impls.reference import OUTLIERS, assert_block_right, constant_row_slack, new_hf_block, parameters
 
@@ -88,7 +87,7 @@ def test_gelu_far_from_zero_and_scores_of_minus_88(case):
     fc_bias[:] = fc_bias.new_tensor([11, -11, 63, -63]).repeat(width)
     out_weight /= 32
     x = case.normal(1, 33, width)
-    got = gpt2block.from_hf(source, case.impl, matmul=case.matmul)(x)
+    got = case.build(source)(x)
     assert_block_right(got, x, source, case.matmul, limits=OUTLIERS)
 
 

@@ -57,10 +57,9 @@ struct Launch {
   dim3 grid;
   int threads;
   cudaStream_t stream;
-  int shared_bytes = 0;      // dynamic, on top of launch's template argument; task=build cannot see it
-  int cluster = 1;           // CTAs along x
-  bool dependent = true;     // the kernel calls await_inputs
-  bool cooperative = false;  // its CTAs wait for one another, so all must be resident together
+  int shared_bytes = 0;   // dynamic, on top of launch's template argument; task=build cannot see it
+  int cluster = 1;        // CTAs along x
+  bool dependent = true;  // the kernel calls await_inputs
 };
 
 // `used` keeps the symbol in the object file even where the call is inlined.
@@ -72,7 +71,7 @@ __attribute__((used)) cudaError_t launch(const Launch& how, const Args&... args)
     GPT2_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     prepared[device] = true;
   }
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config = {how.grid, dim3(how.threads), size_t(shared_bytes), how.stream, attributes, 0};
 #if __CUDA_ARCH_LIST__ >= 900  // code built for an older card has no wait in it, whatever card runs it
   if (how.dependent) {
@@ -83,10 +82,6 @@ __attribute__((used)) cudaError_t launch(const Launch& how, const Args&... args)
   if (how.cluster > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {unsigned(how.cluster), 1, 1};
-  }
-  if (how.cooperative) {
-    attributes[config.numAttrs].id = cudaLaunchAttributeCooperative;
-    attributes[config.numAttrs++].val.cooperative = 1;
   }
   return cudaLaunchKernelEx(&config, kKernel, args...);
 }

@@ -5,6 +5,8 @@
 // alternate blocks of keys, and multicast keeps the traffic from L2 the same.
 #pragma once
 
+#include <algorithm>
+
 #include "attention_tile.cuh"
 #include "deal.cuh"
 
@@ -16,10 +18,13 @@ struct AttentionTile {
   static_assert(kCtas == 1 || kCtas == 2);
 };
 
-template <class Tile>
+template <class Tile, int kArenaBytes>
 struct AttentionControl {
   using Queries = Ring<2, Tile::kBands * kQueryBytes>;
-  using Stages = Ring<4, 2 * kKeyBytes, Queries::kEnd>;  // even, so that within a tile a stage stays with one way
+  // Each way holds two stages and wants a third on its way. An even number keeps a stage with one way within a tile.
+  static constexpr int kStages =
+      std::min(6, (kArenaBytes - Queries::kEnd) / (2 * kKeyBytes) / Tile::kWays * Tile::kWays);
+  using Stages = Ring<kStages, 2 * kKeyBytes, Queries::kEnd>;
 
   Handover handover;
   Queries queries;
@@ -33,7 +38,7 @@ template <class TileShape>
 struct Attention {
   using Tile = TileShape;
   template <int kArenaBytes>
-  using Control = AttentionControl<Tile>;
+  using Control = AttentionControl<Tile, kArenaBytes>;
 
   Heads heads;
 
@@ -62,8 +67,7 @@ struct Attention {
   // Calls visit(tile, rank) with this CTA's share of each of its tiles. They are dealt out longest first, back and
   // forth across the clusters, which evens out causal work without a counter in memory.
   template <class Visit>
-  __device__ __forceinline__ void for_each_tile(int first_cta, Visit visit) const {
-    const Seat<Tile::kCluster> seat(first_cta);
+  __device__ __forceinline__ void for_each_tile(Seat seat, Visit visit) const {
     const unsigned sequences = heads.batch * heads.heads, down = ceil_div(heads.seq, kKeyBlock);
 #pragma unroll 1
     for (unsigned round = 0;; ++round) {
@@ -76,11 +80,11 @@ struct Attention {
   }
 
   // Returns when the consumers have finished with the rings.
-  template <class Link>
-  __device__ __forceinline__ void produce(AttentionControl<Tile>& control, const Link& link) const {
-    typename AttentionControl<Tile>::Stages::Cursor keys;
-    typename AttentionControl<Tile>::Queries::Cursor queries;
-    for_each_tile(link.first_cta, [&](QueryTile tile, int rank) {
+  template <class Control, class Link>
+  __device__ __forceinline__ void produce(Control& control, const Link& link) const {
+    typename Control::Stages::Cursor keys;
+    typename Control::Queries::Cursor queries;
+    for_each_tile(link.template seat<Tile::kCluster>(), [&](QueryTile tile, int rank) {
       Barrier& landed = control.queries.acquire(queries, Tile::kBands * kQueryBytes);
       const int first = tile.batch * heads.seq;
       link.await_operands(first, first + min(heads.seq, (heads.last_block(tile) + 1) * kKeyBlock));
@@ -91,12 +95,12 @@ struct Attention {
     control.ring.drain(keys), control.queries.drain(queries);
   }
 
-  template <class Link>
-  __device__ __forceinline__ void consume(AttentionControl<Tile>& control, const Link& link, int consumer) const {
+  template <class Control, class Link>
+  __device__ __forceinline__ void consume(Control& control, const Link& link, int consumer) const {
     const int band = Tile::kWays > 1 ? 0 : consumer, way = Tile::kWays > 1 ? consumer : 0;
-    typename AttentionControl<Tile>::Stages::Cursor keys;
-    typename AttentionControl<Tile>::Queries::Cursor queries;
-    for_each_tile(link.first_cta, [&](QueryTile tile, int) {
+    typename Control::Stages::Cursor keys;
+    typename Control::Queries::Cursor queries;
+    for_each_tile(link.template seat<Tile::kCluster>(), [&](QueryTile tile, int) {
       tile.row += band * kMmaRows;
       const int last_block = heads.last_block(tile);
       auto at = keys;

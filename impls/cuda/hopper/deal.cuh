@@ -5,26 +5,21 @@
 
 namespace gpt2::hopper {
 
-// A CTA's seat among the clusters of kCluster that take tiles in turn, starting with the one at CTA `first_cta`.
-template <int kCluster>
+// A CTA's seat among the `count` clusters that take tiles in turn, and its rank within its own.
 struct Seat {
   int number, count, rank;
-
-  __device__ __forceinline__ explicit Seat(int first_cta)
-      : number((blockIdx.x + (blockIdx.x < first_cta ? gridDim.x : 0) - first_cta) / kCluster),
-        count(gridDim.x / kCluster),
-        rank(blockIdx.x % kCluster) {}
 };
 
 // A link ties a stage to its neighbours. This one is for a stage with a launch of its own, where everything is ready
 // once the previous kernel has finished. Rows count tokens over the whole batch.
 struct KernelBoundary {
-  static constexpr int first_cta = 0;
+  template <int kCluster>
+  __device__ __forceinline__ Seat seat() const {
+    return {int(blockIdx.x / kCluster), int(gridDim.x / kCluster), int(blockIdx.x % kCluster)};
+  }
 
   // The producer, before it loads these rows.
   __device__ __forceinline__ void await_operands(int, int) const { await_inputs(); }
-  // A consumer warp, before its epilogue reads these rows.
-  __device__ __forceinline__ void await_residual(int, int) const { await_inputs(); }
   // A consumer warpgroup, after it has stored its part of these rows.
   __device__ __forceinline__ void publish(int, int) const {}
 };

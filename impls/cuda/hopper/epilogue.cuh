@@ -1,12 +1,13 @@
 // What happens to a tile's accumulators before and after its products.
 //
-// Whatever is only added (a bias, the residual) is the accumulators' starting value: it is fetched while the first
-// operands are on their way, takes no registers of its own, and leaves little to do after the last product.
+// A bias is the accumulators' starting value. What comes from earlier stages (the residual, a row's moments) is fetched
+// while the products run, if the tile leaves registers for it. Otherwise it goes into the starting value too, and the
+// fetch hides under the other team's products.
 //
 // An epilogue is a struct of kernel arguments with a nested `Thread<Tile>`, one thread's state for one tile:
-//   constructor   may read weights, but nothing that the kernel before this one writes
-//   begin()       may read anything
+//   constructor   may read weights, and anything else only after await_inputs
 //   start(...)    gives an octet its starting value
+//   fetch()       once the first operands have landed, and so everything that they came from is ready
 //   watch(...)    sees each stage of activations
 //   settle()      after the last product
 //   finish(...)   turns an octet of sums into outputs, and stores them
@@ -19,8 +20,9 @@ namespace gpt2::hopper {
 
 // The hooks that most epilogues leave empty.
 struct PlainThread {
-  __device__ __forceinline__ void begin() {}
-  __device__ __forceinline__ void watch(uint32_t) {}
+  __device__ __forceinline__ void fetch() {}
+  template <class Pause>
+  __device__ __forceinline__ void watch(uint32_t, Pause) {}
   __device__ __forceinline__ void settle() {}
   template <class Sums>
   __device__ __forceinline__ void end(Sums&) {}
@@ -70,6 +72,8 @@ struct alignas(8) Moments {
     for (float value : values) sum += value, squares = fmaf(value, value, squares);
   }
 
+  __device__ __forceinline__ void add(Moments other) { sum += other.sum, squares += other.squares; }
+
   template <int kLanes>
   __device__ __forceinline__ Moments across_lanes() const {
     return {lane_sum<kLanes>(sum), lane_sum<kLanes>(squares)};
@@ -93,19 +97,38 @@ struct Residual {
     const Residual& args;
     const Packed& layer;
     const Place<Tile> place;
+    Octet<Stream> fetched[Tile::kLines][Tile::kGroups];
 
     __device__ __forceinline__ Thread(const Residual& args, const Packed& layer, Place<Tile> place)
-        : args(args), layer(layer), place(place) {}
+        : args(args), layer(layer), place(place) {
+      if constexpr (!Tile::kRoomy) await_inputs();
+    }
+
+    __device__ __forceinline__ static void add(float (&values)[8], const Octet<Stream>& octet) {
+      float residual[8];
+      octet.unpack(residual);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] += residual[i];
+    }
 
     __device__ __forceinline__ void start(int line, int group, float (&values)[8]) {
-      float residual[8];
-      place.load(args.residual, line, group).unpack(residual);
       place.read(layer.bias(), group, values);
+      if constexpr (!Tile::kRoomy) add(values, place.load(args.residual, line, group));
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = place.owns(line, group) ? values[i] + residual[i] : 0;
+      for (int i = 0; i < 8; ++i) values[i] = place.owns(line, group) ? values[i] : 0;
+    }
+
+    __device__ __forceinline__ void fetch() {
+      if constexpr (Tile::kRoomy) {
+#pragma unroll
+        for (int i = 0; i < Tile::kLines * Tile::kGroups; ++i) {
+          fetched[i % Tile::kLines][i / Tile::kLines] = place.load(args.residual, i % Tile::kLines, i / Tile::kLines);
+        }
+      }
     }
 
     __device__ __forceinline__ void finish(int line, int group, float (&values)[8]) {
+      if constexpr (Tile::kRoomy) add(values, fetched[line][group]);
       place.store(args.out, line, group, Octet<Stream>::pack(values));
     }
 

@@ -17,6 +17,7 @@ struct Problem {
   int rows;
   Packed layer;
   Upcoming upcoming = {};
+  int sms = sm_count();
 };
 
 // Tiles are numbered down a strip of rows and then across it, so that those in flight together share operands in L2.
@@ -67,7 +68,7 @@ struct Gemm {
   using Control = GemmControl<Tile, kArenaBytes>;
 
   Operands operands;
-  Problem problem;
+  Problem problem = {nullptr, 0, {}, {}, 0};
   TileOrder<Tile> order;
   Epilogue epilogue;
 
@@ -84,9 +85,10 @@ struct Gemm {
   // Returns when the consumers have finished with the ring.
   template <class Control, class Link>
   __device__ __forceinline__ void produce(Control& control, const Link& link) const {
-    const Seat<Tile::kCluster> seat(link.first_cta);
+    const Seat seat = link.template seat<Tile::kCluster>();
     typename Control::Stages::Cursor at;
-    int early = Control::Stages::kStages;
+    constexpr int kEarlyBytes = 48 * 1024;  // more would hold up the first activations if they are ready already
+    int early = min(Control::Stages::kStages, kEarlyBytes / Tile::kWeightBytes);
 #pragma unroll 1
     for (int tile = seat.number; tile < order.tiles(); tile += seat.count, early = 0) {
       const TileWork work = order.work(tile, seat.rank);
@@ -99,28 +101,30 @@ struct Gemm {
   template <class Control, class Link>
   __device__ __forceinline__ void consume(Control& control, const Link& link, int consumer) const {
     if (consumer >= Tile::kTeam * Tile::kTeams) return;
-    const Seat<Tile::kCluster> seat(link.first_cta);
+    const Seat seat = link.template seat<Tile::kCluster>();
     const int team = Tile::kTeams > 1 ? consumer : 0, member = Tile::kTeam > 1 ? consumer : 0;
     typename Control::Stages::Cursor at;
     at.advance(team * order.steps);
-    uint32_t turn_parity = team ^ 1;  // the first team starts without waiting
+    uint32_t round = 0;
 #pragma unroll 1
-    for (int tile = seat.number + team * seat.count; tile < order.tiles(); tile += Tile::kTeams * seat.count) {
+    for (int tile = seat.number + team * seat.count; tile < order.tiles(); tile += Tile::kTeams * seat.count, ++round) {
       const TileWork work = order.work(tile, seat.rank);
       const int first_row = work.row + member * Tile::kBands * kMmaRows, end_row = first_row + Tile::kBands * kMmaRows;
       const Place<Tile> place(first_row, work.column, seat.rank, problem.rows, problem.layer.out);
       typename Epilogue::template Thread<Tile> thread(epilogue, problem.layer, place);
-      link.await_residual(first_row, end_row);
-      thread.begin();
       Accumulators<Tile> sums;
       sums.for_each_octet([&](int line, int group, float (&values)[8]) { thread.start(line, group, values); });
-      if constexpr (Tile::kTeams > 1) sums.pin(), control.turns[team].wait(turn_parity), turn_parity ^= 1;
+      // The first team starts without waiting.
+      if constexpr (Tile::kTeams > 1) sums.pin(), control.turns[team].wait((round ^ team ^ 1) & 1);
+      control.ring.await(at);
+      thread.fetch();
       const auto pass_turn = [&] {
         if (Tile::kTeams > 1 && threadIdx.x % kWarp == 0) control.turns[team ^ 1].arrive();
       };
       multiply_tile(
-          sums, control.ring, at, work.steps, member, [&](uint32_t input) { thread.watch(input); }, pass_turn);
-      control.inbox.exchange(sums, place);
+          sums, control.ring, at, work.steps, member, [&](uint32_t input, auto pause) { thread.watch(input, pause); },
+          pass_turn);
+      control.inbox.exchange(sums, place, round, tile + seat.count < order.tiles());
       thread.settle();
       sums.for_each_octet([&](int line, int group, float (&values)[8]) { thread.finish(line, group, values); });
       thread.end(sums);

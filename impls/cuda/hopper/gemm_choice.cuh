@@ -13,12 +13,11 @@ float estimate_cycles(const Problem& problem) {
   constexpr int kOutputs = Tile::kRows * Tile::kColumns;
   const TileOrder<Tile> order(problem);
   if (order.steps < Tile::kSplit) return INFINITY;
-  // Clusters do not cross GPCs, so those of four leave some SMs out.
-  const int seats = (Tile::kCluster > 2 ? sm_count() * 10 / 11 : sm_count()) / Tile::kCluster;
+  const int seats = resident_ctas(problem.sms, Tile::kCluster) / Tile::kCluster;
   const float waves = ceil_div(order.tiles(), seats), busy = std::min(order.tiles(), seats) * Tile::kCluster;
   const float step = std::max({kOutputs / kOutputsPerCycle, Tile::kStageBytes / kPortRate,
                                busy * (Tile::kInputBytes + Tile::kWeightBytes / Tile::kPeers) / kL2Rate});
-  const float epilogues = (Tile::kTeams > 1 ? 1 : waves) * kOutputs * kEpiloguePerOutput;
+  const float epilogues = (Tile::kTeams > 1 ? 1 : waves) * kOutputs * kEpiloguePerOutput / (Tile::kTeam > 1 ? 1.3f : 1);
   const float exchanges = Tile::kSplit > 1 ? waves * (kSplitCycles + kOutputs * kSplitPerOutput) : 0;
   return waves * ceil_div(order.steps, Tile::kSplit) * step + epilogues + exchanges +
          (Tile::kCluster > 1) * kClusterCycles;
@@ -83,8 +82,8 @@ using ResidualTiles = PlainTiles;
 #endif
 #else
 // Small tiles spread few rows over the card. Of the large ones, 192 divides GPT-2's 768, 128 its 1024 and 160 its 1600.
-using PlainTiles = Tiles<InTurns<64, 96>, InTurns<64, 192>, InTurns<128, 96>, InTurns<128, 128, 2>,
-                         InTurns<128, 160, 2>, InTurns<128, 192, 2>>;
+using PlainTiles = Tiles<InTurns<64, 64>, InTurns<64, 96>, InTurns<64, 192>, InTurns<128, 96>, Together<128, 160, 2>,
+                         Together<128, 192, 2>, InTurns<128, 128, 2>, InTurns<128, 160, 2>, InTurns<128, 192, 2>>;
 // These GEMMs are narrow and deep, so with few rows there are not enough tiles unless their sums are split.
 using ResidualTiles = PlainTiles::With<InTurns<64, 96, 2>, Split<64, 64, 2>, Split<64, 64, 4>, Split<128, 64, 2>>;
 #endif

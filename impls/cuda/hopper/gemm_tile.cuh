@@ -23,6 +23,7 @@ struct Tile {
   static constexpr int kGroups = kColumns / kGroup;
   static constexpr int kInputBytes = kRows * kSlabRowBytes, kWeightBytes = kColumns * kSlabRowBytes;
   static constexpr int kStageBytes = kInputBytes + kWeightBytes;
+  static constexpr bool kRoomy = kLines * kGroups <= 12;  // at most 96 accumulators a thread, so as many to spare
   static_assert(kBands >= 1 && kRows == kBands * kTeam * kMmaRows && kColumns % kGroup == 0);
   static_assert(kTeam * kTeams <= kConsumers);
   static_assert(kSplit == 1 || (kPeers == 1 && kTeams == 1));
@@ -95,9 +96,9 @@ struct Accumulators {
   }
 };
 
-// Adds the tile's products to `sums`. `member` is the warpgroup's place in its team. `watch` sees the address of this
-// warpgroup's activations in each stage, while the tensor cores work on them. `issued` runs after the last wgmma's
-// issue.
+// Adds the tile's products to `sums`. `member` is the warpgroup's place in its team. `watch` gets the address of this
+// warpgroup's activations in each stage while the tensor cores work on them, and a pause: a wait that returns at once,
+// but which ptxas cannot move a wgmma past. `issued` runs when only the last step's products are outstanding.
 template <class Tile, class Ring, class Watch, class Issued>
 __device__ __forceinline__ void multiply_tile(Accumulators<Tile>& sums, Ring& ring, typename Ring::Cursor& at,
                                               int steps, int member, Watch watch, Issued issued) {
@@ -119,7 +120,7 @@ __device__ __forceinline__ void multiply_tile(Accumulators<Tile>& sums, Ring& ri
       }
     }
     mma_commit();
-    watch(input);
+    watch(input, [&] { ring.await(at); });
     mma_wait<1>();
     if (step) ring.template release<Tile::kPeers>(previous);
     previous = at;

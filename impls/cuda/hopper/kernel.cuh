@@ -8,9 +8,7 @@ namespace gpt2::hopper {
 
 template <class Stage>
 struct StageMemory {
-  // A ring gets the room that the control leaves, which hardly depends on the ring.
-  using Control =
-      typename Stage::template Control<kSharedLimit - sizeof(typename Stage::template Control<kSharedLimit>)>;
+  using Control = typename Stage::template Control<kArenaBeside<Stage::template Control>>;
   using Shared = SharedMemory<Control::Stages::kEnd, Control>;
 };
 
@@ -40,13 +38,14 @@ cudaError_t launch_stage(const Stage& stage, int ctas, Upcoming upcoming, cudaSt
   return launch<stage_kernel<Stage>, StageMemory<Stage>::Shared::kBytes>(how, stage, upcoming);
 }
 
-inline int resident_ctas(int cluster) { return sm_count() / cluster * cluster; }
+// Clusters do not cross GPCs, so those of four leave some SMs out: 12 of an H100's 132.
+inline int resident_ctas(int sms, int cluster) { return (cluster > 2 ? sms * 10 / 11 : sms) / cluster * cluster; }
 
 template <class Tile, class Epilogue>
 cudaError_t launch_gemm(const Problem& problem, const Epilogue& epilogue, cudaStream_t stream) {
   Gemm<Tile, Epilogue> gemm;
   GPT2_TRY(gemm.describe(problem, epilogue));
-  const int ctas = Tile::kSplit > 1 ? gemm.ctas() : std::min(gemm.ctas(), resident_ctas(Tile::kCluster));
+  const int ctas = std::min(gemm.ctas(), resident_ctas(problem.sms, Tile::kCluster));
   return launch_stage(gemm, ctas, problem.upcoming, stream);
 }
 
@@ -54,7 +53,8 @@ template <class Tile>
 cudaError_t launch_attention(const AttentionArgs& args, Upcoming upcoming) {
   Attention<Tile> attention;
   GPT2_TRY(attention.describe(args));
-  return launch_stage(attention, std::min(attention.ctas(), resident_ctas(Tile::kCluster)), upcoming, args.call.stream);
+  return launch_stage(attention, std::min(attention.ctas(), resident_ctas(sm_count(), Tile::kCluster)), upcoming,
+                      args.call.stream);
 }
 
 }  // namespace gpt2::hopper

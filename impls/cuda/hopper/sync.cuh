@@ -24,6 +24,10 @@ struct SharedMemory {
   }
 };
 
+// The arena that fits beside a control, whose own size hardly depends on the arena.
+template <template <int> class Control>
+constexpr int kArenaBeside = (kSharedLimit - sizeof(Control<kSharedLimit>)) / 1024 * 1024;
+
 // The shuffle tells the compiler that the value is the same across the warp, so descriptors stay in uniform registers.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
 
