@@ -57,7 +57,6 @@ struct Launch {
   dim3 grid;
   int threads;
   cudaStream_t stream;
-  int shared_bytes = 0;   // dynamic, on top of launch's template argument; task=build cannot see it
   int cluster = 1;        // CTAs along x
   bool dependent = true;  // the kernel calls await_inputs
 };
@@ -65,14 +64,13 @@ struct Launch {
 // `used` keeps the symbol in the object file even where the call is inlined.
 template <auto kKernel, int kSharedBytes = 0, class... Args>
 __attribute__((used)) cudaError_t launch(const Launch& how, const Args&... args) {
-  const int shared_bytes = kSharedBytes + how.shared_bytes;
   static std::atomic<bool> prepared[kMaxDevices];
-  if (const int device = current_device(); shared_bytes && !prepared[device]) {
-    GPT2_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  if (const int device = current_device(); kSharedBytes && !prepared[device]) {
+    GPT2_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     prepared[device] = true;
   }
   cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config = {how.grid, dim3(how.threads), size_t(shared_bytes), how.stream, attributes, 0};
+  cudaLaunchConfig_t config = {how.grid, dim3(how.threads), kSharedBytes, how.stream, attributes, 0};
 #if __CUDA_ARCH_LIST__ >= 900  // code built for an older card has no wait in it, whatever card runs it
   if (how.dependent) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
