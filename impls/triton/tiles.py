@@ -50,6 +50,7 @@ HOPPER: Table = {
     # One program to an SM. Deep pipelines hide the weights' trip from device memory, and keep a second program off an
     # SM while another SM is free.
     GemmTile(64, 32, 128, 4, 6, tma=True): Rating(0.30, 640),  # few rows
+    GemmTile(64, 48, 128, 4, 6, tma=True): Rating(0.39, 620),  # 128 x 3072 in 128 tiles
     GemmTile(64, 96, 128, 4, 5, tma=True): Rating(0.60, 560),  # 1024 x 768 in 128 tiles
     GemmTile(128, 144, 64, 8, 5, tma=True): Rating(0.85, 380),  # 1024 x 2304 in 128 tiles
     GemmTile(128, 192, 64, 8, 5, tma=True): Rating(0.97, 340),  # 1024 x 3072 in 128 tiles
@@ -59,9 +60,9 @@ HOPPER: Table = {
     GemmTile(128, 256, 64, 8, 3, persistent=True, tma=True): Rating(1.0, 150, takes_residual=False),
 }
 BLACKWELL: Table = {  # tcgen05 wants 128 rows
-    GemmTile(128, 64, 64, 4, 6, tma=True): Rating(0.5, 600),
-    GemmTile(128, 128, 64, 8, 5, tma=True): Rating(0.75, 600),
-    GemmTile(256, 128, 64, 8, 4, tma=True): Rating(1.0, 600),  # a thread holds its rows' every column: 256 would spill
+    GemmTile(128, 64, 64, 4, 6, tma=True): Rating(0.6, 600),
+    GemmTile(128, 128, 64, 8, 5, tma=True): Rating(0.85, 600),
+    GemmTile(128, 192, 64, 8, 5, tma=True): Rating(1.0, 600),  # at 256 columns a folded LayerNorm's epilogue spills
 }
 AMPERE: Table = {  # 163 KB of shared memory
     GemmTile(64, 64, 64, 4, 4): Rating(0.6, 100),
