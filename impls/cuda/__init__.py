@@ -16,7 +16,7 @@ STAGES = NativeStages(
     qkv=Source([HERE / "qkv.cu"], GEMM_TUNABLES),
     attention=Source([HERE / "attention.cu"], ("cluster",)),
     proj=Source([HERE / "proj.cu"], RESIDUAL_TUNABLES),
-    mlp=Source([HERE / "mlp.cu", HERE / "proj.cu"], RESIDUAL_TUNABLES),
+    mlp=Source([HERE / "mlp.cu", HERE / "mlp_out.cu"], RESIDUAL_TUNABLES),
 )
 layernorm, qkv, attention, proj, mlp = STAGES.layernorm, STAGES.qkv, STAGES.attention, STAGES.proj, STAGES.mlp
 pack_qkv, pack_proj, pack_mlp = STAGES.pack_qkv, STAGES.pack_proj, STAGES.pack_mlp

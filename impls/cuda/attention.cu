@@ -4,6 +4,8 @@
 
 using namespace gpt2::hopper;
 
+GPT2_DEFINE_KERNEL(attention)
+
 // Pairs halve the longest tile's time, and pay a handover on every tile.
 [[maybe_unused]] static bool pairs_are_faster(const AttentionArgs& args) {
   constexpr float kAloneOverhead = 0.6f, kPairOverhead = 1.8f;  // for a tile, in the time a CTA takes for one block
@@ -18,13 +20,13 @@ using namespace gpt2::hopper;
   return time(2, kPairOverhead) < time(1, kAloneOverhead);
 }
 
-cudaError_t gpt2::hopper::attend(const AttentionArgs& args, Upcoming upcoming) {
+cudaError_t gpt2::hopper::attend(const AttentionArgs& args) {
 #ifdef CLUSTER
-  return launch_attention<AttentionTile<CLUSTER>>(args, upcoming);
+  return launch_attention<Kernel, AttentionTile<CLUSTER>>(args);
 #else
-  return pairs_are_faster(args) ? launch_attention<AttentionTile<2>>(args, upcoming)
-                                : launch_attention<AttentionTile<1>>(args, upcoming);
+  return pairs_are_faster(args) ? launch_attention<Kernel, AttentionTile<2>>(args)
+                                : launch_attention<Kernel, AttentionTile<1>>(args);
 #endif
 }
 
-extern "C" int attention(const AttentionArgs* args) { return attend(*args, {}); }
+extern "C" int attention(const AttentionArgs* args) { return attend(*args); }

@@ -1,8 +1,10 @@
-// The mlp stage on Hopper: a GEMM with a bias and GELU into the workspace, then proj.cu's GEMM.
+// The mlp stage on Hopper: a GEMM with a bias and GELU into the workspace, then mlp_out.cu's GEMM.
 #include "hopper/gemm_choice.cuh"
 #include "hopper/stages.cuh"
 
 using namespace gpt2::hopper;
+
+GPT2_DEFINE_KERNEL(fc)
 
 static Packed first_layer(const MlpArgs* args) { return {args->call.packed, int(args->width), int(args->inner)}; }
 
@@ -20,6 +22,6 @@ extern "C" size_t mlp_workspace_bytes(const MlpArgs* args) { return args->rows *
 extern "C" int mlp(const MlpArgs* args) {
   Operand* hidden = static_cast<Operand*>(args->call.workspace);
   const int rows = args->rows;
-  GPT2_TRY(PlainTiles::launch({args->x, rows, first_layer(args)}, Bias<true>{hidden}, args->call.stream));
-  return add_product({hidden, rows, first_layer(args).following()}, {args->out, args->residual}, args->call.stream);
+  GPT2_TRY(PlainTiles::launch<Kernel>({args->x, rows, first_layer(args)}, Bias<true>{hidden}, args->call.stream));
+  return close_mlp({hidden, rows, first_layer(args).following()}, {args->out, args->residual}, args->call.stream);
 }

@@ -1,14 +1,16 @@
-// The proj stage on Hopper: one GEMM with a bias and the residual. The MLP's second half is the same.
+// The proj stage on Hopper: one GEMM with a bias and the residual.
 #include "hopper/gemm_choice.cuh"
 #include "hopper/stages.cuh"
 
 using namespace gpt2::hopper;
 
-cudaError_t gpt2::hopper::add_product(const Problem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
-                                      int* parts) {
+GPT2_DEFINE_KERNEL(proj)
+
+cudaError_t gpt2::hopper::project(const Problem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
+                                  int* parts) {
   return ResidualTiles::with_best(problem, [&](auto tile) {
     if (parts) *parts = epilogue.parts<decltype(tile)>(problem.layer.out);
-    return launch_gemm<decltype(tile)>(problem, epilogue, stream);
+    return launch_gemm<Kernel, decltype(tile)>(problem, epilogue, stream);
   });
 }
 
@@ -19,5 +21,5 @@ extern "C" int proj_pack(const LinearArgs* args) {
 }
 
 extern "C" int proj(const LinearArgs* args) {
-  return add_product({args->x, int(args->rows), packed_layer(*args)}, {args->out, args->residual}, args->call.stream);
+  return project({args->x, int(args->rows), packed_layer(*args)}, {args->out, args->residual}, args->call.stream);
 }

@@ -4,6 +4,8 @@
 
 using namespace gpt2::hopper;
 
+GPT2_DEFINE_KERNEL(qkv)
+
 extern "C" size_t qkv_packed_bytes(const LinearArgs* args) { return packed_layer(*args).bytes(); }
 
 extern "C" int qkv_pack(const LinearArgs* args) {
@@ -11,5 +13,6 @@ extern "C" int qkv_pack(const LinearArgs* args) {
 }
 
 extern "C" int qkv(const LinearArgs* args) {
-  return PlainTiles::launch({args->x, int(args->rows), packed_layer(*args)}, Bias<false>{args->out}, args->call.stream);
+  return PlainTiles::launch<Kernel>({args->x, int(args->rows), packed_layer(*args)}, Bias<false>{args->out},
+                                    args->call.stream);
 }

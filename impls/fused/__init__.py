@@ -20,7 +20,7 @@ NAME, FALLBACK = "fused", "cuda"
 HERE = Path(__file__).parent
 FOLDED = {  # by stage: its files and tunables
     "qkv": ([HERE / "norm_qkv.cu"], cuda.GEMM_TUNABLES),
-    "mlp": ([HERE / "norm_mlp.cu", cuda.HERE / "proj.cu"], cuda.RESIDUAL_TUNABLES),
+    "mlp": ([HERE / "norm_mlp.cu", cuda.HERE / "mlp_out.cu"], cuda.RESIDUAL_TUNABLES),
 }
 WHOLE = (HERE / "block.cu", HERE / "single.cu")
 PARTS = (("ln_1", "qkv"), ("attention",), ("proj",), ("ln_2", "mlp"))

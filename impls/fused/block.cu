@@ -11,13 +11,14 @@ cudaError_t launch_chain(const BlockArgs& args) {
   const Dataflow flow = {args, false};
   const cudaStream_t stream = args.call.stream;
   RowMoments moments = {flow.moments()};
-  GPT2_TRY(folded_gemm<false>(flow.qkv_gemm(), flow.qkv(), args.eps, moments, stream));
-  GPT2_TRY(attend(flow.attention(), {}));
-  GPT2_TRY(add_product(flow.proj_gemm(), {flow.stream(), args.x, moments.data}, stream, &moments.parts));
-  GPT2_TRY(folded_gemm<true>(flow.fc_gemm(), flow.hidden(), args.eps, moments, stream));
-  return add_product(flow.out_gemm(), {args.out, flow.stream()}, stream);
+  GPT2_TRY(folded_qkv(flow.qkv_gemm(), flow.qkv(), args.eps, moments, stream));
+  GPT2_TRY(attend(flow.attention()));
+  GPT2_TRY(project(flow.proj_gemm(), {flow.stream(), args.x, moments.data}, stream, &moments.parts));
+  GPT2_TRY(folded_fc(flow.fc_gemm(), flow.hidden(), args.eps, moments, stream));
+  return close_mlp(flow.out_gemm(), {args.out, flow.stream()}, stream);
 }
 
+// Left to choose, this takes the chain: it has more tiles to pick from, and its boundaries cost no more than counters.
 bool in_one_launch(const BlockArgs& args) { return args.launch == kSingle; }
 
 }  // namespace

@@ -22,20 +22,20 @@ inline bool watches_its_rows(const Problem& problem) {
   return WatchingTiles::cycles(problem) * kWatchSlowdown < PlainTiles::cycles(problem) + launch;
 }
 
-template <bool kGelu>
+template <class Kernel, bool kGelu>
 cudaError_t folded_gemm(const Problem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
 #ifndef GPT2_TUNED
   if (!moments.parts && watches_its_rows(problem))
-    return WatchingTiles::launch(problem, FoldedNorm<kGelu, WatchedMoments>{out, eps}, stream);
+    return WatchingTiles::launch<Kernel>(problem, FoldedNorm<kGelu, WatchedMoments>{out, eps}, stream);
 #endif
   if (!moments.parts) GPT2_TRY(take_moments(problem.x, moments.data, problem.rows, problem.layer.in, stream));
-  return PlainTiles::launch(
+  return PlainTiles::launch<Kernel>(
       problem, FoldedNorm<kGelu, StoredMoments>{out, eps, {moments.data, std::max(moments.parts, 1)}}, stream);
 }
 
-// Compiled once each, in norm_qkv.cu and norm_mlp.cu.
-extern template cudaError_t folded_gemm<false>(const Problem&, Operand*, float, RowMoments, cudaStream_t);
-extern template cudaError_t folded_gemm<true>(const Problem&, Operand*, float, RowMoments, cudaStream_t);
+// Its two uses, in norm_qkv.cu and norm_mlp.cu.
+cudaError_t folded_qkv(const Problem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream);
+cudaError_t folded_fc(const Problem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream);
 
 inline Packed first_layer(const FoldedArgs& args) { return {args.call.packed, int(args.width), int(args.features)}; }
 

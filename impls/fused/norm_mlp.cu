@@ -4,7 +4,12 @@
 
 using namespace gpt2::hopper;
 
-template cudaError_t gpt2::hopper::folded_gemm<true>(const Problem&, Operand*, float, RowMoments, cudaStream_t);
+GPT2_DEFINE_KERNEL(norm_fc)
+
+cudaError_t gpt2::hopper::folded_fc(const Problem& problem, Operand* out, float eps, RowMoments moments,
+                                    cudaStream_t stream) {
+  return folded_gemm<Kernel, true>(problem, out, eps, moments, stream);
+}
 
 extern "C" size_t norm_mlp_packed_bytes(const FoldedArgs* args) {
   return first_layer(*args).bytes() + first_layer(*args).following().bytes();
@@ -23,6 +28,6 @@ extern "C" int norm_mlp(const FoldedArgs* args) {
   const int rows = args->rows;
   Operand* hidden = static_cast<Operand*>(args->call.workspace);
   const RowMoments moments = {reinterpret_cast<Moments*>(hidden + rows * args->features)};
-  GPT2_TRY(folded_gemm<true>({args->x, rows, first_layer(*args)}, hidden, args->eps, moments, args->call.stream));
-  return add_product({hidden, rows, first_layer(*args).following()}, {args->out, args->x}, args->call.stream);
+  GPT2_TRY(folded_fc({args->x, rows, first_layer(*args)}, hidden, args->eps, moments, args->call.stream));
+  return close_mlp({hidden, rows, first_layer(*args).following()}, {args->out, args->x}, args->call.stream);
 }

@@ -3,7 +3,12 @@
 
 using namespace gpt2::hopper;
 
-template cudaError_t gpt2::hopper::folded_gemm<false>(const Problem&, Operand*, float, RowMoments, cudaStream_t);
+GPT2_DEFINE_KERNEL(norm_qkv)
+
+cudaError_t gpt2::hopper::folded_qkv(const Problem& problem, Operand* out, float eps, RowMoments moments,
+                                     cudaStream_t stream) {
+  return folded_gemm<Kernel, false>(problem, out, eps, moments, stream);
+}
 
 extern "C" size_t norm_qkv_packed_bytes(const FoldedArgs* args) { return first_layer(*args).bytes(); }
 
@@ -13,6 +18,5 @@ extern "C" size_t norm_qkv_workspace_bytes(const FoldedArgs* args) { return args
 
 extern "C" int norm_qkv(const FoldedArgs* args) {
   const RowMoments moments = {static_cast<Moments*>(args->call.workspace)};
-  return folded_gemm<false>({args->x, int(args->rows), first_layer(*args)}, args->out, args->eps, moments,
-                            args->call.stream);
+  return folded_qkv({args->x, int(args->rows), first_layer(*args)}, args->out, args->eps, moments, args->call.stream);
 }

@@ -12,7 +12,7 @@ struct TileSet {
            estimate_cycles<Fc>(flow.fc_gemm()) + estimate_cycles<Out>(flow.out_gemm());
   }
 
-  static cudaError_t launch(const Dataflow& flow) { return launch_stages<Stages<Qkv, Head, Proj, Fc, Out>>(flow, {}); }
+  static cudaError_t launch(const Dataflow& flow) { return launch_stages<Stages<Qkv, Head, Proj, Fc, Out>>(flow); }
 };
 
 using Few = TileSet<InTurns<64, 96>, AttentionTile<2>, InTurns<64, 64>, InTurns<64, 64>, Split<64, 64, 2>>;

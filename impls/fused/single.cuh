@@ -79,8 +79,7 @@ struct Stages {
 };
 
 template <class Stages>
-__global__ void __launch_bounds__(kThreads, 1)
-    whole_block(const __grid_constant__ Stages stages, const Upcoming upcoming) {
+__global__ void __launch_bounds__(kThreads, 1) whole_block(const __grid_constant__ Stages stages) {
   auto& control = Stages::Shared::control();
   const int warp = warp_index();
   stages.for_each(control, [&](int turn, const auto& stage, auto& its, auto) {
@@ -103,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       });
     }
     if (warp == 1 && blockIdx.x % kPair == 0) await_inputs(), stages.board.open(control.roster, control.opened);
-    if (warp == 2) control.opened.wait(0), upcoming.prefetch();
+    if (warp == 2) control.opened.wait(0);  // a CTA must not end before its roster has landed
   } else {
     become_consumer();
     stages.for_each(control, [&](int, const auto& stage, auto& its, const CounterLink& link) {
@@ -113,12 +112,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <class Stages>
-cudaError_t launch_stages(const Dataflow& flow, Upcoming upcoming) {
+cudaError_t launch_stages(const Dataflow& flow) {
   Launch how = {unsigned(resident_ctas(sm_count(), kPair)), kThreads, flow.args.call.stream};
   how.cluster = kPair;
   Stages stages;
   GPT2_TRY(stages.describe(flow, how.grid.x));
-  return launch<whole_block<Stages>, Stages::Shared::kBytes>(how, stages, upcoming);
+  return launch<whole_block<Stages>, Stages::Shared::kBytes>(how, stages);
 }
 
 }  // namespace gpt2::hopper

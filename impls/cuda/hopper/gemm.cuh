@@ -16,7 +16,6 @@ struct Problem {
   const Operand* x;
   int rows;
   Packed layer;
-  Upcoming upcoming = {};
   int sms = sm_count();
 };
 
@@ -68,7 +67,7 @@ struct Gemm {
   using Control = GemmControl<Tile, kArenaBytes>;
 
   Operands operands;
-  Problem problem = {nullptr, 0, {}, {}, 0};
+  Problem problem = {nullptr, 0, {}, 0};
   TileOrder<Tile> order;
   Epilogue epilogue;
 

@@ -41,9 +41,10 @@ struct Tiles {
     return status;
   }
 
-  template <class Epilogue>
+  template <class Kernel, class Epilogue>
   static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, cudaStream_t stream) {
-    return with_best(problem, [&](auto tile) { return launch_gemm<decltype(tile)>(problem, epilogue, stream); });
+    return with_best(problem,
+                     [&](auto tile) { return launch_gemm<Kernel, decltype(tile)>(problem, epilogue, stream); });
   }
 };
 

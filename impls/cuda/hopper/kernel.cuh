@@ -13,8 +13,7 @@ struct StageMemory {
 };
 
 template <class Stage>
-__global__ void __launch_bounds__(kThreads, 1)
-    stage_kernel(const __grid_constant__ Stage stage, const Upcoming upcoming) {
+__device__ __forceinline__ void run_stage(const Stage& stage) {
   auto& control = StageMemory<Stage>::Shared::control();
   const int warp = warp_index();
   if (warp == 0 && elect_lane()) stage.prefetch_maps();
@@ -24,37 +23,51 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     become_producer();
     if (warp == 0 && elect_lane()) stage.produce(control, KernelBoundary{});
-    if (warp == 1) await_inputs(), upcoming.prefetch();
   } else {
     become_consumer();
     stage.consume(control, KernelBoundary{}, warp / 4 - 1);
   }
 }
 
-template <class Stage>
-cudaError_t launch_stage(const Stage& stage, int ctas, Upcoming upcoming, cudaStream_t stream) {
+// Defines the kernel template gpt2::kernels::NAME, which is what a profiler shows, and the tag Kernel that launches it.
+#define GPT2_DEFINE_KERNEL(NAME)                                                                     \
+  namespace gpt2::kernels {                                                                          \
+  template <class Stage>                                                                             \
+  __global__ void __launch_bounds__(hopper::kThreads, 1) NAME(const __grid_constant__ Stage stage) { \
+    hopper::run_stage(stage);                                                                        \
+  }                                                                                                  \
+  }                                                                                                  \
+  namespace {                                                                                        \
+  struct Kernel {                                                                                    \
+    template <class Stage>                                                                           \
+    static constexpr auto of = gpt2::kernels::NAME<Stage>;                                           \
+  };                                                                                                 \
+  }
+
+template <class Kernel, class Stage>
+cudaError_t launch_stage(const Stage& stage, int ctas, cudaStream_t stream) {
   Launch how = {unsigned(ctas), kThreads, stream};
   how.cluster = Stage::Tile::kCluster;
-  return launch<stage_kernel<Stage>, StageMemory<Stage>::Shared::kBytes>(how, stage, upcoming);
+  return launch<Kernel::template of<Stage>, StageMemory<Stage>::Shared::kBytes>(how, stage);
 }
 
 // Clusters do not cross GPCs, so those of four leave some SMs out: 12 of an H100's 132.
 inline int resident_ctas(int sms, int cluster) { return (cluster > 2 ? sms * 10 / 11 : sms) / cluster * cluster; }
 
-template <class Tile, class Epilogue>
+template <class Kernel, class Tile, class Epilogue>
 cudaError_t launch_gemm(const Problem& problem, const Epilogue& epilogue, cudaStream_t stream) {
   Gemm<Tile, Epilogue> gemm;
   GPT2_TRY(gemm.describe(problem, epilogue));
   const int ctas = std::min(gemm.ctas(), resident_ctas(problem.sms, Tile::kCluster));
-  return launch_stage(gemm, ctas, problem.upcoming, stream);
+  return launch_stage<Kernel>(gemm, ctas, stream);
 }
 
-template <class Tile>
-cudaError_t launch_attention(const AttentionArgs& args, Upcoming upcoming) {
+template <class Kernel, class Tile>
+cudaError_t launch_attention(const AttentionArgs& args) {
   Attention<Tile> attention;
   GPT2_TRY(attention.describe(args));
-  return launch_stage(attention, std::min(attention.ctas(), resident_ctas(sm_count(), Tile::kCluster)), upcoming,
-                      args.call.stream);
+  return launch_stage<Kernel>(attention, std::min(attention.ctas(), resident_ctas(sm_count(), Tile::kCluster)),
+                              args.call.stream);
 }
 
 }  // namespace gpt2::hopper

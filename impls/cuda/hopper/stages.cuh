@@ -6,11 +6,14 @@
 namespace gpt2::hopper {
 
 // attention.cu
-cudaError_t attend(const AttentionArgs& args, Upcoming upcoming);
+cudaError_t attend(const AttentionArgs& args);
 
 // proj.cu. If the epilogue leaves moments, `parts` is set to how many parts a row they are in.
-cudaError_t add_product(const Problem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
-                        int* parts = nullptr);
+cudaError_t project(const Problem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
+                    int* parts = nullptr);
+
+// mlp_out.cu
+cudaError_t close_mlp(const Problem& problem, const Residual<Storage>& epilogue, cudaStream_t stream);
 
 inline Packed packed_layer(const LinearArgs& args) {
   return {args.call.packed, int(args.in_features), int(args.out_features)};

@@ -1,4 +1,4 @@
-// The tensor memory accelerator: tensor maps on the host, box loads and L2 prefetches on the device.
+// The tensor memory accelerator: tensor maps on the host, box loads on the device.
 //
 // Every box is a slab: rows of 64 16-bit elements, 128 bytes, under the 128-byte swizzle that wgmma reads.
 // Elements outside the tensor arrive as zeros.
@@ -82,21 +82,5 @@ __device__ __forceinline__ void load_head_box(uint32_t to, Barrier& landed, cons
         : "memory");
   }
 }
-
-// Memory that a later kernel will want in L2.
-struct Upcoming {
-  const void* data = nullptr;
-  size_t bytes = 0;  // a multiple of 16
-
-  // Called by one warp in every CTA of the grid.
-  __device__ __forceinline__ void prefetch() const {
-    constexpr size_t kPiece = 4096;
-    const size_t first = threadIdx.x % kWarp * gridDim.x + blockIdx.x;
-    for (size_t at = first * kPiece; at < bytes; at += kPiece * kWarp * gridDim.x) {
-      const uint32_t size = min(kPiece, bytes - at);
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(data) + at), "r"(size));
-    }
-  }
-};
 
 }  // namespace gpt2::hopper
