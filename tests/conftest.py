@@ -20,6 +20,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an H100 or H200")
 
 
+def pytest_runtest_teardown():
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()  # parallel test processes share the card
+
+
 @pytest.fixture
 def make_job():
     """Makes small jobs. Each contender is a `Contender` or the name of an implementation."""
