@@ -6,16 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.activations import ACT2FN
 from transformers.models.gpt2.configuration_gpt2 import GPT2Config
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
-from gpt2block.job import Model
+from gpt2block.job import Model, Refusal
 
 HFBlock = Any  # a GPT2Block: transformers is not type-checked
 QKV_GAIN = 1.5  # gives scores a deviation above 2, so that attention is peaked and a wrong scale shows
 
 
 def new_block(model: Model, layer: int, device: torch.device) -> HFBlock:
+    if (activation := model.architecture.activation_function) not in ACT2FN:
+        raise Refusal(f"model={model.name} has an unknown activation_function={activation}. GPT-2's is gelu_new.")
     config = GPT2Config(**asdict(model.architecture), attn_implementation="sdpa")
     with device:
         return GPT2Block(config, layer_idx=layer).eval().requires_grad_(False)

@@ -1,28 +1,32 @@
-"""Turns `model=` into files on disk and an architecture. Importing this does not import PyTorch."""
+"""Turns `model=` into a path and an architecture. Only a pickle that no config describes makes it import PyTorch."""
 
-import json
 import logging
+import os
 import re
-import threading
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpt2block.job import Architecture, Model, Refusal
+from gpt2block.models.config import read_config, with_model_args
+from gpt2block.models.files import CONFIG, STANDARD, SUFFIXES, chosen_file, folder_of
+from gpt2block.models.hub import PRETRAINED, fetch
+
+if TYPE_CHECKING:
+    from gpt2block.models.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-PRETRAINED = "openai-community/gpt2"
 DEFAULT_LAYER = 5
-PATIENCE = 3.0  # seconds to wait for the hub's first answer
+HEAD_SIZE = 64  # in every GPT-2 that OpenAI released
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-REQUIRED, TOKENIZER = ("config.json", "model.safetensors"), "tokenizer.json"
 
 
 def random_model(width: int, heads: int | None) -> Model:
-    if heads is None and width % 64:
-        raise Refusal(f"width={width} is not a multiple of 64, the default head size. Give heads= as well.")
-    heads = heads or width // 64
+    if heads is None and width % HEAD_SIZE:
+        raise Refusal(f"width={width} is not a multiple of {HEAD_SIZE}, the default head size. Give heads= as well.")
+    heads = heads or width // HEAD_SIZE
     if width % heads:
         raise Refusal(f"heads={heads} does not divide width={width}. Choose a divisor, or leave heads out.")
     return Model("random", Architecture(width, heads))
@@ -34,103 +38,89 @@ def pretrained_or_random(layer: int | None) -> Model:
     except Refusal:
         log.warning("GPT-2 is not cached and cannot be downloaded, so the weights are random.")
         return Model("random", Architecture())
-    return read_folder(PRETRAINED, folder, layer)
+    return describe(PRETRAINED, folder, layer)
 
 
 def named(name: str, layer: int | None) -> Model:
-    """A folder or a hub name. It never falls back to another model."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return read_folder(path.resolve().name, path.resolve(), layer)
-    if path.exists():
-        raise Refusal(f"model={name} is a file. Give the folder that holds {' and '.join(REQUIRED)}.")
+    """A folder, a weights file or a hub name. It never falls back to another model."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    try:
+        if path.is_dir() or (path.name == CONFIG and path.is_file()):
+            folder = folder_of(path).resolve()
+            return describe(folder.name, folder, layer)
+        if path.is_file():  # a link, as in Hugging Face's cache, keeps its own name and neighbours
+            return describe(path.name, path.parent.resolve() / path.name, layer)
+    except OSError as error:
+        raise Refusal(f"model={name} cannot be read ({error.strerror}). Check the path and its permissions.") from error
+    if path.suffix in SUFFIXES:
+        raise Refusal(f"model={name} does not exist. Check the path, which starts from {Path.cwd()} if relative.")
     if not HUB_NAME.fullmatch(name):
         raise Refusal(f"model={name} is neither a folder nor a hub name. Try model={PRETRAINED} or model=random.")
-    return read_folder(name, fetch(name), layer)
+    return describe(name, fetch(name), layer)
 
 
-def read_folder(name: str, folder: Path, layer: int | None) -> Model:
-    config = read_config(name, folder)
-    for key in ("n_layer", "n_embd", "n_head"):
-        if not isinstance(size := config.get(key, 1), int) or size < 1:
-            raise Refusal(f"model={name} has {key}={size!r} in its config.json. Make that a whole number above 0.")
-    layers = config.get("n_layer", 12)
-    layer = min(DEFAULT_LAYER, layers - 1) if layer is None else layer
-    if layer >= layers:
-        raise Refusal(f"layer={layer} is past the end of {name}, which has {layers}. Choose from 0 to {layers - 1}.")
-    given = {field.name: config[field.name] for field in fields(Architecture) if field.name in config}
-    return Model(name, Architecture(**given), layer, folder)
+def describe(name: str, path: Path, layer: int | None) -> Model:
+    """Leaves the weights unopened if they have a standard name and a full config."""
+    config = read_config(name, folder_of(path))
+    layers: Sequence[int]
+    if chosen_file(name, path).name in STANDARD and config.keys() >= {"n_layer", "n_embd", "n_head"}:
+        layers = range(config["n_layer"])
+    else:
+        from gpt2block.models.checkpoint import Checkpoint
 
-
-def read_config(name: str, folder: Path) -> dict[str, Any]:
-    try:
-        config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise Refusal(
-            f"model={name} has no readable config.json ({error}). Give a folder written by save_pretrained."
-        ) from error
-    if not isinstance(config, dict) or config.get("model_type") != "gpt2":
-        found = config.get("model_type") if isinstance(config, dict) else None
-        raise Refusal(f"model={name} has model_type {found}, and gpt2 is needed. Try model={PRETRAINED}.")
-    return config
-
-
-def fetch(name: str) -> Path:
-    """The model's folder in Hugging Face's cache. A model that is already there costs no network call."""
-    import huggingface_hub as hub
-
-    try:
-        cached = [hub.try_to_load_from_cache(name, file) for file in (*REQUIRED, TOKENIZER)]
-        has_weights = all(isinstance(path, str) for path in cached[:-1])
-        if has_weights and cached[-1] is not None:  # the cache also remembers a file that the hub does not have
-            return Path(str(cached[0])).parent
-        if (problem := unreachable(name)) is None:
-            return download(name)
-        if has_weights:
-            return Path(str(cached[0])).parent
-    except Refusal:
-        raise
-    except Exception as error:  # the hub's client raises its HTTP library's errors, which differ by version
-        problem = first_line(error)
-    raise Refusal(
-        f"model={name} is not a folder, is not cached and cannot be downloaded ({problem}). "
-        "Check the name, or give a folder, or model=random."
+        checkpoint = Checkpoint(name, path)
+        config, layers = completed(config, checkpoint), checkpoint.layers
+    architecture = Architecture(
+        **{field.name: config[field.name] for field in fields(Architecture) if field.name in config}
     )
+    if architecture.n_embd % architecture.n_head:
+        raise Refusal(
+            f"model={name} has n_head={architecture.n_head}, which does not divide n_embd={architecture.n_embd}. "
+            f"Set n_head in its {CONFIG}."
+        )
+    if config.get("reorder_and_upcast_attn"):
+        log.warning("%s sets reorder_and_upcast_attn, which changes only rounding. Here dtype= decides that.", name)
+    return Model(name, architecture, chosen_layer(name, layers, layer), path)
 
 
-def download(name: str) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError
+def completed(config: dict[str, Any], checkpoint: "Checkpoint") -> dict[str, Any]:
+    """Adds what the checkpoint itself shows, and says what had to be assumed."""
+    name, width, inner = checkpoint.name, checkpoint.width, checkpoint.inner
+    if checkpoint.model_args:
+        config = with_model_args(name, config, checkpoint.model_args)
+        if "activation_function" not in config:
+            log.warning(
+                "%s is from nanoGPT, which uses the erf GELU. Kernels and reference here use GPT-2's tanh GELU, "
+                "which is within 0.0005 of it.",
+                name,
+            )
+    if checkpoint.is_one_block and config.get("scale_attn_by_inverse_layer_idx"):
+        raise Refusal(
+            f"model={name} is one block with no index, and scale_attn_by_inverse_layer_idx needs that. "
+            "Save its keys with h.<index>. in front."
+        )
+    if "n_head" not in config and "model_type" not in config:  # with a model_type, Hugging Face's default holds
+        advice = f'put a {CONFIG} beside the weights, as in {{"n_head": 4}}'
+        if width % HEAD_SIZE:
+            raise Refusal(
+                f"model={name} has width {width}, and nothing gives its number of heads. To say it, {advice}."
+            )
+        config = config | {"n_head": width // HEAD_SIZE}
+        log.warning(
+            "%s does not give its number of heads. Assuming n_head=%d, and GPT-2's GELU, eps and attention scale "
+            "unless set. To change that, %s.",
+            name,
+            config["n_head"],
+            advice,
+        )
+    return {"n_embd": width, "n_inner": None if inner == 4 * width else inner} | config
 
-    log.info("Downloading %s", name)
-    folder = Path(hub.hf_hub_download(name, "config.json")).parent
-    read_config(name, folder)  # before gigabytes of some other kind of model
-    hub.hf_hub_download(name, "model.safetensors")
-    try:
-        hub.hf_hub_download(name, TOKENIZER)
-    except EntryNotFoundError:
-        log.info("%s has no %s", name, TOKENIZER)
-    return folder
 
-
-def unreachable(name: str) -> str | None:
-    """Why the hub does not offer `name`, if it does not. Asks from a thread, since a name look-up has no timeout."""
-    import huggingface_hub as hub
-
-    answers: list[str | None] = []
-
-    def ask() -> None:
-        try:
-            hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=PATIENCE)
-            answers.append(None)
-        except Exception as error:
-            answers.append(first_line(error))
-
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(PATIENCE)
-    return answers[0] if answers else f"no answer in {PATIENCE:g} s"
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+def chosen_layer(name: str, layers: Sequence[int], layer: int | None) -> int:
+    if layer is None:
+        return DEFAULT_LAYER if DEFAULT_LAYER in layers else layers[-1]
+    if layer not in layers:
+        first, last = layers[0], layers[-1]
+        choices = f"{first} to {last}" if last - first + 1 == len(layers) > 1 else ", ".join(map(str, layers))
+        raise Refusal(f"layer={layer} is not a block of {name}, which has {len(layers)}. Choose from {choices}.")
+    return layer

@@ -3,7 +3,7 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from gpt2block.models.load import TEXT
+from gpt2block.models.tokens import TEXT
 
 
 @pytest.fixture

@@ -1,0 +1,49 @@
+"""The tokens whose hidden state is a block's input: the bundled text wherever a tokenizer can be found."""
+
+import logging
+from pathlib import Path
+
+import torch
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
+from torch import Tensor
+
+from gpt2block.job import Refusal
+from gpt2block.models.files import BPE_FILES, TOKENIZER
+from gpt2block.models.hub import pretrained_tokenizer
+
+log = logging.getLogger(__name__)
+
+TEXT = Path(__file__).with_name("text.txt")
+GPT2_VOCABULARY, PADDED_VOCABULARY = 50257, 50304  # nanoGPT pads to a multiple of 64, and never looks those rows up
+RANDOM_TOKENS = 4096
+
+
+def input_tokens(name: str, folder: Path, vocabulary: int, generator: torch.Generator) -> Tensor:
+    for names in ((TOKENIZER,), BPE_FILES):
+        if all((folder / file).is_file() for file in names):
+            return text_tokens(name, [folder / file for file in names], vocabulary)
+    if GPT2_VOCABULARY <= vocabulary <= PADDED_VOCABULARY:
+        if vocabulary > GPT2_VOCABULARY:
+            log.warning(
+                "%s has %d embeddings. The input uses the first %d, GPT-2's.", name, vocabulary, GPT2_VOCABULARY
+            )
+        vocabulary = GPT2_VOCABULARY
+        if file := pretrained_tokenizer():
+            log.warning("%s has no tokenizer, so the input is the hidden state of a text in GPT-2's tokens.", name)
+            return text_tokens(name, [file], vocabulary)
+    log.warning("%s has no tokenizer, so the input is the hidden state of random tokens.", name)
+    return torch.randint(vocabulary, (RANDOM_TOKENS,), generator=generator, device=generator.device).cpu()
+
+
+def text_tokens(name: str, files: list[Path], vocabulary: int) -> Tensor:
+    paths, source = [str(file) for file in files], " and ".join(file.name for file in files)
+    try:
+        tokenizer = Tokenizer.from_file(*paths) if len(paths) == 1 else ByteLevelBPETokenizer.from_file(*paths)
+    except Exception as error:  # the library raises no narrower type
+        raise Refusal(f"model={name} has a {source} that cannot be read ({error}). Replace or remove it.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokens = torch.tensor(tokenizer.encode(TEXT.read_text(encoding="utf-8")).ids)
+    if tokens.max() >= vocabulary:
+        raise Refusal(f"model={name} has {vocabulary} embeddings, too few for its {source}. Replace or remove that.")
+    return tokens
