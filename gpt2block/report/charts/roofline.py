@@ -1,0 +1,68 @@
+"""Every contender's block and the subject's spans, under the card's two ceilings."""
+
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
+
+from gpt2block.report.charts import canvas
+from gpt2block.report.charts.canvas import INK, MARKERS, MUTED, SMALL, STAGE_COLOURS
+from gpt2block.report.record import Record
+from gpt2block.report.words import stage_name, stages_of
+from gpt2block.result import Rates
+
+HEIGHT, KEY = 4.6, 3.3  # inches
+GIGA_PER_TERA = 1000
+MOST_BLOCKS = 8
+
+
+def draw(record: Record) -> Figure | None:
+    peak, subject = record.device.peak, record.subject
+    # A LayerNorm has no matrix product, and so no place on a logarithmic axis.
+    blocks = [(run.name, run.rates, "white") for run in record.runs if run.rates and plottable(run.rates)]
+    spans = [
+        (f"{subject.name}: {stage_name(stages)}", span.rates, STAGE_COLOURS[main_stage(stages)])
+        for span in subject.spans
+        if span.rates and plottable(span.rates) and len(subject.spans) > 1 and (stages := stages_of(span.steps))
+    ]
+    points = spans + blocks[:MOST_BLOCKS]
+    if peak is None or not points:
+        return None
+
+    figure = canvas.titled("Roofline", record.conditions, HEIGHT)
+    axes = canvas.plot_area(figure, 0.9, KEY + 0.2, 0.65)
+    intensities = [GIGA_PER_TERA * rates.tflops / rates.gb_per_s for _, rates, _ in points]
+    speeds = [rates.tflops for _, rates, _ in points]
+    ridge = GIGA_PER_TERA * peak.tflops / peak.gb_per_s
+    low, high = min(*intensities, ridge) / 3, max(*intensities, ridge) * 2.5
+    roof = [low, ridge, high], [peak.tflops * low / ridge, peak.tflops, peak.tflops]
+    floor = min(*speeds, roof[1][0]) / 1.6
+    axes.set(xscale="log", yscale="log", xlim=(low, high), ylim=(floor, max(*speeds, peak.tflops) * 1.5))
+    axes.set(xlabel="FLOPs per byte", ylabel="TFLOP/s")
+    axes.fill_between(*roof, floor, color=canvas.FAINT, alpha=0.4, linewidth=0)
+    axes.plot(*roof, color=INK, linewidth=1.5)
+    ceilings = f"{peak.gb_per_s:,g} GB/s up to {peak.tflops:,g} TFLOP/s"
+    axes.annotate(ceilings, (high, peak.tflops), (-4, 5), textcoords="offset points", ha="right", size=SMALL, c=MUTED)
+    for axis in (axes.xaxis, axes.yaxis):
+        start, end = axis.get_view_interval()
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if end / start < 1000 else (1,)))
+        axis.set_minor_locator(NullLocator())
+        axis.set_major_formatter("{x:,.10g}")
+    axes.grid()
+
+    entries: dict[str, Artist] = {}
+    for index, ((name, rates, colour), intensity) in enumerate(zip(points, intensities, strict=True)):
+        marker = MARKERS[index % len(MARKERS)]
+        (dot,) = axes.plot(intensity, rates.tflops, marker, markersize=8, color=colour, markeredgecolor=INK, mew=0.9)
+        share = f", {rates.roofline_share:.0%}" if rates.roofline_share else ""
+        name = name if index < len(spans) else f"{name}: block"
+        entries[canvas.wrapped(name, 34, 2) + share] = dot
+    canvas.legend(figure, entries, canvas.WIDTH - KEY, HEIGHT - canvas.HEADER, 1)
+    return figure
+
+
+def plottable(rates: Rates) -> bool:
+    return rates.tflops > 0 and rates.gb_per_s > 0
+
+
+def main_stage(stages: tuple[str, ...]) -> str:
+    return next((stage for stage in stages if stage != "layernorm"), "layernorm")

@@ -1,0 +1,36 @@
+"""Each contender's spans, timed alone and laid end to end, beside the time of its whole block."""
+
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from gpt2block.contract import STAGES
+from gpt2block.report.charts import canvas, lanes
+from gpt2block.report.charts.lanes import Bar, Lane
+from gpt2block.report.record import Record
+from gpt2block.report.words import figure, stages_of
+from gpt2block.result import Run, Time
+
+
+def draw(record: Record) -> Figure | None:
+    shown = record.runs
+    if record.ablation:  # its own chart has the steps in between
+        ends = {record.ablation.base, *list(record.ablation.cumulative.values())[-1:]}
+        between = {*record.ablation.alone.values(), *record.ablation.cumulative.values()} - ends
+        shown = tuple(run for run in shown if run.name not in between)
+    drawn = sorted((lane(run, run.time) for run in shown if run.time), key=lambda lane: -lane.total)
+    if not drawn:
+        return None
+    key = {"the whole block": Line2D([], [], color=canvas.INK, marker="|", ms=11, mew=2, linestyle="")}
+    axis = "µs. Stages are timed alone, so they need not add up to the block"
+    return lanes.draw("Time per stage", record.conditions, axis, drawn, key)
+
+
+def lane(run: Run, block: Time) -> Lane:
+    parts = [(stages_of(span.steps), span.time.median_us) for span in run.spans if span.time]
+    bars, end = [], 0.0
+    for stages, time in parts or [(STAGES, block.median_us)]:
+        bars.append(Bar(stages, end, end + time))
+        end += time
+    notes = [f"sum {figure(end)} µs"] * (len(bars) > 1) + ["no graph"] * (run.timing == "stream")
+    captions = tuple((bar, bar.end - bar.start) for bar in bars)
+    return Lane(run.name, ", ".join(notes), tuple(bars), block.median_us, captions, mark=block.median_us)

@@ -1,0 +1,39 @@
+"""The kernels of one block, as a profiler saw them."""
+
+import itertools
+
+from matplotlib.figure import Figure
+
+from gpt2block.report.charts import lanes
+from gpt2block.report.charts.lanes import Bar, Lane
+from gpt2block.report.record import Record, Timeline
+
+SOURCES = {"nsys": "Nsight Systems", "torch": "PyTorch's profiler"}
+EARLY_US = 0.05  # a shorter overlap is the timer's rounding
+
+
+def draw(record: Record) -> Figure | None:
+    if not record.timelines:
+        return None
+    drawn = sorted((lane(name, timeline) for name, timeline in record.timelines.items()), key=lambda lane: -lane.total)
+    sources = " and ".join(dict.fromkeys(SOURCES[timeline.source] for timeline in record.timelines.values()))
+    axis = f"µs into the block, traced by {sources}"
+    return lanes.draw("Where one GPT-2 block spends its time", record.conditions, axis, drawn, {})
+
+
+def lane(name: str, timeline: Timeline) -> Lane:
+    """A kernel's bar is the part of it that no earlier kernel overlaps, so no time is drawn twice."""
+    origin = min(kernel.start_us + kernel.duration_us - kernel.own_us for kernel in timeline.kernels)
+    bars = []
+    for kernel in timeline.kernels:
+        launched, end = max(kernel.start_us - origin, 0), kernel.start_us + kernel.duration_us - origin
+        start = end - kernel.own_us
+        bars.append(Bar(kernel.stages, start, end, launched if start - launched > EARLY_US else None))
+    captions = []
+    for stages, group in itertools.groupby(bars, key=lambda bar: bar.stages):
+        own = list(group)
+        stretch = Bar(stages, own[0].start, max(bar.end for bar in own))
+        captions.append((stretch, sum(bar.end - bar.start for bar in own)))
+    count = f"{len(bars)} {'operator' if timeline.mode == 'cpu' else 'kernel'}{'s' * (len(bars) > 1)}"
+    note = f"{count}, no graph" if timeline.mode == "stream" else count
+    return Lane(name, note, tuple(bars), max(bar.end for bar in bars), tuple(captions))

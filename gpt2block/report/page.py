@@ -1,0 +1,77 @@
+"""Draws the charts that the results have data for, and writes them, the CSV files and the page."""
+
+import base64
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from matplotlib.figure import Figure
+
+from gpt2block.report import sweep, tables, words
+from gpt2block.report.charts import ablation, canvas, roofline, scaling, stages, timeline
+from gpt2block.report.compare import comparisons
+from gpt2block.report.record import Record
+
+PAGE = "report.html"
+FEW = 4  # beyond this many results, sections start folded and lose the charts that only repeat their tables
+SLUG_LENGTH = 60
+
+
+@dataclass(frozen=True)
+class Section:
+    record: Record
+    anchor: str
+    varied: str  # the settings that set it apart from the other results
+    charts: Mapping[str, str]  # data URIs
+    tables: Mapping[str, list[tables.Row]]
+
+
+def publish(records: Sequence[Record], out: Path) -> Path:
+    out.mkdir(parents=True, exist_ok=True)
+    tables.write_csv(records, out)
+    few, sections, curves = len(records) <= FEW, [], []
+    drawers = {"timeline": timeline.draw, "ablation": ablation.draw}
+    if few:
+        drawers |= {"stages": stages.draw, "roofline": roofline.draw}
+    with canvas.style():
+        for record, anchor, varied in zip(records, anchors(records), sweep.varying(records), strict=True):
+            prefix = f"{anchor}-" if len(records) > 1 else ""
+            figures = {name: figure for name, draw in drawers.items() if (figure := draw(record))}
+            charts = {name: saved(figure, out, prefix + name) for name, figure in figures.items()}
+            rows = {name: list(table(record)) for name, table in tables.TABLES.items()}
+            sections.append(Section(record, anchor, words.assignments(varied), charts, rows))
+        for number, found in enumerate(sweep.scalings(records), 1):
+            name = "scaling" if number == 1 else f"scaling-{number}"
+            curves.append((found.key, saved(scaling.draw(found), out, name)))
+    html = template().render(sections=sections, curves=curves, comparisons=comparisons(records), few=few)
+    (out / PAGE).write_text(html, encoding="utf-8", errors="replace")
+    return out / PAGE
+
+
+def anchors(records: Sequence[Record]) -> list[str]:
+    """Labels as they can stand in a file's name, numbered if that makes two alike."""
+    slugs = [re.sub(r"[^a-z0-9]+", "-", record.label.lower())[-SLUG_LENGTH:].strip("-") or "run" for record in records]
+    return slugs if len(set(slugs)) == len(slugs) else [f"{number}-{slug}" for number, slug in enumerate(slugs)]
+
+
+def saved(figure: Figure, out: Path, name: str) -> str:
+    """Leaves out dates, so that the same results give the same bytes."""
+    vector = out / f"{name}.svg"
+    figure.savefig(vector, metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+    figure.savefig(out / f"{name}.png", metadata={"Software": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(vector.read_bytes()).decode()}"
+
+
+def template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("gpt2block.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["figure"] = lambda value: "" if value is None else words.figure(value)
+    environment.globals["colours"] = canvas.STAGE_COLOURS
+    return environment.get_template("page.html")

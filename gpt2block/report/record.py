@@ -1,0 +1,126 @@
+"""One `result.json`, read back."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from gpt2block.job import Architecture, Case, Peak
+from gpt2block.result import Run
+
+HEAD_DIM = 64  # of every GPT-2, so `heads` is a setting only where it departs from this
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    stages: tuple[str, ...]
+    start_us: float
+    duration_us: float
+    own_us: float  # its last part, which no earlier kernel overlaps
+    gap_us: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    source: Literal["nsys", "torch"]
+    mode: Literal["graph", "stream", "cpu"]
+    kernels: tuple[Kernel, ...]
+
+
+@dataclass(frozen=True)
+class Counters:
+    name: str
+    stages: tuple[str, ...]
+    duration_us: float | None
+    tensor_pct: float | None
+    dram_pct: float | None
+    l2_pct: float | None
+    occupancy_pct: float | None
+    bank_conflicts: float | None
+    stall: str | None
+    bound: str | None
+
+
+@dataclass(frozen=True)
+class Ablation:
+    """Names of runs. Both mappings are by stage, in the order of the swaps."""
+
+    base: str
+    alone: Mapping[str, str]
+    cumulative: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    peak: Peak | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the weights came from."""
+
+    name: str
+    layer: int | None
+
+
+@dataclass(frozen=True)
+class Request:
+    """What was asked of a contender."""
+
+    impl: str
+    swaps: Mapping[str, str] = field(default_factory=dict)
+    launch: str = "auto"
+    params: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Under the command line's keys."""
+        params = {f"params.{stage}.{key}": value for stage, own in self.params.items() for key, value in own.items()}
+        return {"impl": self.impl, **self.swaps, "launch": self.launch, **params}
+
+
+@dataclass(frozen=True)
+class Record:
+    """A run that did not pass has no time, timeline or counters here, whatever its file says."""
+
+    label: str  # unique in a report, and never a whole path
+    runs: tuple[Run, ...]  # the subject first
+    request: Request  # the subject's
+    case: Case
+    architecture: Architecture
+    weights: Source
+    device: Device
+    versions: Mapping[str, str]
+    timelines: Mapping[str, Timeline]  # by run
+    counters: Mapping[str, tuple[Counters, ...]]  # by run
+    ablation: Ablation | None
+
+    @property
+    def subject(self) -> Run:
+        return self.runs[0]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The case under the command line's keys. A key whose value follows from another's is None."""
+        case, model = self.case, self.architecture
+        return {
+            **asdict(case),
+            "matmul": None if case.matmul == case.dtype else case.matmul,
+            "width": model.n_embd,
+            "heads": None if model.n_embd == HEAD_DIM * model.n_head else model.n_head,
+            "n_inner": None if model.inner == 4 * model.n_embd else model.inner,
+            "model": self.weights.name,
+            "layer": self.weights.layer,
+        }
+
+    @property
+    def title(self) -> str:
+        case = self.case
+        precision = case.dtype if case.matmul == case.dtype else f"{case.dtype} with {case.matmul} products"
+        mask = "causal" if case.causal else "not causal"
+        return f"batch {case.batch} × seq {case.seq} × width {self.architecture.n_embd}, {precision}, {mask}"
+
+    @property
+    def conditions(self) -> str:
+        return f"{self.title}, on {self.device.name}"

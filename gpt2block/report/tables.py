@@ -1,0 +1,109 @@
+"""The report's numbers as rows. The CSV files hold them in full, and the page shows them rounded."""
+
+import csv
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from gpt2block.report.ablation import swaps_of
+from gpt2block.report.record import Record
+from gpt2block.report.words import stage_name, stages_of
+from gpt2block.result import Check, Rates, Time
+from gpt2block.timing.estimate import speed_up
+
+FORMULA_SIGNS = ("=", "+", "-", "@")  # a spreadsheet runs a cell that starts with one of these
+
+Row = dict[str, Any]
+
+
+def times(record: Record) -> Iterator[Row]:
+    for run in record.runs:
+        gain = None if run is record.subject else speed_up(record.subject, run)
+        yield {
+            "name": run.name,
+            "verdict": run.verdict,
+            "timing": run.timing,
+            **time_cells(run.time),
+            "speed_up": gain and gain.ratio,
+            "significant": gain and gain.significant,
+            "plain_us": run.plain_call.median_us if run.plain_call and run.timing != "cpu" else None,
+            **rate_cells(run.rates),
+            "sm_clock_mhz": run.sm_clock_mhz,
+            **check_cells(run.check),
+            "failed_stage": run.failed_stage,
+            "reason": run.reason,
+        }
+
+
+def stages(record: Record) -> Iterator[Row]:
+    for run in record.runs:
+        for span in run.spans:
+            cells = {**time_cells(span.time), **rate_cells(span.rates), **check_cells(span.check)}
+            yield {"name": run.name, "stages": stage_name(stages_of(span.steps)), "ran_by": span.ran_by, **cells}
+
+
+def kernels(record: Record) -> Iterator[Row]:
+    for name, timeline in record.timelines.items():
+        for kernel in timeline.kernels:
+            yield {**kernel_cells(name, kernel), "source": timeline.source, "mode": timeline.mode}
+
+
+def counters(record: Record) -> Iterator[Row]:
+    return (kernel_cells(name, kernel) for name, found in record.counters.items() for kernel in found)
+
+
+def ablation(record: Record) -> Iterator[Row]:
+    for swap in swaps_of(record):
+        low, high = swap.interval_us or (None, None)
+        yield {
+            "series": swap.series,
+            "stage": swap.stage,
+            "name": swap.run.name,
+            "against": swap.before.name,
+            **time_cells(swap.run.time),
+            "saved_us": swap.saved_us,
+            "saved_low_us": low,
+            "saved_high_us": high,
+            "outcome": swap.outcome,
+        }
+
+
+TABLES: Mapping[str, Callable[[Record], Iterator[Row]]] = {
+    table.__name__: table for table in (times, stages, kernels, counters, ablation)
+}
+
+
+def time_cells(time: Time | None) -> Row:
+    values = (time.median_us, *time.interval_us) if time else (None, None, None)
+    return dict(zip(("median_us", "low_us", "high_us"), values, strict=True))
+
+
+def rate_cells(rates: Rates | None) -> Row:
+    return {key: rates and getattr(rates, key) for key in ("tflops", "gb_per_s", "roofline_share")}
+
+
+def check_cells(check: Check | None) -> Row:
+    return {"error": check and check.error, "allowance": check and check.allowance}
+
+
+def kernel_cells(run: str, kernel: Any) -> Row:
+    cells = asdict(kernel)
+    return {"name": run, "kernel": cells.pop("name"), **cells, "stages": stage_name(kernel.stages)}
+
+
+def write_csv(records: Sequence[Record], out: Path) -> None:
+    """One file for each table that has rows. Every row ends with its case, so that a sweep can be pivoted."""
+    for name, table in TABLES.items():
+        rows = [
+            {"run": record.label, **row, **record.settings, "device": record.device.name}
+            for record in records
+            for row in table(record)
+        ]
+        if rows:
+            with (out / f"{name}.csv").open("w", encoding="utf-8", errors="replace", newline="") as file:
+                csv.writer(file).writerows([list(rows[0]), *(map(inert, row.values()) for row in rows)])
+
+
+def inert(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(FORMULA_SIGNS) else cell
