@@ -1,6 +1,7 @@
 defaults:
   - schema
   - task: bench
+  - profile: none
   - gpu: auto
   - workload: prefill
   - impl: null  # fused from sm_80 up, else eager

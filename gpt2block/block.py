@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from gpt2block import catalog
+from gpt2block import catalog, ranges
 from gpt2block.contract import LAUNCHES, MATMULS, STAGES, Shape, Spec, Unsupported, Weights, default_impl, dtype_name
 from gpt2block.plan import plan, ran_by
 
@@ -62,7 +62,7 @@ class Block(nn.Module):
         impl = impl or default_impl(spec.arch)
         with torch.no_grad(), on_device(device):
             spans = plan({stage: swaps.get(stage, impl) for stage in STAGES}, weights, spec)
-        self._spec, self._spans, self._device, self._dtype = spec, spans, device, dtype
+        self._spec, self._spans, self._device, self._dtype = spec, ranges.annotated(spans), device, dtype
         self.stages = ran_by(spans)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -109,6 +109,7 @@ class Span:
     run: Run
     parts: tuple[Span, ...] = ()  # the same kernels in narrower spans, where they can also run apart
     direct: Callable[[Tensor], Tensor] | None = None  # a whole block's `run` on (batch, seq, width), with no reshaping
+    kernels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for profiles: stages by a kernel's bare name
 
     @property
     def stages(self) -> tuple[str, ...]:

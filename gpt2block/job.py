@@ -80,3 +80,4 @@ class Job:
     timed: bool
     seed: int
     timeout: float
+    profile: str = "none"

@@ -13,6 +13,7 @@ FOLDERS = re.compile(r"(?<![\w.:/)\]}])/(?:[^\s/'\"]+/)+")  # the folders of an 
 
 Verdict = Literal["pass", "fail", "error", "unsupported"]
 Method = Literal["graph", "stream", "cpu"]
+Tracer = Literal["nsys", "torch"]
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,41 @@ class SpanResult:
 
 
 @dataclass(frozen=True)
+class Kernel:
+    name: str
+    stages: tuple[str, ...]
+    start_us: float
+    duration_us: float
+    own_us: float  # what no earlier kernel overlaps, not even one of the block before
+    gap_us: float  # the idle time before it
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """One block in the steady state."""
+
+    source: Tracer
+    mode: Method
+    kernels: tuple[Kernel, ...]
+
+
+@dataclass(frozen=True)
+class Counters:
+    """One kernel, run alone. A counter that the card lacks is None."""
+
+    name: str
+    stages: tuple[str, ...]
+    duration_us: float
+    tensor_pct: float | None
+    dram_pct: float | None
+    l2_pct: float | None
+    occupancy_pct: float | None
+    bank_conflicts: int | None
+    stall: str | None
+    bound: str
+
+
+@dataclass(frozen=True)
 class Run:
     """One contender's outcome. It has times only if it passed."""
 
@@ -72,6 +108,8 @@ class Run:
     plain_call: Time | None = None
     rates: Rates | None = None
     sm_clock_mhz: int | None = None
+    timeline: Timeline | None = None
+    counters: tuple[Counters, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 from omegaconf import OmegaConf
 
 PACKAGE = "gpt2block.configs"
-GROUPS = ("task", "gpu", "workload", "impl")
+GROUPS = ("task", "profile", "gpu", "workload", "impl")
 
 Option = TypeVar("Option")
 

@@ -67,8 +67,22 @@ def measure(job: Job, folder: Path, out: Console, err: Console) -> int:
         return refuse(error, err)
     written = folders.publish(folder, to_json(result))
     out.print(render(result, out.width))
+    status = result.exit_status
+    if job.profile != "none":
+        from gpt2block.cli import kernels
+        from gpt2block.profiling.capture import profile
+
+        with progress(err):
+            profiled = profile(result, folder)
+        folders.publish(folder, to_json(profiled.result))
+        out.print(kernels.render(profiled.result))
+        for fault in profiled.faults:
+            status = status or COULD_NOT_RUN
+            refuse(Refusal(fault), err)
+        if profiled.report:
+            out.print(Text(f"Wrote {profiled.report}"), soft_wrap=True)
     out.print(Text(f"Wrote {written}"), soft_wrap=True)
-    return result.exit_status
+    return status
 
 
 def build(request: Build) -> int:

@@ -39,7 +39,19 @@ def job_of(config: Config, program: str) -> Job:
     case = case_of(config, on_gpu=card is not None)
     timed = config.task.name == "bench"
     peak = hardware.peak_of(card, case.matmul) if card and timed else None
-    return Job(contenders, case, model_of(config, needs_weights=True), card, peak, timed, config.seed, config.timeout)
+    profile = profile_of(config, on_gpu=card is not None)
+    model = model_of(config, needs_weights=True)
+    return Job(contenders, case, model, card, peak, timed, config.seed, config.timeout, profile)
+
+
+def profile_of(config: Config, on_gpu: bool) -> str:
+    if (name := config.profile.name) in ("nsys", "ncu"):
+        if not on_gpu:
+            raise Refusal(f"profile={name} needs an NVIDIA GPU, and this run is on the CPU. Use profile=torch.")
+        from gpt2block.profiling import tools
+
+        tools.find(name)
+    return name
 
 
 def build_of(config: Config, program: str) -> Build:

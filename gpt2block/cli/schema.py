@@ -20,6 +20,12 @@ class Task:
 
 
 @dataclass
+class Profile:
+    name: str = MISSING
+    summary: str = MISSING
+
+
+@dataclass
 class Peaks:
     card: str = MISSING  # words of the name that the driver reports; the entry that matches with the most wins
     half: float = MISSING
@@ -48,6 +54,7 @@ class Workload:
 @dataclass
 class Config:
     task: Task = MISSING
+    profile: Profile = MISSING
     gpu: Gpu = MISSING
     workload: Workload = MISSING
     impl: Impl | None = None

@@ -1,6 +1,6 @@
 """Renders a result for the terminal. Names and reasons go in as `Text`, so that none is read as markup."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from rich import box
 from rich.console import Group
@@ -33,13 +33,22 @@ def render(result: Result, width: int) -> Group:
         if sum(widths.values()) > width and column in widths:
             del widths[column]
             dropped.append(column)
-    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for column in widths:
-        grid.add_column(column, justify="left" if column in ("", "verdict") else "right", no_wrap=bool(column))
+    grid = grid_of(widths, left=("", "verdict"))
     for row in rows:
         grid.add_row(*(row.get(column, "") for column in widths))
     hint = [Text(f"A wider terminal also shows {', '.join(dropped)}.", "dim")] if dropped else []
     return Group(heading(result), grid, *hint, *notes(result))
+
+
+def grid_of(columns: Iterable[str], left: Container[str]) -> Table:
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        grid.add_column(column, justify="left" if column in left else "right", no_wrap=bool(column))
+    return grid
+
+
+def legend_of(meanings: Mapping[str, str]) -> list[Text]:
+    return [Text(f"{term:9}{meaning}", "dim") for term, meaning in meanings.items()]
 
 
 def heading(result: Result) -> Text:
@@ -120,8 +129,7 @@ def notes(result: Result) -> Iterator[Text]:
             legend["plain µs"] = "wall time per block without a graph, host overhead included"
         if peak:
             legend["roofline"] = f"share of the speed that {peak.tflops:g} TFLOP/s and {peak.gb_per_s:g} GB/s allow"
-    for term, meaning in legend.items():
-        yield Text(f"{term:9}{meaning}", "dim")
+    yield from legend_of(legend)
     for run in result.runs:
         if run.reason:
             yield Text.assemble((f"{run.name}: {run.verdict}. ", COLOURS[run.verdict]), run.reason)

@@ -1,11 +1,11 @@
 """The text of --help."""
 
 from gpt2block.cli import groups
-from gpt2block.cli.schema import Impl, Task, Workload
+from gpt2block.cli.schema import Impl, Profile, Task, Workload
 
 
 def usage(program: str) -> str:
-    def listed(options: list[Impl] | list[Task]) -> str:
+    def listed(options: list[Impl] | list[Task] | list[Profile]) -> str:
         return "\n".join(f"    {option.name:13}{option.summary}" for option in options)
 
     impls = sorted(groups.options("impl", Impl), key=lambda impl: impl.variant)
@@ -44,6 +44,8 @@ On what
 How
   task           default: bench
 {listed(groups.options("task", Task))}
+  profile        runs after the timing; default: none
+{listed(groups.options("profile", Profile))}
   seed timeout   for random data; seconds before a kernel counts as hung
   out            a new folder for result.json; default: one under profiles/runs/
 

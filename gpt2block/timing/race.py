@@ -54,7 +54,7 @@ class Race:
 
     def run(self, contenders: Sequence[Contender], verified: Mapping[str, Run]) -> dict[str, Run]:
         """The verified runs with their times, or with the fault that timing exposed."""
-        needs = {name: max(self._copies(span.steps) for span in run.spans) for name, run in verified.items()}
+        needs = {name: max(copies(self._job, span.steps) for span in run.spans) for name, run in verified.items()}
         self._announce("Copying the weights", None)
         sources = [duplicate(self._trials.activations.source) for _ in range(max(needs.values()))]
         blocks = {}
@@ -73,7 +73,7 @@ class Race:
         def enter(contender: Contender, graph: bool) -> Entry:
             return self._enter(contender, STEPS, [whole_block(block) for block in blocks[contender.name]], graph)
 
-        entries = [enter(contender, self._method(contender) == "graph") for contender in contenders]
+        entries = [enter(contender, method(self._job, contender) == "graph") for contender in contenders]
         self._take_turns(entries, BLOCKS, "Timing the block")
         plain = entries
         if self._job.card:
@@ -87,7 +87,7 @@ class Race:
             refused = self._audit(run, entry) or (None if plain_entry is entry else self._audit(run, plain_entry))
             runs[run.name] = refused or replace(
                 run,
-                timing=self._method(entry.contender),
+                timing=method(self._job, entry.contender),
                 time=measured,
                 plain_call=estimate(plain_entry.samples),
                 rates=self._rates(STEPS, measured),
@@ -99,8 +99,8 @@ class Race:
         if len(run.spans) == 1:
             return replace(run, spans=(replace(run.spans[0], time=run.time, rates=run.rates),))
         entries = [
-            self._enter(contender, copies[0].steps, [span.run for span in copies], run.timing == "graph")
-            for copies in zip(*(narrowest(block._spans) for block in blocks), strict=True)
+            self._enter(contender, alike[0].steps, [span.run for span in alike], run.timing == "graph")
+            for alike in zip(*(narrowest(block._spans) for block in blocks), strict=True)
         ]
         self._take_turns(entries, SPANS, "Timing the stages")
         spans = []
@@ -113,7 +113,7 @@ class Race:
 
     def _enter(self, contender: Contender, steps: tuple[str, ...], runs: list[contract.Run], graph: bool) -> Entry:
         self._announce(f"Preparing to time {contender.name}", contender)
-        case, calls = self._job.case, runs[: self._copies(steps)]
+        case, calls = self._job.case, runs[: copies(self._job, steps)]
         if self._job.card and steps != STEPS and case.batch * case.seq <= SHORT_SPAN_TOKENS:
             calls *= math.ceil(SHORT_SPAN_CALLS / len(calls))
         expected = self._trials.activations.expect(steps)
@@ -160,20 +160,6 @@ class Race:
             return replace(untimed, verdict="error", reason=f"{reason} Some of its work escaped the timing.")
         return None
 
-    def _copies(self, steps: tuple[str, ...]) -> int:
-        """How many copies of the weights a lap of these steps goes through."""
-        if not self._job.card:
-            return 1
-        if not {"qkv", "proj", "mlp"} & set(steps):
-            return LAYERS
-        cache = torch.cuda.get_device_properties(self._job.card.ordinal).L2_cache_size
-        return min(max(math.ceil(CACHE_FACTOR * cache / self._work(steps).weight_bytes), LAYERS), MOST_COPIES)
-
-    def _method(self, contender: Contender) -> Method:
-        if not self._job.card:
-            return "cpu"
-        return "graph" if contender.capturable else "stream"
-
     def _work(self, steps: tuple[str, ...]) -> roofline.Work:
         return roofline.work(steps, self._job.case, self._job.model.architecture)
 
@@ -181,3 +167,20 @@ class Race:
         work, us = self._work(steps), measured.median_us
         best = work.roofline_us(self._job.peak) if self._job.peak else None
         return Rates(work.flops / us / 1e6, work.bytes / us / 1e3, best, best and best / us)
+
+
+def copies(job: Job, steps: tuple[str, ...]) -> int:
+    """How many copies of the weights a lap of these steps goes through."""
+    if not job.card:
+        return 1
+    if not {"qkv", "proj", "mlp"} & set(steps):
+        return LAYERS
+    cache = torch.cuda.get_device_properties(job.card.ordinal).L2_cache_size
+    weight_bytes = roofline.work(steps, job.case, job.model.architecture).weight_bytes
+    return min(max(math.ceil(CACHE_FACTOR * cache / weight_bytes), LAYERS), MOST_COPIES)
+
+
+def method(job: Job, contender: Contender) -> Method:
+    if not job.card:
+        return "cpu"
+    return "graph" if contender.capturable else "stream"

@@ -1,0 +1,2 @@
+name: ncu
+summary: what bounds each kernel, from Nsight Compute

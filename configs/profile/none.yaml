@@ -1,0 +1,2 @@
+name: none
+summary: no profiler

@@ -1,0 +1,2 @@
+name: nsys
+summary: a timeline of kernels, from Nsight Systems

@@ -1,0 +1,2 @@
+name: torch
+summary: a timeline and a trace for Perfetto; works on a CPU too

@@ -1,0 +1,124 @@
+"""Nsight Compute: how it is launched, and how its CSV export is read."""
+
+import csv
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from gpt2block.profiling import tools
+from gpt2block.profiling.bound import bound
+from gpt2block.profiling.names import short
+from gpt2block.profiling.script import Act, ProfileError, label, stages_in
+from gpt2block.result import Counters
+
+Row = Mapping[str, str]
+
+REPORT, EXPORT = "counters.ncu-rep", "counters.csv"
+NAME, RANGES, DURATION = "Kernel Name", "Push/Pop_Range", "gpu__time_duration.sum"
+TENSOR = "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed"
+DRAM = "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed"
+L2 = "lts__throughput.avg.pct_of_peak_sustained_elapsed"
+L1 = "l1tex__throughput.avg.pct_of_peak_sustained_elapsed"
+SM = "sm__throughput.avg.pct_of_peak_sustained_elapsed"
+OCCUPANCY = "sm__warps_active.avg.pct_of_peak_sustained_active"
+CONFLICTS = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum"
+STALL = re.compile(r"smsp__average_warps_issue_stalled_(\w+)_per_issue_active\.ratio")
+SECTIONS = (
+    "SpeedOfLight",
+    "ComputeWorkloadAnalysis",
+    "MemoryWorkloadAnalysis",
+    "LaunchStats",
+    "Occupancy",
+    "WarpStateStats",
+    "SourceCounters",
+)
+OPTIONS = (
+    "--profile-from-start=off",
+    "--clock-control=none",
+    "--cache-control=all",  # or a kernel's replays would find its weights in the L2 cache
+    "--nvtx",
+    "--import-source=yes",
+    *(f"--section={section}" for section in SECTIONS),
+    f"--metrics={','.join((DURATION, TENSOR, DRAM, L2, L1, SM, OCCUPANCY, CONFLICTS))}",
+    "--force-overwrite",
+)
+FAULTS = {
+    "ERR_NVGPUCTRPERM": (
+        "ncu may not read this card's counters (ERR_NVGPUCTRPERM). Run as root, or in a container with "
+        "--cap-add=SYS_ADMIN, or load the nvidia module with NVreg_RestrictProfilingToAdminUsers=0. "
+        "profile=nsys needs no permission."
+    ),
+    "driver resource was unavailable": (
+        "Another program holds this card's counters. Stop it (for DCGM: dcgmi profile --pause), or use profile=nsys."
+    ),
+}
+
+
+def launcher(folder: Path) -> list[str | Path]:
+    return [tools.find("ncu"), *OPTIONS, f"--export={tools.literal(folder / REPORT)}"]
+
+
+def export(folder: Path, outcome: tools.Outcome, limit: float) -> Path:
+    report, table = folder / REPORT, folder / EXPORT
+    for symptom, advice in FAULTS.items():
+        if symptom in outcome.output:
+            raise ProfileError(advice)
+    if not report.exists():
+        raise ProfileError(f"ncu left no report. Try a newer Nsight Compute, or profile=nsys. {outcome}")
+    options = "--csv", "--page=raw", "--print-units=base"
+    exported = tools.execute([tools.find("ncu"), "--import", report.absolute(), *options], limit)
+    if exported.status:
+        raise ProfileError(f"ncu could not export {report}. Open it in the Nsight Compute GUI. {exported}")
+    table.write_text(exported.output, encoding="utf-8")
+    return table
+
+
+def read(table: Path) -> list[Row]:
+    """A row per kernel. ncu's own remarks and its row of units are left out."""
+    lines = [line for line in table.read_text(encoding="utf-8").splitlines() if line.startswith('"')]
+    if rows := [row for row in csv.DictReader(lines, restval="") if row.get(NAME)]:
+        return list(rows)
+    raise ProfileError(f"{table.name} lists no kernels. Open {REPORT} in the Nsight Compute GUI.")
+
+
+def counters(rows: Sequence[Row], act: Act) -> tuple[Counters, ...]:
+    if own := [row for row in rows if label(act.name) in ranges_of(row)]:
+        return tuple(describe(row, act) for row in own)
+    raise ProfileError(f"ncu has no kernel in the NVTX range of {act.name}. If NVTX_DISABLE is set, unset it.")
+
+
+def ranges_of(row: Row) -> list[str]:
+    """The fields of every range around a kernel, the outermost first. The names are among them."""
+    return [field for column, cell in row.items() if column and RANGES in column for field in re.split('[:"]', cell)]
+
+
+def describe(row: Row, act: Act) -> Counters:
+    name, tensor, dram, l2 = short(row[NAME]), number(row, TENSOR), number(row, DRAM), number(row, L2)
+    if (nanoseconds := number(row, DURATION)) is None:
+        raise ProfileError(f"ncu could not measure {name} of {act.name}. Open {REPORT} in the Nsight Compute GUI.")
+    stalls = {found[1]: number(row, column) or 0 for column in row if (found := STALL.fullmatch(column or ""))}
+    stalls.pop("selected", None)  # a warp that issues is not stalled
+    stall = max(stalls, key=stalls.__getitem__) if any(stalls.values()) else None
+    conflicts = number(row, CONFLICTS)
+    return Counters(
+        name,
+        act.kernels.get(name) or stages_in(ranges_of(row)),
+        duration_us=nanoseconds / 1e3,
+        tensor_pct=tensor,
+        dram_pct=dram,
+        l2_pct=l2,
+        occupancy_pct=number(row, OCCUPANCY),
+        bank_conflicts=None if conflicts is None else round(conflicts),
+        stall=stall,
+        bound=bound(tensor=tensor, dram=dram, l2=l2, l1=number(row, L1), sm=number(row, SM), stall=stall),
+    )
+
+
+def number(row: Row, metric: str) -> float | None:
+    """None for a metric that this card lacks."""
+    try:
+        value = float(row[metric].replace(",", ""))
+    except (KeyError, ValueError):
+        return None
+    return value if math.isfinite(value) else None

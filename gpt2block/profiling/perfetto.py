@@ -1,0 +1,58 @@
+"""Reads the trace that PyTorch's profiler writes for Perfetto."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gpt2block.profiling.script import ProfileError
+from gpt2block.profiling.timeline import Activity, Range, Trace
+
+Event = Mapping[str, Any]
+
+REPORT = "trace.json"
+ON_DEVICE = ("kernel", "gpu_memset", "gpu_memcpy")
+VIEWS = {  # operators that touch no data
+    f"aten::{name}"
+    for name in (
+        *("view", "_unsafe_view", "reshape", "_reshape_alias", "flatten", "unflatten", "alias", "detach", "to"),
+        *("as_strided", "transpose", "t", "permute", "expand", "select", "slice", "narrow", "split", "unbind"),
+        *("empty", "empty_like", "empty_strided", "new_empty"),
+    )
+}
+
+
+def read(file: Path) -> Trace:
+    try:
+        events = [event for event in json.loads(file.read_bytes())["traceEvents"] if event.get("ph") == "X"]
+    except (OSError, ValueError, KeyError) as error:
+        raise ProfileError(f"{file.name} cannot be read ({error}). Run again, or use profile=nsys.") from error
+
+    def of(*categories: str) -> list[Event]:
+        return [event for event in events if event.get("cat") in categories]
+
+    launches = {event["args"].get("correlation"): ends(event)[0] for event in of("cuda_runtime", "cuda_driver")}
+    on_device = [
+        Activity(event["name"], *ends(event), launches.get(event["args"].get("correlation"), ends(event)[0]))
+        for event in of(*ON_DEVICE)
+    ]
+    ranges = [Range(event["name"], *ends(event)) for event in of("user_annotation")]
+    return Trace("torch", ranges, on_device if on_device or launches else operators(of("cpu_op")))
+
+
+def operators(events: Iterable[Event]) -> list[Activity]:
+    """The outermost ones that do some work."""
+    outermost: list[Activity] = []
+    working: dict[Activity, None] = {}
+    for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
+        start, end = ends(event)
+        if not outermost or start >= outermost[-1].end:
+            outermost.append(Activity(event["name"], start, end, start))
+        if event["name"] not in VIEWS:
+            working[outermost[-1]] = None
+    return list(working)
+
+
+def ends(event: Event) -> tuple[int, int]:
+    start = round(event["ts"] * 1e3)
+    return start, start + round(event["dur"] * 1e3)

@@ -1,0 +1,92 @@
+"""From a trace, whichever profiler made it, to one typical block with a stage for every kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+
+from gpt2block.contract import STAGES
+from gpt2block.profiling.names import short
+from gpt2block.profiling.script import BY_STAGE, STEADY, Act, ProfileError, label, stages_in
+from gpt2block.result import Kernel, Timeline, Tracer
+
+
+@dataclass(frozen=True)
+class Range:
+    """On the host. Times here are in nanoseconds."""
+
+    name: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Activity:
+    """A kernel, a copy or a fill on the device, or an operator on a CPU."""
+
+    name: str
+    start: int
+    end: int
+    launched: int  # when the host asked for it
+
+
+@dataclass(frozen=True)
+class Trace:
+    source: Tracer
+    ranges: Sequence[Range]
+    activities: Sequence[Activity]
+
+
+def timeline(trace: Trace, act: Act) -> Timeline:
+    steady, blocks = launched_in(trace, act, STEADY), act.laps * act.calls
+    size, rest = divmod(len(steady), blocks)
+    if rest or not size:
+        raise ProfileError(
+            f"The trace has {len(steady)} kernels for {blocks} calls of {act.name}, and each call should launch as "
+            "many as the next. Open the trace to see what ran."
+        )
+    busy_until = [steady[0].start]  # before each activity, and after the last
+    for activity in steady:
+        busy_until.append(max(busy_until[-1], activity.end))
+    # The first block of a lap also waits for the lap's launch.
+    firsts = [block * size for block in range(1, blocks) if block % act.calls or act.calls == 1]
+    first = sorted(firsts, key=lambda first: busy_until[first + size] - busy_until[first])[len(firsts) // 2]
+    block, origin = steady[first : first + size], steady[first].start
+    kernels = [
+        Kernel(
+            short(activity.name),
+            act.kernels.get(short(activity.name), stages),
+            start_us=(activity.start - origin) / 1e3,
+            duration_us=(activity.end - activity.start) / 1e3,
+            own_us=max(activity.end - max(activity.start, busy), 0) / 1e3,
+            gap_us=max(activity.start - busy, 0) / 1e3,
+        )
+        for activity, stages, busy in zip(block, attribute(block, trace, act), busy_until[first:], strict=False)
+    ]
+    return Timeline(trace.source, act.mode, tuple(kernels))
+
+
+def launched_in(trace: Trace, act: Act, phase: str) -> list[Activity]:
+    for outer in (found for found in trace.ranges if found.name == label(act.name)):
+        for inner in trace.ranges:
+            if inner.name == phase and outer.start <= inner.start <= outer.end:
+                inside = (found for found in trace.activities if inner.start <= found.launched <= inner.end)
+                return sorted(inside, key=lambda activity: activity.start)
+    raise ProfileError(f"The trace has no range '{phase}' for {act.name}. If NVTX_DISABLE is set, unset it.")
+
+
+def attribute(block: Sequence[Activity], trace: Trace, act: Act) -> list[tuple[str, ...]]:
+    """The stages of each activity, from its counterpart in the call that was made by stage."""
+    known = launched_in(trace, act, BY_STAGE)
+    ranges = sorted(trace.ranges, key=lambda found: (found.start, -found.end))
+    stages = [stages_in(r.name for r in ranges if r.start <= activity.launched <= r.end) for activity in known]
+    matcher = SequenceMatcher(None, [a.name for a in block], [a.name for a in known], autojunk=False)
+    if len(block) == len(known) and [short(a.name) for a in block] == [short(a.name) for a in known]:
+        return stages
+    matched: list[tuple[str, ...]] = []
+    for _, start, end, known_start, known_end in matcher.get_opcodes():
+        if end - start == known_end - known_start:
+            matched += stages[known_start:known_end]
+        else:  # no counterpart of its own, so any stage that it can lie in
+            around = stages[known_start:known_end] or stages[max(known_start - 1, 0) : known_end + 1]
+            matched += [tuple(dict.fromkeys(stage for some in around for stage in some)) or STAGES] * (end - start)
+    return matched
