@@ -9,7 +9,7 @@ from typing import Any
 
 from gpt2block.contract import STEPS
 from gpt2block.job import Architecture, Case
-from gpt2block.report.record import Ablation, Counters, Device, Record, Request, Source, Timeline
+from gpt2block.report.record import Ablation, Device, Record, Request, Source
 from gpt2block.report.typed import require, typed
 from gpt2block.result import FOLDERS, FORMAT, Run
 
@@ -74,15 +74,12 @@ def record_of(document: Mapping[str, Any], label: str) -> Record:
 
     entries = part(tuple[Mapping[str, Any], ...], "runs")
     require(bool(entries), [], ".runs", "a list of at least one run")
-    runs, timelines, counters = {}, {}, {}
+    runs: dict[str, Run] = {}
     for index, entry in enumerate(entries):
         where = f".runs[{index}]"
         run = run_of(entry, where)
         require(run.name not in runs, run.name, f"{where}.name", "unique")
         runs[run.name] = run
-        if run.verdict == "pass":
-            timelines[run.name] = typed(Timeline | None, entry.get("timeline"), f"{where}.timeline")
-            counters[run.name] = typed(tuple[Counters, ...] | None, entry.get("counters"), f"{where}.counters")
 
     device, ablation = part(Device, "device"), part(Ablation | None, "ablation")
     if device.peak:
@@ -98,14 +95,12 @@ def record_of(document: Mapping[str, Any], label: str) -> Record:
         weights=part(Source, "model"),
         device=device,
         versions=part(Mapping[str, str] | None, "versions") or {},
-        timelines={name: timeline for name, timeline in timelines.items() if timeline and timeline.kernels},
-        counters={name: kernels for name, kernels in counters.items() if kernels},
         ablation=ablation,
     )
 
 
 def run_of(entry: Mapping[str, Any], where: str) -> Run:
-    run: Run = typed(Run, {**entry, "timeline": None, "counters": None}, where)
+    run: Run = typed(Run, entry, where)
     for span in run.spans:
         require(bool(span.steps) and set(span.steps) <= set(STEPS), span.steps, f"a span of {where}", "known steps")
     for time in filter(None, (run.time, run.plain_call, *(span.time for span in run.spans))):

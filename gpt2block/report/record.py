@@ -2,43 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from gpt2block.job import Architecture, Case, Peak
-from gpt2block.result import Run
+from gpt2block.result import Run, Timeline
 
 HEAD_DIM = 64  # of every GPT-2, so `heads` is a setting only where it departs from this
-
-
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    stages: tuple[str, ...]
-    start_us: float
-    duration_us: float
-    own_us: float  # its last part, which no earlier kernel overlaps
-    gap_us: float
-
-
-@dataclass(frozen=True)
-class Timeline:
-    source: Literal["nsys", "torch"]
-    mode: Literal["graph", "stream", "cpu"]
-    kernels: tuple[Kernel, ...]
-
-
-@dataclass(frozen=True)
-class Counters:
-    name: str
-    stages: tuple[str, ...]
-    duration_us: float | None
-    tensor_pct: float | None
-    dram_pct: float | None
-    l2_pct: float | None
-    occupancy_pct: float | None
-    bank_conflicts: float | None
-    stall: str | None
-    bound: str | None
 
 
 @dataclass(frozen=True)
@@ -92,13 +61,15 @@ class Record:
     weights: Source
     device: Device
     versions: Mapping[str, str]
-    timelines: Mapping[str, Timeline]  # by run
-    counters: Mapping[str, tuple[Counters, ...]]  # by run
     ablation: Ablation | None
 
     @property
     def subject(self) -> Run:
         return self.runs[0]
+
+    @property
+    def timelines(self) -> dict[str, Timeline]:
+        return {run.name: run.timeline for run in self.runs if run.timeline and run.timeline.kernels}
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from gpt2block.report.ablation import swaps_of
 from gpt2block.report.record import Record
 from gpt2block.report.words import stage_name, stages_of
-from gpt2block.result import Check, Rates, Time
+from gpt2block.result import Check, Counters, Kernel, Rates, Time
 from gpt2block.timing.estimate import speed_up
 
 FORMULA_SIGNS = ("=", "+", "-", "@")  # a spreadsheet runs a cell that starts with one of these
@@ -50,7 +50,7 @@ def kernels(record: Record) -> Iterator[Row]:
 
 
 def counters(record: Record) -> Iterator[Row]:
-    return (kernel_cells(name, kernel) for name, found in record.counters.items() for kernel in found)
+    return (kernel_cells(run.name, kernel) for run in record.runs for kernel in run.counters or ())
 
 
 def ablation(record: Record) -> Iterator[Row]:
@@ -87,7 +87,7 @@ def check_cells(check: Check | None) -> Row:
     return {"error": check and check.error, "allowance": check and check.allowance}
 
 
-def kernel_cells(run: str, kernel: Any) -> Row:
+def kernel_cells(run: str, kernel: Kernel | Counters) -> Row:
     cells = asdict(kernel)
     return {"name": run, "kernel": cells.pop("name"), **cells, "stages": stage_name(kernel.stages)}
 

@@ -42,11 +42,10 @@ def draw(record: Record) -> Figure | None:
 def draw_panel(axes: Axes, swaps: Sequence[Swap]) -> None:
     axes.set_yticks(range(len(swaps)), [canvas.fitted(swap.stage, NAMES, 9) for swap in swaps], color=INK)
     axes.set_xlabel("µs saved per block, with its interval")
-    axes.xaxis.set_major_formatter("{x:,.10g}")
+    axes.xaxis.set_major_formatter(canvas.TICK)
     axes.locator_params(axis="x", nbins=5)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
-    axes.grid(axis="x")
     axes.axvline(0, color=MUTED, linewidth=0.8)
     for row, swap in enumerate(swaps):
         caption, end = swap.outcome, 0.0

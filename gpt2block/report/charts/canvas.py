@@ -16,11 +16,12 @@ from matplotlib.textpath import text_to_path
 STAGE_COLOURS = {"layernorm": "#F0E442", "qkv": "#56B4E9", "attention": "#D55E00", "proj": "#4FC3A1", "mlp": "#0072B2"}
 LINE_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#1F2328")
 MARKERS = "osD^vPX*"  # one more than the colours, so that pairs do not repeat
-INK, MUTED, FAINT, UNSTAGED = "#1F2328", "#59636E", "#E6EAEF", "#AEB6BF"
+INK, MUTED, FAINT, TINT, UNSTAGED = "#1F2328", "#59636E", "#E6EAEF", "#F1F4F7", "#AEB6BF"
 
 WIDTH, MARGIN, HEADER = 10.0, 0.25, 0.85  # inches
-SMALL, NORMAL, LARGE = 8.5, 10.0, 13.0  # points
+TINY, SMALL, NORMAL, LARGE = 8.0, 8.5, 10.0, 13.0  # points
 POINTS_PER_INCH = 72
+TICK = "{x:,.10g}"  # plain digits, on a logarithmic axis too
 
 SETTINGS = {
     "text.parse_math": False,  # a `$` in a name is text

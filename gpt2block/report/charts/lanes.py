@@ -1,26 +1,31 @@
 """Contenders one above the other on one time axis, each a lane of bars coloured by stage."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
+from matplotlib.patches import Patch, Polygon
 
 from gpt2block.contract import STAGES
 from gpt2block.report import words
 from gpt2block.report.charts import canvas
-from gpt2block.report.charts.canvas import INK, MARGIN, MUTED, NORMAL, SMALL, STAGE_COLOURS, UNSTAGED, WIDTH
+from gpt2block.report.charts.canvas import INK, MARGIN, MUTED, NORMAL, SMALL, STAGE_COLOURS, TINY, UNSTAGED, WIDTH
+from gpt2block.report.record import Record
 
 # Inches. The vertical axis counts them downwards.
 LABELS, BAR, BELOW, TRACK = 0.36, 0.40, 0.18, 0.065
-FOOTER, TOTALS, CLEARANCE = 1.05, 0.95, 0.06
-THINNEST = 0.04  # a narrower bar gets no outline, which would hide it
+AXIS, KEY, TOTALS, CLEARANCE = 0.65, 0.4, 0.95, 0.06
+THINNEST = 0.04  # a narrower bar gets no seam, which would hide it
+NAMED = 0.7  # a bar this wide shows the start of a name that does not fit
+SHORT_LANE = 0.5  # of the longest
 NORM_BAND = 0.3  # of the height of another stage's band
 NAME_COLUMNS, NAME_LINES, BOLD = 22, 3, 1.15
 SHORT = {"layernorm": "ln", "attention": "attn"}
+DASHES = (0, (2, 1))
+DARK = ("attention", "mlp")  # white text reads better on these
 EARLY = "launched early: waits for, or overlaps, the kernel ahead"
 
 
@@ -30,6 +35,7 @@ class Bar:
     start: float
     end: float
     launched: float | None = None  # if that was before `start`
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,44 +47,82 @@ class Lane:
     captions: tuple[tuple[Bar, float], ...]  # a stretch of the lane, and the time to write above it
     mark: float | None = None
 
+    @property
+    def end(self) -> float:
+        return max(self.mark or 0, *(bar.end for bar in self.bars))
 
-def draw(title: str, subtitle: str, axis: str, lanes: Sequence[Lane], key: Mapping[str, Artist]) -> Figure:
-    """`key` adds to the legend."""
-    names = [canvas.wrapped(lane.name, NAME_COLUMNS, NAME_LINES) for lane in lanes]
-    widths = [BOLD * canvas.inches(name, NORMAL) for name in names] + [canvas.inches(x.note, SMALL) for x in lanes]
-    left = MARGIN + max(widths) + 0.2
-    waits = [tracks(lane.bars) for lane in lanes]
-    heights = [LABELS + BAR + TRACK * len(rows) + BELOW for rows in waits]
-    longest = max(max(lane.mark or 0, *(bar.end for bar in lane.bars)) for lane in lanes) or 1
-    scale = (WIDTH - left - MARGIN - TOTALS) / longest  # inches per microsecond
+    @property
+    def height(self) -> float:
+        return LABELS + BAR + TRACK * len(tracks(self.bars)) + BELOW
 
-    figure = canvas.titled(title, subtitle, canvas.HEADER + sum(heights) + FOOTER)
-    axes = canvas.plot_area(figure, left, MARGIN, FOOTER)
-    axes.set(xlim=(0, longest + TOTALS / scale), ylim=(sum(heights), 0), yticks=[], xlabel=axis)
-    axes.xaxis.set_major_formatter("{x:,.10g}")
-    axes.spines["left"].set_visible(False)
-    axes.grid(axis="x")
-    for index, (lane, name, rows) in enumerate(zip(lanes, names, waits, strict=True)):
-        top = sum(heights[:index]) + LABELS
-        middle, edge = top + BAR / 2, (MARGIN - left) / scale
-        axes.text(edge, middle + 0.02, name, weight="bold", va="bottom")
-        axes.text(edge, middle + 0.06, lane.note, size=SMALL, color=MUTED, va="top")
-        end = max(lane.mark or 0, *(bar.end for bar in lane.bars))
-        axes.text(end + 0.1 / scale, middle, f"{words.figure(lane.total)} µs", weight="bold", va="center_baseline")
-        if lane.mark:
-            axes.plot([lane.mark] * 2, [top - 0.03, top + BAR + 0.06], color=INK, linewidth=2, zorder=3)
-        draw_bars(axes, lane.bars, top, scale)
-        draw_waits(axes, rows, top + BAR)
-        draw_captions(axes, lane.captions, top, scale)
+    @property
+    def label(self) -> str:
+        return canvas.wrapped(self.name, NAME_COLUMNS, NAME_LINES)
 
-    entries: dict[str, Artist] = {stage: Patch(color=colour) for stage, colour in STAGE_COLOURS.items()}
-    if any(not bands(bar.stages).keys() & set(STAGES) for lane in lanes for bar in lane.bars):
-        entries[words.stage_name(())] = Patch(color=UNSTAGED)
-    if any(waits):
-        entries[EARLY] = Line2D([0, 1], [0, 0], color=MUTED, linewidth=1, linestyle=(0, (2, 1)))
-    entries |= key
-    canvas.legend(figure, entries, MARGIN, 0.36, len(entries))
+
+def draw(title: str, record: Record, axis: str, lanes: Sequence[Lane]) -> Figure:
+    """The subject comes last. If its lane is short, its detail moves to a magnified copy on an axis of its own."""
+    lanes = sorted(lanes, key=lambda lane: (lane.name == record.subject.name, -lane.total))
+    last, magnified = lanes[-1], None
+    if last.end < SHORT_LANE * lanes[0].end and len(last.bars) > 1:
+        magnified = replace(last, note="magnified")
+        lanes[-1] = replace(last, captions=(), bars=tuple(Bar(bar.stages, bar.start, bar.end) for bar in last.bars))
+    everyone = [*lanes, magnified] if magnified else lanes
+    widest = max(max(BOLD * canvas.inches(lane.label, NORMAL), canvas.inches(lane.note, SMALL)) for lane in everyone)
+    left, bottom = MARGIN + widest + 0.2, KEY + AXIS + (magnified.height + AXIS if magnified else 0)
+    figure = canvas.titled(title, record.conditions, canvas.HEADER + sum(lane.height for lane in lanes) + bottom)
+    scale = draw_panel(figure, lanes, left, bottom, axis)
+    if magnified:
+        zoom = draw_panel(figure, [magnified], left, KEY + AXIS, "µs, on a larger scale")
+        near, far = left + scale * magnified.end, left + zoom * magnified.end
+        top = bottom + BELOW
+        corners = [
+            (left, top),
+            (near, top),
+            (near, bottom),
+            (far, bottom - AXIS),
+            (far, KEY + AXIS),
+            (left, KEY + AXIS),
+        ]
+        figure.add_artist(Polygon(corners, color=canvas.TINT, zorder=-1, transform=figure.dpi_scale_trans))
+    entries = key(everyone)
+    canvas.legend(figure, entries, MARGIN, KEY - 0.04, len(entries))
     return figure
+
+
+def key(lanes: Sequence[Lane]) -> dict[str, Artist]:
+    entries: dict[str, Artist] = {stage: Patch(color=colour) for stage, colour in STAGE_COLOURS.items()}
+    if any("" in bands(bar.stages) for lane in lanes for bar in lane.bars):
+        entries[words.stage_name(())] = Patch(color=UNSTAGED)
+    if any(tracks(lane.bars) for lane in lanes):
+        entries[EARLY] = Line2D([], [], color=MUTED, linewidth=1, linestyle=DASHES)
+    if any(lane.mark for lane in lanes):
+        entries["the whole block"] = Line2D([], [], color=INK, marker="|", markersize=11, mew=2, linestyle="")
+    return entries
+
+
+def draw_panel(figure: Figure, lanes: Sequence[Lane], left: float, bottom: float, axis: str) -> float:
+    """Gives its scale, in inches per microsecond."""
+    longest, height = max(lane.end for lane in lanes) or 1, sum(lane.height for lane in lanes)
+    scale = (WIDTH - left - MARGIN - TOTALS) / longest
+    axes = canvas.plot_area(figure, left, MARGIN, bottom, figure.get_figheight() - bottom - height)
+    axes.set(xlim=(0, longest + TOTALS / scale), ylim=(height, 0), yticks=[], facecolor="none")
+    axes.set_xlabel(axis, loc="right", size=9)
+    axes.xaxis.set_major_formatter(canvas.TICK)
+    axes.spines["left"].set_visible(False)
+    top, edge = LABELS, (MARGIN - left) / scale
+    for lane in lanes:
+        middle = top + BAR / 2
+        axes.text(edge, middle + 0.02, lane.label, weight="bold", va="bottom")
+        axes.text(edge, middle + 0.06, lane.note, size=SMALL, color=MUTED, va="top")
+        axes.text(lane.end + 0.1 / scale, middle, f"{words.figure(lane.total)} µs", weight="bold", va="center_baseline")
+        if lane.mark:
+            axes.plot([lane.mark] * 2, [top - 0.01, top + BAR + 0.05], color=INK, linewidth=2, zorder=3)
+        draw_bars(axes, lane.bars, top, scale)
+        draw_waits(axes, tracks(lane.bars), top + BAR)
+        draw_captions(axes, lane.captions, top, scale)
+        top += lane.height
+    return scale
 
 
 def bands(stages: Sequence[str]) -> dict[str, float]:
@@ -93,8 +137,18 @@ def draw_bars(axes: Axes, bars: Sequence[Bar], top: float, scale: float) -> None
         for stage, share in bands(bar.stages).items():
             axes.broken_barh(extent, (level, share * BAR), facecolor=STAGE_COLOURS.get(stage, UNSTAGED), linewidth=0)
             level += share * BAR
+        draw_name(axes, bar, top, scale)
     seams = [bar.start for bar in bars[1:] if (bar.end - bar.start) * scale > THINNEST]
     axes.vlines(seams, top, top + BAR, color="white", linewidth=0.9)
+
+
+def draw_name(axes: Axes, bar: Bar, top: float, scale: float) -> None:
+    """In the bar's lowest band, if that is high enough."""
+    stage, share = list(bands(bar.stages).items())[-1]
+    room, name = (bar.end - bar.start) * scale - CLEARANCE, canvas.printable(bar.name)
+    if name and share > 1 / 3 and (room > NAMED or canvas.inches(name, TINY) < room):
+        place, colour = ((bar.start + bar.end) / 2, top + BAR * (1 - share / 2)), "white" if stage in DARK else INK
+        axes.text(*place, canvas.fitted(name, room, TINY), size=TINY, color=colour, ha="center", va="center_baseline")
 
 
 def tracks(bars: Sequence[Bar]) -> list[list[Bar]]:
@@ -115,7 +169,7 @@ def draw_waits(axes: Axes, rows: Sequence[Sequence[Bar]], bottom: float) -> None
         level = bottom + depth * TRACK
         for bar in row:
             path = [bar.launched or 0, bar.start, bar.start], [level, level, bottom]
-            axes.plot(*path, color=MUTED, linewidth=0.8, linestyle=(0, (2, 1)), marker="o", markersize=2, markevery=[0])
+            axes.plot(*path, color=MUTED, linewidth=0.8, linestyle=DASHES, marker="o", markersize=2, markevery=[0])
 
 
 def draw_captions(axes: Axes, captions: Sequence[tuple[Bar, float]], top: float, scale: float) -> None:

@@ -10,7 +10,7 @@ from gpt2block.report.record import Record
 from gpt2block.report.words import stage_name, stages_of
 from gpt2block.result import Rates
 
-HEIGHT, KEY = 4.6, 3.3  # inches
+HEIGHT, KEY = 4.6, 3.0  # inches
 GIGA_PER_TERA = 1000
 MOST_BLOCKS = 8
 
@@ -38,15 +38,15 @@ def draw(record: Record) -> Figure | None:
     floor = min(*speeds, roof[1][0]) / 1.6
     axes.set(xscale="log", yscale="log", xlim=(low, high), ylim=(floor, max(*speeds, peak.tflops) * 1.5))
     axes.set(xlabel="FLOPs per byte", ylabel="TFLOP/s")
-    axes.fill_between(*roof, floor, color=canvas.FAINT, alpha=0.4, linewidth=0)
+    axes.fill_between(*roof, floor, color=canvas.TINT, linewidth=0)
     axes.plot(*roof, color=INK, linewidth=1.5)
-    ceilings = f"{peak.gb_per_s:,g} GB/s up to {peak.tflops:,g} TFLOP/s"
+    ceilings = f"{peak.gb_per_s:,g} GB/s, {peak.tflops:,g} TFLOP/s"
     axes.annotate(ceilings, (high, peak.tflops), (-4, 5), textcoords="offset points", ha="right", size=SMALL, c=MUTED)
     for axis in (axes.xaxis, axes.yaxis):
         start, end = axis.get_view_interval()
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if end / start < 1000 else (1,)))
         axis.set_minor_locator(NullLocator())
-        axis.set_major_formatter("{x:,.10g}")
+        axis.set_major_formatter(canvas.TICK)
     axes.grid()
 
     entries: dict[str, Artist] = {}
@@ -55,8 +55,10 @@ def draw(record: Record) -> Figure | None:
         (dot,) = axes.plot(intensity, rates.tflops, marker, markersize=8, color=colour, markeredgecolor=INK, mew=0.9)
         share = f", {rates.roofline_share:.0%}" if rates.roofline_share else ""
         name = name if index < len(spans) else f"{name}: block"
-        entries[canvas.wrapped(name, 34, 2) + share] = dot
-    canvas.legend(figure, entries, canvas.WIDTH - KEY, HEIGHT - canvas.HEADER, 1)
+        entries[canvas.wrapped(name, 30, 2) + share] = dot
+    left, top = canvas.WIDTH - KEY, HEIGHT - canvas.HEADER
+    figure.text(left, top, "Share of the roof above it", size=9, c=MUTED, va="top", transform=figure.dpi_scale_trans)
+    canvas.legend(figure, entries, left, top - 0.25, 1)
     return figure
 
 

@@ -67,5 +67,5 @@ def finish(axes: Axes, scaling: Scaling, places: dict[str, float]) -> None:
     room = (WIDTH / 2 - LEFT) / len(ticks)
     axes.set_xticks([places[tick] for tick in ticks], [canvas.fitted(tick, room, 9) for tick in ticks])
     axes.set_xlabel(canvas.printable(scaling.key))
-    axes.yaxis.set_major_formatter("{x:,.10g}")
+    axes.yaxis.set_major_formatter(canvas.TICK)
     axes.grid()

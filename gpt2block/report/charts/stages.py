@@ -1,10 +1,9 @@
 """Each contender's spans, timed alone and laid end to end, beside the time of its whole block."""
 
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from gpt2block.contract import STAGES
-from gpt2block.report.charts import canvas, lanes
+from gpt2block.report.charts import lanes
 from gpt2block.report.charts.lanes import Bar, Lane
 from gpt2block.report.record import Record
 from gpt2block.report.words import figure, stages_of
@@ -17,12 +16,11 @@ def draw(record: Record) -> Figure | None:
         ends = {record.ablation.base, *list(record.ablation.cumulative.values())[-1:]}
         between = {*record.ablation.alone.values(), *record.ablation.cumulative.values()} - ends
         shown = tuple(run for run in shown if run.name not in between)
-    drawn = sorted((lane(run, run.time) for run in shown if run.time), key=lambda lane: -lane.total)
+    drawn = [lane(run, run.time) for run in shown if run.time]
     if not drawn:
         return None
-    key = {"the whole block": Line2D([], [], color=canvas.INK, marker="|", ms=11, mew=2, linestyle="")}
     axis = "µs. Stages are timed alone, so they need not add up to the block"
-    return lanes.draw("Time per stage", record.conditions, axis, drawn, key)
+    return lanes.draw("Time per stage", record, axis, drawn)
 
 
 def lane(run: Run, block: Time) -> Lane:

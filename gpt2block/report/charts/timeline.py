@@ -6,7 +6,8 @@ from matplotlib.figure import Figure
 
 from gpt2block.report.charts import lanes
 from gpt2block.report.charts.lanes import Bar, Lane
-from gpt2block.report.record import Record, Timeline
+from gpt2block.report.record import Record
+from gpt2block.result import Timeline
 
 SOURCES = {"nsys": "Nsight Systems", "torch": "PyTorch's profiler"}
 EARLY_US = 0.05  # a shorter overlap is the timer's rounding
@@ -15,20 +16,21 @@ EARLY_US = 0.05  # a shorter overlap is the timer's rounding
 def draw(record: Record) -> Figure | None:
     if not record.timelines:
         return None
-    drawn = sorted((lane(name, timeline) for name, timeline in record.timelines.items()), key=lambda lane: -lane.total)
+    drawn = [lane(name, timeline) for name, timeline in record.timelines.items()]
     sources = " and ".join(dict.fromkeys(SOURCES[timeline.source] for timeline in record.timelines.values()))
     axis = f"µs into the block, traced by {sources}"
-    return lanes.draw("Where one GPT-2 block spends its time", record.conditions, axis, drawn, {})
+    return lanes.draw("Where one GPT-2 block spends its time", record, axis, drawn)
 
 
 def lane(name: str, timeline: Timeline) -> Lane:
     """A kernel's bar is the part of it that no earlier kernel overlaps, so no time is drawn twice."""
-    origin = min(kernel.start_us + kernel.duration_us - kernel.own_us for kernel in timeline.kernels)
+    total = sum(kernel.gap_us + kernel.own_us for kernel in timeline.kernels)
+    origin = max(kernel.start_us + kernel.duration_us for kernel in timeline.kernels) - total  # the block before ends
     bars = []
     for kernel in timeline.kernels:
-        launched, end = max(kernel.start_us - origin, 0), kernel.start_us + kernel.duration_us - origin
+        launched, end = (max(time - origin, 0) for time in (kernel.start_us, kernel.start_us + kernel.duration_us))
         start = end - kernel.own_us
-        bars.append(Bar(kernel.stages, start, end, launched if start - launched > EARLY_US else None))
+        bars.append(Bar(kernel.stages, start, end, launched if start - launched > EARLY_US else None, kernel.name))
     captions = []
     for stages, group in itertools.groupby(bars, key=lambda bar: bar.stages):
         own = list(group)
@@ -36,4 +38,4 @@ def lane(name: str, timeline: Timeline) -> Lane:
         captions.append((stretch, sum(bar.end - bar.start for bar in own)))
     count = f"{len(bars)} {'operator' if timeline.mode == 'cpu' else 'kernel'}{'s' * (len(bars) > 1)}"
     note = f"{count}, no graph" if timeline.mode == "stream" else count
-    return Lane(name, note, tuple(bars), max(bar.end for bar in bars), tuple(captions))
+    return Lane(name, note, tuple(bars), total, tuple(captions))
