@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,12 +75,14 @@ def open_pickle(file: Path, mmap: bool) -> Contents:
     import torch
 
     try:
-        saved = torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
+        with warnings.catch_warnings(action="ignore"):  # they only foretell the errors below
+            saved = torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:  # a damaged pickle can raise anything
-        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+        if refused := re.search(r"GLOBAL (\S+)|(TorchScript archive)|Unsupported operand", str(error)):
             raise Refusal(
-                f"{file.name} holds a {refused[1]}, and only tensors and plain data are loaded, since a pickle can "
-                "run code. Save the weights alone: torch.save(model.state_dict(), path)."
+                f"{file.name} holds a {refused[1] or refused[2] or 'pickle protocol that weights_only cannot read'}, "
+                "and only tensors and plain data are loaded, since a pickle can run code. "
+                "Save the weights alone: torch.save(model.state_dict(), path)."
             ) from error
         raise damaged(file, error) from error
 

@@ -217,6 +217,7 @@ FAULTS = {
     "ema.transformer.*, model.": lambda folder, state: write(folder / "w.pt", {"model": state, "ema": state}),
     "not GPT-2: it holds conv.weight": lambda folder, state: write(folder / "w.pt", {"conv.weight": torch.ones(3)}),
     "argparse.Namespace": lambda folder, state: write(folder / "w.pt", {"model": state, "args": argparse.Namespace()}),
+    "pickle protocol": lambda folder, state: write(folder / "w.pt", state, pickle_protocol=4),
     "rope_base": lambda folder, state: nanogpt(folder, state, rope_base=10000),
     "n_head=2 in its model_args": other_heads,
 }
