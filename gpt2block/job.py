@@ -71,6 +71,15 @@ class Contender:
 
 
 @dataclass(frozen=True)
+class Ablation:
+    """Names of contenders. The last of `cumulative` is the subject."""
+
+    base: str
+    alone: Mapping[str, str]  # by stage: the base with that stage swapped
+    cumulative: Mapping[str, str]  # by stage: with those before it swapped too
+
+
+@dataclass(frozen=True)
 class Job:
     contenders: tuple[Contender, ...]  # the subject first
     case: Case
@@ -81,3 +90,4 @@ class Job:
     seed: int
     timeout: float
     profile: str = "none"
+    ablation: Ablation | None = None

@@ -140,6 +140,7 @@ def to_json(result: Result) -> str:
     document = {
         "format": FORMAT,
         "runs": runs,
+        "ablation": asdict(job.ablation) if job.ablation else None,
         "case": asdict(job.case),
         "model": {"name": model.name, "layer": model.layer if model.folder else None, **asdict(model.architecture)},
         "seed": job.seed,

@@ -1,12 +1,14 @@
 """Rewrites what people type into overrides that Hydra reads as they were meant."""
 
 import difflib
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from gpt2block import catalog
 from gpt2block.cli.groups import GROUPS
 from gpt2block.cli.schema import Config
 from gpt2block.contract import STAGES
@@ -18,18 +20,35 @@ PATHS = ("model", "out")
 SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 TUNABLE = re.compile(r"params\.\w+\.\w+", re.ASCII)
 CHDIR = "hydra.job.chdir"  # a habit of Hydra's users. Paths always count from where the command was typed.
+LAUNCHER, SETTING = "hydra/launcher", "hydra.launcher."
+BASIC, LOCAL, SLURM = "basic", "submitit_local", "submitit_slurm"
 
 
 @dataclass(frozen=True)
 class Command:
     overrides: tuple[str, ...]
     sweep: bool
+    launcher: str | None  # None to run the jobs here, one after another
+    settings: tuple[str, ...]  # overrides for the launcher
 
 
 def parse(arguments: Sequence[str]) -> Command:
     sweep = any(argument in ("-m", "--multirun") for argument in arguments)
     pairs = dict(split(argument) for argument in arguments if argument not in ("-m", "--multirun"))  # the last wins
-    return Command(tuple(override(key, value, sweep) for key, value in pairs.items() if key != CHDIR), sweep)
+    overrides = tuple(override(key, value, sweep) for key, value in pairs.items() if not key.startswith("hydra"))
+    settings = tuple(setting(key, value) for key, value in pairs.items() if key.startswith(SETTING))
+    launcher = pairs.get(LAUNCHER, BASIC).lower()
+    catalog.require(LAUNCHER, launcher, (BASIC, LOCAL, SLURM))
+    if launcher == BASIC and settings:
+        raise Refusal(f"{settings[0]} sets up a launcher, and none is named. Add {LAUNCHER}={LOCAL} or {SLURM}.")
+    if launcher != BASIC and not sweep:
+        raise Refusal(f"{LAUNCHER}={launcher} launches the jobs of a sweep. Add -m.")
+    return Command(overrides, sweep, None if launcher == BASIC else launcher, settings)
+
+
+def setting(key: str, value: str) -> str:
+    """An entry of a mapping, such as Slurm's `additional_parameters`, is new to Hydra."""
+    return f"{'++' * ('.' in key.removeprefix(SETTING))}{key}={value}"
 
 
 def split(argument: str) -> tuple[str, str]:
@@ -41,8 +60,9 @@ def split(argument: str) -> tuple[str, str]:
     if key.partition(".")[0] == "params":
         if not TUNABLE.fullmatch(key):
             raise Refusal(f"{key} does not name a tunable. Type params.STAGE.NAME=VALUE, as in params.qkv.block_n=128.")
-    elif key not in (*KEYS, CHDIR):
+    elif key not in (*KEYS, CHDIR, LAUNCHER) and not key.startswith(SETTING):
         close = difflib.get_close_matches(key.lower().rpartition(".")[2], KEYS, n=1)
+        close = [LAUNCHER] if key.lower().endswith("launcher") else close
         hint = f"Did you mean {close[0]}={value}?" if close else f"The keys are {', '.join(KEYS)}."
         raise Refusal(f"'{key}' is not a key. {hint}")
     if not value.strip():
@@ -53,12 +73,22 @@ def split(argument: str) -> tuple[str, str]:
 def override(key: str, value: str, sweep: bool) -> str:
     if key in PATHS:
         return f"{key}={','.join(map(quoted, value.split(',') if sweep and key == 'model' else [value]))}"
+    if key == "runs":
+        return f"runs=[{','.join(map(quoted, listed(value)))}]"
     if key == "vs":
         return f"vs={value}" if value.startswith("[") else f"vs=[{value}]"
     if key in NAMES:
         names = (name.strip().lower().removeprefix("torch.") for name in value.split(","))
         return f"{key}={','.join(SPELLINGS.get(name, name) for name in names)}"
     return f"++{key}={value}" if TUNABLE.fullmatch(key) else f"{key}={value}"
+
+
+def listed(paths: str) -> list[str]:
+    """`a,b` and `[a,b]` are two paths, unless one has that very name."""
+    if os.path.lexists(paths):
+        return [paths]
+    inner = paths[1:-1] if paths.startswith("[") and paths.endswith("]") else paths
+    return [path for entry in inner.split(",") if (path := entry.strip().strip("'\""))]
 
 
 def quoted(text: str) -> str:

@@ -1,7 +1,8 @@
 """Has Hydra expand a command into one config per job, and puts its errors in our words."""
 
 import itertools
-from typing import cast, get_args
+from collections.abc import Sequence
+from typing import NamedTuple, cast, get_args
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -20,11 +21,21 @@ KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 VS_EXAMPLE = "vs=eager,libs or 'vs=[libs,{attention:eager}]'"
 
 
-def configs(command: Command) -> list[Config]:
+class Point(NamedTuple):
+    config: Config
+    swept: dict[str, str]  # its value of each key that has several
+
+
+def points(command: Command) -> list[Point]:
     ConfigStore.instance().store("schema", Config)
     axes = [choices(override, command.sweep) for override in command.overrides]
     with hydra.initialize_config_module(groups.PACKAGE, version_base="1.3"):
-        return [compose(list(overrides)) for overrides in itertools.product(*axes)]
+        return [Point(compose(list(overrides)), swept(overrides, axes)) for overrides in itertools.product(*axes)]
+
+
+def swept(overrides: Sequence[str], axes: Sequence[Sequence[str]]) -> dict[str, str]:
+    pairs = (override.partition("=") for override, axis in zip(overrides, axes, strict=True) if len(axis) > 1)
+    return {key.lstrip("+"): value.strip("'") for key, _, value in pairs}
 
 
 def choices(override: str, sweep: bool) -> list[str]:

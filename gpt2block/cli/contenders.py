@@ -1,6 +1,6 @@
-"""Who takes part in a run: the subject, and those named by `vs`."""
+"""Who takes part in a run: the subject, those named by `vs`, and the steps of an ablation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,9 @@ from gpt2block.cli import groups
 from gpt2block.cli.compose import VS_EXAMPLE
 from gpt2block.cli.schema import Config, Impl
 from gpt2block.contract import LAUNCHES, STAGES
-from gpt2block.job import Contender, Refusal
+from gpt2block.job import Ablation, Contender, Refusal
+
+BASE = "eager"  # of an ablation
 
 
 def subject_of(config: Config, default_impl: str) -> Contender:
@@ -46,6 +48,26 @@ def opponents(entry: Any, subject: Contender) -> list[Contender]:
         main = [impl.name for impl in groups.options("impl", Impl) if not impl.variant]
         return [plain(name) for name in main if name != subject.name]
     return [] if name == "none" else [plain(name)]
+
+
+def ablate(subject: Contender) -> tuple[tuple[Contender, ...], Ablation]:
+    """The base with each of the subject's stages alone, and with more and more of them, up to the subject itself."""
+    base, choices = plain(BASE), {stage: subject.swaps.get(stage, subject.impl) for stage in STAGES}
+    if set(choices.values()) == {BASE}:
+        raise Refusal(
+            f"task=ablate swaps the stages of impl into {BASE}, and here they are all {BASE} already. "
+            "Name another, as in impl=cuda or impl=compile."
+        )
+
+    def swapped(stages: Sequence[str]) -> Contender:
+        params = {stage: subject.params[stage] for stage in stages if stage in subject.params}
+        return changed(base, {**{stage: choices[stage] for stage in stages}, "params": params})
+
+    alone = {stage: swapped([stage]) for stage in STAGES}
+    cumulative = {stage: swapped(STAGES[: index + 1]) for index, stage in enumerate(STAGES)} | {STAGES[-1]: subject}
+    steps = {step.name: step for step in (base, *alone.values(), *cumulative.values())}
+    names = ({stage: step.name for stage, step in series.items()} for series in (alone, cumulative))
+    return tuple(steps.values()), Ablation(base.name, *names)
 
 
 def plain(impl: str) -> Contender:

@@ -58,5 +58,6 @@ def new_folder() -> Path:
 
 
 def publish(folder: Path, text: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)  # a launched job can outlive the command that claimed its folder
     (folder / DRAFT).write_text(text, encoding="utf-8")
     return (folder / DRAFT).replace(folder / RESULT)

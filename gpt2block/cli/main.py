@@ -9,15 +9,15 @@ from rich.console import Console
 from rich.text import Text
 
 from gpt2block.cli import arguments, compose, folders
+from gpt2block.cli.execute import COULD_NOT_RUN, Outcome, execute
 from gpt2block.cli.progress import progress
-from gpt2block.cli.resolve import Build, resolve
+from gpt2block.cli.resolve import Build, check, resolve
+from gpt2block.cli.schema import Config
 from gpt2block.cli.table import render
 from gpt2block.cli.usage import usage
 from gpt2block.job import Job, Refusal
-from gpt2block.result import to_json
-from gpt2block.worker.supervise import run_job
 
-COULD_NOT_RUN, INTERRUPTED = 2, 128 + signal.SIGINT
+INTERRUPTED = 128 + signal.SIGINT
 PIPED_WIDTH = 140  # a file or a pipe has no edge to wrap the table at
 
 
@@ -42,47 +42,93 @@ def run(argv: Sequence[str], program: str, out: Console, err: Console) -> int:
     """Checks every job of a sweep before it starts the first. The exit status is the highest of theirs."""
     try:
         command = arguments.parse(argv)
-        configs = compose.configs(command)
+        points = compose.points(command)
+        configs = [point.config for point in points]
+        if any(config.task.name == "report" for config in configs):
+            return report(configs[0], command, out)
         with progress(err):
-            jobs = [resolve(config, program) for config in configs]
+            if command.launcher:
+                from gpt2block.cli import launcher
+
+                requests = launcher.prepare(command, configs, program)
+            else:
+                jobs = [resolve(config, program) for config in configs]
     except ValueError as error:
         return refuse(error, err)
     try:
-        with folders.claimed(configs[0].out, len(jobs), command.sweep) as places:
-            statuses = []
-            for number, (job, folder) in enumerate(zip(jobs, places, strict=True)):
-                if command.sweep:
-                    out.rule(f"job {number}", align="left")
-                statuses.append(build(job) if isinstance(job, Build) else measure(job, folder, out, err))
-            return max(statuses)
+        with folders.claimed(configs[0].out, len(points), command.sweep) as places:
+            work: Sequence[Job | Build | Outcome]
+            if command.launcher:
+                err.print(f"Waiting for {len(points)} jobs under {command.launcher}...", highlight=False)
+                work = launcher.launch(command, requests, places, program)
+            else:
+                work = jobs
+            return go_through(work, points, places, command.sweep, out, err)
     except Refusal as error:
         return refuse(error, err)
 
 
-def measure(job: Job, folder: Path, out: Console, err: Console) -> int:
-    try:
+def go_through(
+    work: Sequence[Job | Build | Outcome],
+    points: Sequence[compose.Point],
+    places: Sequence[Path],
+    is_sweep: bool,
+    out: Console,
+    err: Console,
+) -> int:
+    """Runs what a launcher has not run already, shows each outcome, and sums them up."""
+    statuses, rows = [], []
+    for number, (item, point, folder) in enumerate(zip(work, points, places, strict=True)):
+        if is_sweep:
+            out.rule(Text(" ".join([f"job {number}", *map("=".join, point.swept.items())])), align="left")
+        if isinstance(item, Build):
+            statuses.append(build(item))
+            continue
         with progress(err):
-            result = run_job(job)
-    except Refusal as error:
-        return refuse(error, err)
-    written = folders.publish(folder, to_json(result))
-    out.print(render(result, out.width))
-    status = result.exit_status
-    if job.profile != "none":
+            outcome = execute(item, folder) if isinstance(item, Job) else item
+        show(outcome, out, err)
+        statuses.append(outcome.exit_status)
+        rows.append((number, point.swept, outcome.result))
+    if is_sweep and rows:
+        from gpt2block.cli import sweep
+
+        out.rule("sweep", align="left")
+        out.print(sweep.render(rows))
+    if reported := [places[n] for n, _, result in rows if result and (is_sweep or result.job.profile != "none")]:
+        from gpt2block.cli import reporting
+
+        try:
+            reporting.write(reported, places[0].parent if is_sweep else places[0], out)
+        except ValueError as error:
+            statuses.append(refuse(error, err))
+    return max(statuses)
+
+
+def show(outcome: Outcome, out: Console, err: Console) -> None:
+    if (result := outcome.result) and result.job.ablation:
+        from gpt2block.cli import ablation
+
+        out.print(ablation.render(result, result.job.ablation, out.width))
+    elif result:
+        out.print(render(result, out.width))
+    if result and any(run.timeline or run.counters for run in result.runs):
         from gpt2block.cli import kernels
-        from gpt2block.profiling.capture import profile
 
-        with progress(err):
-            profiled = profile(result, folder)
-        folders.publish(folder, to_json(profiled.result))
-        out.print(kernels.render(profiled.result))
-        for fault in profiled.faults:
-            status = status or COULD_NOT_RUN
-            refuse(Refusal(fault), err)
-        if profiled.report:
-            out.print(Text(f"Wrote {profiled.report}"), soft_wrap=True)
-    out.print(Text(f"Wrote {written}"), soft_wrap=True)
-    return status
+        out.print(kernels.render(result))
+    for fault in outcome.faults:
+        refuse(fault, err)
+    for file in outcome.written:
+        out.print(Text(f"Wrote {file}"), soft_wrap=True)
+
+
+def report(config: Config, command: arguments.Command, out: Console) -> int:
+    if command.sweep:
+        raise Refusal("task=report is not swept. Leave -m out, and name several runs as in runs=old,new.")
+    check(config)
+    from gpt2block.cli import reporting
+
+    reporting.on_request(config.runs, config.out, out)
+    return 0
 
 
 def build(request: Build) -> int:
@@ -91,6 +137,6 @@ def build(request: Build) -> int:
     return task.run(request.impl, request.swaps, request.spec, batch=request.case.batch, seq=request.case.seq)
 
 
-def refuse(error: ValueError, err: Console) -> int:
+def refuse(error: ValueError | str, err: Console) -> int:
     err.print(Text.assemble(("error: ", "bold red"), str(error)), soft_wrap=True)
     return COULD_NOT_RUN

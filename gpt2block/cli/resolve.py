@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpt2block import catalog
 from gpt2block.cli import hardware
-from gpt2block.cli.contenders import line_up, subject_of
+from gpt2block.cli.contenders import ablate, line_up, subject_of
 from gpt2block.cli.schema import Config
 from gpt2block.contract import MATMULS, Spec, default_impl
 from gpt2block.job import Architecture, Case, Job, Model, Refusal
@@ -13,6 +13,7 @@ from gpt2block.models import locate
 
 RANGES = {"batch": 1, "seq": 1, "width": 1, "heads": 1, "layer": 0, "seed": 0}  # the least of each
 LARGEST = 2**31 - 1
+MEASURING = ("bench", "verify", "ablate")  # the tasks that become a Job
 
 
 @dataclass(frozen=True)
@@ -24,24 +25,39 @@ class Build:
 
 
 def resolve(config: Config, program: str) -> Job | Build:
+    check(config)
+    return build_of(config, program) if config.task.name == "build" else job_of(config, program)
+
+
+def check(config: Config) -> None:
+    """What is wrong on any machine."""
     for key, least in RANGES.items():
         if (value := getattr(config, key)) is not None and not least <= value <= LARGEST:
             raise Refusal(f"{key}={value} is out of range. Give a whole number from {least} to {LARGEST}.")
     if not 0 < config.timeout < math.inf:
         raise Refusal(f"timeout={config.timeout:g} is out of range. Give seconds above 0, as in timeout=120.")
-    return build_of(config, program) if config.task.name == "build" else job_of(config, program)
+    task = config.task.name
+    if task == "report" and not config.runs:
+        raise Refusal("task=report needs runs=, as in runs=profiles/runs or runs=old,new.")
+    if config.runs and task != "report":
+        raise Refusal(f"runs= names what to report on, and this is task={task}. Add task=report, or leave runs= out.")
+    if config.profile.name != "none" and task not in MEASURING:
+        raise Refusal(f"task={task} runs no kernel for profile={config.profile.name} to watch. Leave one of them out.")
+    subject_of(config, default_impl="")
 
 
 def job_of(config: Config, program: str) -> Job:
     card = hardware.choose_card(config.gpu, program)
     subject = subject_of(config, default_impl(card.arch if card else None))
+    steps, ablation = ablate(subject) if config.task.name == "ablate" else ((), None)
     contenders = line_up(subject, config, on_gpu=card is not None)
+    contenders += tuple(step for step in steps if step.name not in {contender.name for contender in contenders})
     case = case_of(config, on_gpu=card is not None)
-    timed = config.task.name == "bench"
+    timed = config.task.name != "verify"
     peak = hardware.peak_of(card, case.matmul) if card and timed else None
     profile = profile_of(config, on_gpu=card is not None)
     model = model_of(config, needs_weights=True)
-    return Job(contenders, case, model, card, peak, timed, config.seed, config.timeout, profile)
+    return Job(contenders, case, model, card, peak, timed, config.seed, config.timeout, profile, ablation)
 
 
 def profile_of(config: Config, on_gpu: bool) -> str:

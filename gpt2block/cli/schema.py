@@ -82,3 +82,4 @@ class Config:
     seed: int = MISSING
     timeout: float = MISSING
     out: str | None = None
+    runs: list[str] = field(default_factory=list)

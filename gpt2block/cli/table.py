@@ -40,10 +40,10 @@ def render(result: Result, width: int) -> Group:
     return Group(heading(result), grid, *hint, *notes(result))
 
 
-def grid_of(columns: Iterable[str], left: Container[str]) -> Table:
+def grid_of(columns: Iterable[str], left: Container[str], wrapping: Container[str] = ("",)) -> Table:
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for column in columns:
-        grid.add_column(column, justify="left" if column in left else "right", no_wrap=bool(column))
+        grid.add_column(column, justify="left" if column in left else "right", no_wrap=column not in wrapping)
     return grid
 
 
@@ -82,10 +82,15 @@ def run_row(run: Run, subject: Run | None) -> Row:
     }
     if run.plain_call and run.timing != "cpu":
         row["plain µs"] = Text(figure(run.plain_call.median_us))
-    if subject and (gain := speed_up(subject, run)):
-        colour = "green" if gain.ratio > 1 else "red"
-        row["speed-up"] = Text(f"{gain.ratio:.2f}×", colour) if gain.significant else Text("no change")
+    if subject:
+        row["speed-up"] = gain_cell(subject, run)
     return row
+
+
+def gain_cell(subject: Run, other: Run) -> Text:
+    if not (gain := speed_up(subject, other)):
+        return Text()
+    return Text(f"{gain.ratio:.2f}×", "green" if gain.ratio > 1 else "red") if gain.significant else Text("no change")
 
 
 def error_cell(check: Check | None) -> Text:

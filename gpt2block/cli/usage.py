@@ -15,6 +15,9 @@ def usage(program: str) -> str:
         "impl=fused gpu=h100 vs=all": "against every implementation",
         "impl=eager attention=cuda": "swap one stage, and see what the block gains",
         "-m impl=eager,cuda seq=128,1000": "sweep every combination",
+        "impl=fused vs=eager profile=nsys": "every kernel under its stage, and a report",
+        "task=ablate impl=cuda": "what each stage buys the block",
+        "task=report runs=old,new": "faster, slower or no change",
         "gpu=cpu impl=triton seq=33 task=verify": "check Triton kernels without a GPU",
     }
     shown = "\n".join(f"  # {effect}\n  {program} {arguments}".rstrip() for arguments, effect in examples.items())
@@ -38,7 +41,7 @@ On what
   workload       {workloads}
   batch seq causal     override the workload, which is prefill unless set
   dtype matmul   storage: bf16, fp16, fp32. Operands: with fp32, also tf32 or fp16
-  model layer    auto, random, a hub name or a folder; which of its blocks
+  model layer    auto, random, a hub name, a folder or a weights file; which block
   width heads    the size of a random model
 
 How
@@ -48,5 +51,7 @@ How
 {listed(groups.options("profile", Profile))}
   seed timeout   for random data; seconds before a kernel counts as hung
   out            a new folder for result.json; default: one under profiles/runs/
+  runs           for task=report: runs or sweeps, separated by commas
+  hydra/launcher       with -m: submitit_local or submitit_slurm, set up by hydra.launcher.NAME
 
 Exit status: 0 correct, 1 a wrong result, 2 could not run."""

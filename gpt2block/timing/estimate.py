@@ -15,6 +15,8 @@ RESOLUTION = 0.02  # samples cannot show a bias that lasts all run, such as wher
 class SpeedUp:
     ratio: float
     significant: bool
+    saved_us: float
+    saved_interval_us: tuple[float, float]  # with the two times at opposite ends of their intervals
 
 
 def estimate(samples: Sequence[float]) -> Time:
@@ -33,6 +35,7 @@ def speed_up(subject: Run, other: Run) -> SpeedUp | None:
     )
     if ours is None or theirs is None:
         return None
-    apart = ours.interval_us[1] < theirs.interval_us[0] or theirs.interval_us[1] < ours.interval_us[0]
+    least, most = theirs.interval_us[0] - ours.interval_us[1], theirs.interval_us[1] - ours.interval_us[0]
     ratio = theirs.median_us / ours.median_us
-    return SpeedUp(ratio, apart and max(ratio, 1 / ratio) > 1 + RESOLUTION)
+    significant = (least > 0 or most < 0) and max(ratio, 1 / ratio) > 1 + RESOLUTION
+    return SpeedUp(ratio, significant, theirs.median_us - ours.median_us, (least, most))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpt2block.cli import main as cli
+from gpt2block.cli import execute
 from gpt2block.cli.arguments import KEYS
 from gpt2block.cli.main import main
 from gpt2block.job import Refusal
@@ -58,6 +58,20 @@ def passing(job):
         ("gpu=h100", "task=build gpu=h100"),
         ("task=build", "gpu=h100"),
         ("out=/dev/null/x", "out="),
+        ("profile=nsight", "ncu, none, nsys, torch"),
+        ("profile=nsys", "profile=torch"),
+        ("profile=torch task=build gpu=h100", "runs no kernel"),
+        ("task=ablate", "impl=cuda"),
+        ("task=report", "needs runs="),
+        ("task=report runs=nowhere", "does not exist"),
+        ("task=report runs=a,b -m", "Leave -m out"),
+        ("runs=old", "task=report"),
+        ("hydra/launcher=submitit_local", "Add -m"),
+        ("-m launcher=submitit_local", "hydra/launcher=submitit_local"),
+        ("-m hydra/launcher=slurm", "submitit_slurm"),
+        ("-m hydra.launcher.timeout_min=5", "Add hydra/launcher="),
+        ("-m hydra/launcher=submitit_local hydra.launcher.partition=x", "timeout_min"),
+        ("-m hydra/launcher=submitit_local seq=4,0", "from 1"),
     ],
 )
 def test_bad_input_says_what_to_type_and_leaves_nothing(command, advice, install_cards, capsys, tmp_path):
@@ -74,29 +88,32 @@ def test_help_names_every_key(capsys):
 
 
 def test_two_runs_never_share_a_folder(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(cli, "run_job", passing)
+    monkeypatch.setattr(execute, "run_job", passing)
     assert [main(SMALL), main(SMALL), main([*SMALL, "out=mine"]), main([*SMALL, "out=mine"])] == [0, 0, 0, 2]
     assert "holds another run" in capsys.readouterr().err
     assert len(list(tmp_path.glob("profiles/runs/*/result.json"))) == 2
 
 
-def test_a_sweep_goes_on_after_a_job_that_cannot_run(monkeypatch, tmp_path):
+def test_a_sweep_goes_on_after_a_job_that_cannot_run_and_ends_in_one_table(monkeypatch, tmp_path, capsys):
     def run_job(job):
         if job.case.seq == 2:
             raise Refusal("no")
         return passing(job)
 
-    monkeypatch.setattr(cli, "run_job", run_job)
+    monkeypatch.setattr(execute, "run_job", run_job)
     assert main([*SMALL, "-m", "seq=1,2,3", "out=sweep"]) == 2
-    written = {file.parent.name: json.loads(file.read_text())["case"]["seq"] for file in tmp_path.glob("sweep/*/*")}
+    written = {file.parent.name: json.loads(file.read_text())["case"]["seq"] for file in tmp_path.glob("sweep/?/*")}
     assert written == {"0": 1, "2": 3}
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if line.strip()]
+    assert lines[-4:] == ["0 1 pass", "1 2 did not run", "2 3 pass", "Wrote sweep/report.html"]
+    assert (tmp_path / "sweep/report.html").exists()
 
 
 def test_ctrl_c_leaves_no_result(monkeypatch, tmp_path):
     def interrupted(job):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(cli, "run_job", interrupted)
+    monkeypatch.setattr(execute, "run_job", interrupted)
     assert main([*SMALL, "out=mine"]) == 130
     assert list(tmp_path.iterdir()) == []
 
@@ -107,7 +124,7 @@ def test_a_whole_run_in_which_the_parent_imports_no_pytorch(tmp_path):
     assert done.returncode == 0, done.stderr[-2000:]
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "hydra" in imported
-    assert not {"torch", "transformers"} & imported
+    assert not {"torch", "transformers", "matplotlib", "gpt2block.profiling", "gpt2block.report"} & imported
     assert "attention (triton)" in done.stdout
 
     (file,) = (tmp_path / "café (1)").iterdir()

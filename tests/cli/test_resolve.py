@@ -15,8 +15,8 @@ H100 = ("NVIDIA H100 80GB HBM3", 90)
 def jobs(install_cards):
     def of(command, cards=(H100,)):
         install_cards(*cards)
-        configs = compose.configs(arguments.parse(["model=random", *command.split()]))
-        return [resolve(config, "gpt2block") for config in configs]
+        points = compose.points(arguments.parse(["model=random", *command.split()]))
+        return [resolve(point.config, "gpt2block") for point in points]
 
     return of
 
@@ -75,7 +75,7 @@ def test_a_sweep_is_every_combination_wherever_the_flag_stands(jobs):
 @example("a (1)/lr=0.1")
 @example("${oc.env:HOME}\\${x}")
 def test_a_path_arrives_as_typed(path):
-    assert compose.configs(arguments.parse([f"out={path}", "-m"]))[0].out == path
+    assert compose.points(arguments.parse([f"out={path}", "-m"]))[0].config.out == path
 
 
 @pytest.mark.parametrize(

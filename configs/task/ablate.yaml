@@ -1,0 +1,2 @@
+name: ablate
+summary: swap each stage alone into eager, then all in turn

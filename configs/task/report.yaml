@@ -1,0 +1,2 @@
+name: report
+summary: write report.html for runs=DIR; needs no GPU

@@ -1,0 +1,125 @@
+"""Hands the jobs of a sweep to Hydra's submitit launcher, for this machine's cards or a Slurm cluster's."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import hydra
+from hydra._internal.callbacks import Callbacks
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.core.utils import env_override
+from hydra.errors import HydraException
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+from rich.console import Console
+
+import gpt2block
+from gpt2block import cards, lock
+from gpt2block.cli import groups
+from gpt2block.cli.arguments import LAUNCHER, LOCAL, Command, quoted
+from gpt2block.cli.execute import Outcome, execute
+from gpt2block.cli.progress import progress
+from gpt2block.cli.resolve import MEASURING, check, job_of
+from gpt2block.cli.schema import Config
+from gpt2block.job import Job, Refusal
+
+LOGS = ".submitit"  # full of absolute paths, so it is kept only if a job is lost
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@dataclass(frozen=True)
+class Task:
+    """What each launched process calls."""
+
+    requests: tuple[Job | Config, ...]  # a Config waits for its node to tell which card it gets
+    folders: tuple[Path, ...]
+    program: str
+    visible: str | None  # the cards that the Jobs' ordinals count in
+
+    def __call__(self, _: DictConfig) -> Outcome:
+        number = HydraConfig.get().job.num
+        request = self.requests[number]
+        if isinstance(request, Job):  # submitit has hidden the cards, or given every job the first
+            os.environ.pop(VISIBLE, None)
+            os.environ.update({} if self.visible is None else {VISIBLE: self.visible})
+        with progress(Console(stderr=True)):
+            try:
+                job = request if isinstance(request, Job) else job_of(request, self.program)
+            except ValueError as error:
+                return Outcome(None, faults=(str(error),))
+            with contextlib.nullcontext() if job.card else lock.exclusive("cpu", "CPU"):
+                return execute(job, self.folders[number])
+
+
+def prepare(command: Command, configs: Sequence[Config], program: str) -> list[Job | Config]:
+    """Checks all that can be checked on this machine."""
+    if not importlib.util.find_spec("hydra_plugins") or not importlib.util.find_spec(
+        "hydra_plugins.hydra_submitit_launcher"
+    ):
+        raise Refusal(
+            f"{LAUNCHER}={command.launcher} needs Hydra's submitit plugin. Install gpt2block's `submitit` extra "
+            "(in a checkout: pip install '.[submitit]')."
+        )
+    with hydra.initialize_config_module(groups.PACKAGE, version_base="1.3"):
+        settings(command)
+    for config in configs:
+        check(config)
+        if config.task.name not in MEASURING:
+            raise Refusal(f"task={config.task.name} does not run under a launcher. Leave {LAUNCHER} out.")
+    if command.launcher == LOCAL:
+        return [dealt(job_of(config, program), number) for number, config in enumerate(configs)]
+    if not shutil.which("srun"):
+        raise Refusal(
+            f"{LAUNCHER}={command.launcher} needs Slurm, and there is no srun on PATH. Use {LAUNCHER}={LOCAL}."
+        )
+    return list(configs)
+
+
+def dealt(job: Job, number: int) -> Job:
+    """Cards of one model take the jobs in turn."""
+    if not job.card:
+        return job
+    twins = [card for card in cards.visible() if card.name == job.card.name]
+    return replace(job, card=twins[number % len(twins)])
+
+
+def launch(command: Command, requests: Sequence[Job | Config], folders: Sequence[Path], program: str) -> list[Outcome]:
+    task, root = Task(tuple(requests), tuple(folders), program, os.environ.get(VISIBLE)), folders[0].parent
+    path = [str(Path(gpt2block.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    with (
+        hydra.initialize_config_module(groups.PACKAGE, version_base="1.3"),
+        env_override({"PYTHONPATH": os.pathsep.join(path)}),  # a checkout need not be installed
+    ):
+        config = settings(command, f"hydra.sweep.dir={quoted(str(root / LOGS))}")
+        context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
+        launcher = Plugins.instance().instantiate_launcher(context, task, config)
+        try:
+            outcomes = [job.return_value for job in launcher.launch([[] for _ in requests], 0)]
+        except Exception as error:  # submitit's own, or whatever a job raised
+            cause = str(error).strip().partition("\n")[0]
+            raise Refusal(
+                f"{command.launcher} lost a job: {cause}\nIts logs are in {root / LOGS}. Other jobs go on, and "
+                f"`{program} task=report runs={root}` reports on those that finish."
+            ) from error
+    shutil.rmtree(root / LOGS, ignore_errors=True)
+    return outcomes
+
+
+def settings(command: Command, *more: str) -> DictConfig:
+    ours = "hydra.output_subdir=null", "hydra/job_logging=none", "hydra.job.name=gpt2block"
+    overrides = [f"{LAUNCHER}={command.launcher}", *ours, *more]
+    config = hydra.compose("config", overrides, return_hydra_config=True)
+    for setting in command.settings:
+        try:
+            config = hydra.compose("config", overrides := [*overrides, setting], return_hydra_config=True)
+        except (HydraException, OmegaConfBaseException) as error:
+            known = ", ".join(key for key in config.hydra.launcher if not key.startswith("_"))
+            raise Refusal(f"{setting} does not suit {command.launcher}. Its settings are {known}.") from error
+    return config
