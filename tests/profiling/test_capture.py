@@ -1,0 +1,88 @@
+"""Here nsys and ncu are small programs that fail as the real ones do. The tests marked `gpu` run the real ones."""
+
+import json
+
+import pytest
+
+from gpt2block import cards, lock
+from gpt2block.cli import execute, reporting
+from gpt2block.cli.main import main
+from gpt2block.job import Card, Refusal
+from gpt2block.profiling import tools
+from gpt2block.profiling.script import ProfileError
+from gpt2block.result import Machine, Result, Run
+from gpt2block.timing.estimate import estimate
+
+BUNDLED = "nsight-compute/{}/host/target-linux-x64/nsys"
+LEAVE = (
+    "stem = next((a for a in sys.argv if a.startswith('--output=')), '')[9:].replace('%%', '%')\n"
+    "if sys.argv[1] == 'profile': pathlib.Path(stem + {!r}).touch()\n"
+)
+ORDER = ["layernorm", "qkv", "attention", "proj", "layernorm", "mlp"]
+
+
+def order_of(kernels):
+    stages = ["+".join(kernel["stages"]) for kernel in kernels]
+    return [stage for stage, before in zip(stages, [None, *stages], strict=False) if stage != before]
+
+
+def test_nsys_is_found_inside_the_newest_nsight_compute_unless_it_is_on_path(install_tool):
+    with pytest.raises(Refusal, match="profile=torch"):
+        tools.find("nsys")
+    _, newest = (install_tool(f"opt/{BUNDLED.format(version)}") for version in ("2024.1.0", "2025.3.1"))
+    assert tools.find("nsys") == newest
+    on_path = install_tool("bin/nsys")
+    assert tools.find("nsys") == on_path
+
+
+def test_a_profiler_that_hangs_is_stopped(install_tool):
+    with pytest.raises(ProfileError, match="raise timeout="):
+        tools.execute([install_tool("bin/nsys", "time.sleep(600)")], 0.1)
+
+
+@pytest.mark.parametrize(
+    ("tool", "code", "advice", "kept"),
+    [
+        ("nsys", "print('[bold]oops', flush=True); os.kill(os.getpid(), 9)", "signal 9. Its last words:\n  [bold]", []),
+        ("nsys", LEAVE.format(".qdstrm"), "libdw.so.1", ["timeline.qdstrm"]),
+        ("nsys", LEAVE.format(".nsys-rep"), "could not export", ["timeline.nsys-rep"]),
+        ("ncu", "print('==ERROR== ERR_NVGPUCTRPERM'); sys.exit(1)", "NVreg_RestrictProfilingToAdminUsers=0", []),
+        ("ncu", "", "left no report", []),
+    ],
+)
+def test_a_failed_profile_keeps_the_times(tool, code, advice, kept, install_tool, monkeypatch, tmp_path, capsys):
+    def run_job(job):
+        return Result(job, Machine("H100", {}), (Run("fused", "pass", timing="graph", time=estimate([45.0] * 9)),), {})
+
+    install_tool(f"bin/{tool}", code)
+    monkeypatch.setattr(cards, "visible", lambda: [Card("NVIDIA H100", 90, 0, "GPU-0")])
+    monkeypatch.setattr(lock, "FOLDER", tmp_path)
+    monkeypatch.setattr(execute, "run_job", run_job)
+    monkeypatch.setattr(reporting, "write", lambda *arguments: None)
+    out = tmp_path / "100%p"
+    assert main(["model=random", "vs=none", f"profile={tool}", f"out={out}"]) == 2
+    assert advice in capsys.readouterr().err
+    assert sorted(file.name for file in out.iterdir()) == ["result.json", *kept]
+    (run,) = json.loads((out / "result.json").read_text())["runs"]
+    assert (run["median_us"], run["timeline"], run["counters"]) == (45, None, None)
+
+
+def test_pytorchs_profiler_on_a_cpu(tmp_path, capsys):
+    assert main(["gpu=cpu", "width=64", "seq=8", "vs=none", "profile=torch", f"out={tmp_path}"]) == 0
+    seen = json.loads((tmp_path / "result.json").read_text())["runs"][0]["timeline"]
+    assert (seen["source"], seen["mode"], seen["kernels"][0]["start_us"]) == ("torch", "cpu", 0)
+    assert order_of(seen["kernels"]) == ORDER
+    assert [kernel["name"] for kernel in seen["kernels"][-4:]] == ["addmm", "gelu", "addmm", "add"]
+    assert "scaled_dot_product_attention" in capsys.readouterr().out
+    assert str(tmp_path) not in (tmp_path / "trace.json").read_text()
+    assert (tmp_path / "report.html").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("profiler", ["nsys", "ncu", "torch"])
+def test_every_kernel_on_a_card_gets_its_stage(profiler, tmp_path):
+    if profiler != "torch" and not any(candidate.is_file() for candidate in tools.candidates(profiler)):
+        pytest.skip(f"needs {profiler}")
+    assert main(["impl=eager", "model=random", "vs=none", f"profile={profiler}", f"out={tmp_path}"]) == 0
+    (run,) = json.loads((tmp_path / "result.json").read_text())["runs"]
+    assert order_of(run["counters"] or run["timeline"]["kernels"]) == ORDER
