@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from gpt2block.report.compare import compared_times
 from gpt2block.report.record import Record
 from gpt2block.report.words import change
 from gpt2block.result import Run
@@ -17,7 +16,7 @@ class Swap:
     before: Run  # the same block without this swap
     outcome: str
     saved_us: float | None = None
-    interval_us: tuple[float, float] | None = None  # from the far ends of the two times' intervals
+    interval_us: tuple[float, float] | None = None
 
 
 def swaps_of(record: Record) -> list[Swap]:
@@ -33,10 +32,7 @@ def swaps_of(record: Record) -> list[Swap]:
 
 
 def swap(series: str, stage: str, run: Run, before: Run) -> Swap:
-    gain, times = speed_up(run, before), compared_times(run, before)
-    if gain is None or times is None:
+    if not (gain := speed_up(run, before)):
         return Swap(series, stage, run, before, "not compared" if run.verdict == "pass" else run.verdict)
-    new, old = times
     outcome = change(gain) if run.timing == before.timing else f"{change(gain)}, as plain calls"
-    interval = (old.interval_us[0] - new.interval_us[1], old.interval_us[1] - new.interval_us[0])
-    return Swap(series, stage, run, before, outcome, old.median_us - new.median_us, interval)
+    return Swap(series, stage, run, before, outcome, gain.saved_us, gain.saved_interval_us)

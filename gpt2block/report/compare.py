@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gpt2block.report.record import Record
 from gpt2block.report.words import assignments, change, figure
-from gpt2block.result import Run, Time
+from gpt2block.result import Run
 from gpt2block.timing.estimate import speed_up
 
 
@@ -33,20 +33,15 @@ def sentence(record: Record, ours: Run, first: Record, theirs: Run) -> str:
     for run, label in ((ours, record.label), (theirs, first.label)):
         if run.verdict != "pass":
             return f"{opening}: not compared, since the verdict in {label} is {run.verdict}."
-    gain, times = speed_up(ours, theirs), compared_times(ours, theirs)
-    if gain is None or times is None:
+    if not (gain := speed_up(ours, theirs)):
         return f"{opening}: not compared, since they were not both timed."
-    method = "" if ours.timing == theirs.timing else ", as plain calls"
-    line = f"{opening}: {change(gain)} ({' against '.join(f'{figure(time.median_us)} µs' for time in times)}{method})."
+    alike = ours.timing == theirs.timing
+    times = (ours.time, theirs.time) if alike else (ours.plain_call, theirs.plain_call)
+    figures = " against ".join(f"{figure(time.median_us)} µs" for time in times if time)
+    line = f"{opening}: {change(gain)} ({figures}{'' if alike else ', as plain calls'})."
     if record.device.name != first.device.name:
         line += f" The cards differ: {record.device.name} against {first.device.name}."
     return line
-
-
-def compared_times(ours: Run, theirs: Run) -> tuple[Time, Time] | None:
-    """The two times that `speed_up` divides."""
-    one, other = (run.time if ours.timing == theirs.timing else run.plain_call for run in (ours, theirs))
-    return (one, other) if one and other else None
 
 
 def mismatch(first: Record, second: Record) -> str:

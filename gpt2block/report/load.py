@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from gpt2block.contract import STEPS
-from gpt2block.job import Architecture, Case
-from gpt2block.report.record import Ablation, Device, Record, Request, Source
+from gpt2block.job import Ablation, Architecture, Case
+from gpt2block.report.record import Device, Record, Request, Source
 from gpt2block.report.typed import require, typed
 from gpt2block.result import FOLDERS, FORMAT, Run
 
@@ -107,6 +107,9 @@ def run_of(entry: Mapping[str, Any], where: str) -> Run:
         low, high = time.interval_us
         figures = (low, time.median_us, high)
         require(0 < low <= time.median_us <= high, figures, f"a time of {where}", "above zero and in its interval")
+    for kernel in run.timeline.kernels if run.timeline else ():
+        figures = (kernel.duration_us, kernel.own_us, kernel.gap_us)
+        require(min(figures) >= 0, figures, f"a kernel's time in {where}", "zero or more")
     if run.verdict == "pass":
         return run
     spans = tuple(replace(span, time=None, rates=None) for span in run.spans)

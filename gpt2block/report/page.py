@@ -73,5 +73,6 @@ def template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters["figure"] = lambda value: "" if value is None else words.figure(value)
+    environment.filters["fine"] = words.fine
     environment.globals["colours"] = canvas.STAGE_COLOURS
     return environment.get_template("page.html")

@@ -4,19 +4,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from gpt2block.job import Architecture, Case, Peak
+from gpt2block.job import Ablation, Architecture, Case, Peak
 from gpt2block.result import Run, Timeline
 
 HEAD_DIM = 64  # of every GPT-2, so `heads` is a setting only where it departs from this
-
-
-@dataclass(frozen=True)
-class Ablation:
-    """Names of runs. Both mappings are by stage, in the order of the swaps."""
-
-    base: str
-    alone: Mapping[str, str]
-    cumulative: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -66,6 +57,15 @@ class Record:
     @property
     def subject(self) -> Run:
         return self.runs[0]
+
+    @property
+    def main_runs(self) -> tuple[Run, ...]:
+        """Without those of an ablation's steps that passed and are neither its base nor the subject."""
+        if self.ablation is None:
+            return self.runs
+        steps = {*self.ablation.alone.values(), *self.ablation.cumulative.values()}
+        steps -= {self.ablation.base, self.subject.name}
+        return tuple(run for run in self.runs if run.name not in steps or run.verdict != "pass")
 
     @property
     def timelines(self) -> dict[str, Timeline]:

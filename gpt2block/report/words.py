@@ -11,6 +11,11 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.1f}" if abs(value) >= 1 else f"{value:.2g}"
 
 
+def fine(value: float) -> str:
+    """For the ends of an interval, which often round to the same `figure`."""
+    return f"{value:.2f}" if abs(value) < 100 else figure(value)
+
+
 def stages_of(steps: Iterable[str]) -> tuple[str, ...]:
     return tuple(STAGE_OF[step] for step in steps)
 

@@ -55,3 +55,4 @@ def test_a_swap_is_credited_against_the_block_without_it(save, synthetic):
         ("base", 20, (19, 21), "1.25× faster"),
         ("qkv", 40, (39, 41), "2.00× faster"),
     ]
+    assert [run.name for run in record.main_runs] == ["base", "proj"]

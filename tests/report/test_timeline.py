@@ -31,6 +31,11 @@ def test_waiting_for_the_previous_block_is_not_part_of_this_one(save, synthetic)
     assert ([(bar.start, bar.end) for bar in lane.bars], lane.total) == ([(0, 4), (4, 24)], 24)
 
 
+def test_a_kernel_hidden_by_an_earlier_one_gets_no_caption(save, synthetic):
+    lane = timeline.lane("a", record_of(save, synthetic, ("a", "qkv", 0, 10), ("b", "mlp", 2, 8)).timelines["a"])
+    assert ([(stretch.stages, us) for stretch, us in lane.captions], lane.total) == ([(("qkv",), 10)], 10)
+
+
 def test_a_short_subject_comes_last_and_is_magnified(save, synthetic):
     def lanes_for(*times):
         traces = [synthetic.timeline(("a", "qkv", 0, 5), ("b", "mlp", 5, us)) for us in times]

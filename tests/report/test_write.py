@@ -38,9 +38,9 @@ def test_a_whole_report_is_self_contained_and_keeps_names_as_text(save, syntheti
         page = report.write([save("run", *runs, ablation=ablation, card=NAMES[1])], out)
         assert dict(matplotlib.rcParams.copy()) == before
 
-    html, charts = page.read_text(), ("timeline", "stages", "roofline", "ablation")
+    html, charts = page.read_text(), ("timeline", "ablation", "stages", "roofline")
     assert page == out / "report.html"
-    assert headings(page) == ["Verdicts and times", "Timeline", "Time per stage", "Roofline", "Ablation", "Counters"]
+    assert headings(page) == ["Verdicts and times", "Timeline", "Ablation", "Time per stage", "Roofline", "Counters"]
     assert "<script" not in html
     assert all(escape(text) in html for text in (*NAMES, "Synthetic bound."))
     embedded = [base64.b64decode(uri.partition(",")[2]) for uri in re.findall(r'(?:src|href)="([^#].*?)"', html)]

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
-# Okabe and Ito's colours, which stay apart under the common colour-vision deficiencies. Neighbours differ in lightness.
-STAGE_COLOURS = {"layernorm": "#F0E442", "qkv": "#56B4E9", "attention": "#D55E00", "proj": "#4FC3A1", "mlp": "#0072B2"}
+# Okabe and Ito's colours, which stay apart under the common colour-vision deficiencies.
+STAGE_COLOURS = {"layernorm": "#F0E442", "qkv": "#56B4E9", "attention": "#D55E00", "proj": "#CC79A7", "mlp": "#0072B2"}
 LINE_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#1F2328")
 MARKERS = "osD^vPX*"  # one more than the colours, so that pairs do not repeat
 INK, MUTED, FAINT, TINT, UNSTAGED = "#1F2328", "#59636E", "#E6EAEF", "#F1F4F7", "#AEB6BF"

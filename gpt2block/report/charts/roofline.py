@@ -18,7 +18,7 @@ MOST_BLOCKS = 8
 def draw(record: Record) -> Figure | None:
     peak, subject = record.device.peak, record.subject
     # A LayerNorm has no matrix product, and so no place on a logarithmic axis.
-    blocks = [(run.name, run.rates, "white") for run in record.runs if run.rates and plottable(run.rates)]
+    blocks = [(run.name, run.rates, "white") for run in record.main_runs if run.rates and plottable(run.rates)]
     spans = [
         (f"{subject.name}: {stage_name(stages)}", span.rates, STAGE_COLOURS[main_stage(stages)])
         for span in subject.spans
@@ -28,7 +28,7 @@ def draw(record: Record) -> Figure | None:
     if peak is None or not points:
         return None
 
-    figure = canvas.titled("Roofline", record.conditions, HEIGHT)
+    figure = canvas.titled("How close each part comes to the roofline", record.conditions, HEIGHT)
     axes = canvas.plot_area(figure, 0.9, KEY + 0.2, 0.65)
     intensities = [GIGA_PER_TERA * rates.tflops / rates.gb_per_s for _, rates, _ in points]
     speeds = [rates.tflops for _, rates, _ in points]

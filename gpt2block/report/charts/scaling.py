@@ -38,7 +38,7 @@ def draw(scaling: Scaling) -> Figure:
             (entries[name],) = axes.plot(list(places.values()), values, color=colour, marker=marker, ms=5, ls=line)
         for place, run in runs:
             if run and run.time:
-                times.plot([place, place], run.time.interval_us, color=colour, linewidth=1, marker="_")
+                times.plot([place, place], run.time.interval_us, color=colour, linewidth=1)
 
     times.set_ylabel("µs per block, with its 95% interval")
     rates.set_ylabel("TFLOP/s")

@@ -11,16 +11,11 @@ from gpt2block.result import Run, Time
 
 
 def draw(record: Record) -> Figure | None:
-    shown = record.runs
-    if record.ablation:  # its own chart has the steps in between
-        ends = {record.ablation.base, *list(record.ablation.cumulative.values())[-1:]}
-        between = {*record.ablation.alone.values(), *record.ablation.cumulative.values()} - ends
-        shown = tuple(run for run in shown if run.name not in between)
-    drawn = [lane(run, run.time) for run in shown if run.time]
+    drawn = [lane(run, run.time) for run in record.main_runs if run.time]
     if not drawn:
         return None
-    axis = "µs. Stages are timed alone, so they need not add up to the block"
-    return lanes.draw("Time per stage", record, axis, drawn)
+    axis = "µs. The stages need not add up to the block"
+    return lanes.draw("Each stage, timed alone", record, axis, drawn)
 
 
 def lane(run: Run, block: Time) -> Lane:

@@ -32,7 +32,7 @@ def lane(name: str, timeline: Timeline) -> Lane:
         start = end - kernel.own_us
         bars.append(Bar(kernel.stages, start, end, launched if start - launched > EARLY_US else None, kernel.name))
     captions = []
-    for stages, group in itertools.groupby(bars, key=lambda bar: bar.stages):
+    for stages, group in itertools.groupby((bar for bar in bars if bar.end > bar.start), key=lambda bar: bar.stages):
         own = list(group)
         stretch = Bar(stages, own[0].start, max(bar.end for bar in own))
         captions.append((stretch, sum(bar.end - bar.start for bar in own)))
