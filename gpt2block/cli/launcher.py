@@ -105,8 +105,8 @@ def launch(command: Command, requests: Sequence[Job | Config], folders: Sequence
         except Exception as error:  # submitit's own, or whatever a job raised
             cause = str(error).strip().partition("\n")[0]
             raise Refusal(
-                f"{command.launcher} lost a job: {cause}\nIts logs are in {root / LOGS}. Other jobs go on, and "
-                f"`{program} task=report runs={root}` reports on those that finish."
+                f"{command.launcher} could not run every job: {cause}\nIts logs are in {root / LOGS}. "
+                f"Any others go on, and `{program} task=report runs={root}` reports on those that finish."
             ) from error
     shutil.rmtree(root / LOGS, ignore_errors=True)
     return outcomes

@@ -59,7 +59,7 @@ def run(argv: Sequence[str], program: str, out: Console, err: Console) -> int:
         with folders.claimed(configs[0].out, len(points), command.sweep) as places:
             work: Sequence[Job | Build | Outcome]
             if command.launcher:
-                err.print(f"Waiting for {len(points)} jobs under {command.launcher}...", highlight=False)
+                err.print(f"Waiting for the jobs under {command.launcher}...")
                 work = launcher.launch(command, requests, places, program)
             else:
                 work = jobs

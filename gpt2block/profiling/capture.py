@@ -50,9 +50,9 @@ def profile(result: Result, folder: Path) -> Profiled:
         log.info("Profiling with %s", job.profile)
         outcome, acts = record(order)
         log.info("Reading the profile")
-        add = reader(order, outcome)
         if outcome.status or not acts:
-            faults.append(f"The run under {job.profile} did not finish. {outcome}")
+            faults.append(f"The run under profile={job.profile} did not finish. {outcome}")
+        add = reader(order, outcome)
         for act in acts:
             try:
                 runs[act.name] = add(runs[act.name], act)
@@ -82,8 +82,6 @@ def reader(order: Order, outcome: tools.Outcome) -> Callable[[Run, Act], Run]:
         return lambda run, act: replace(run, counters=ncu.counters(rows, act))
     if order.job.profile == "nsys":
         trace = nsys.read(nsys.export(order.folder, outcome, order.limit))
-    elif outcome.status:
-        raise ProfileError(f"The run under PyTorch's profiler did not finish. {outcome}")
     else:
         trace = perfetto.read(order.folder / perfetto.REPORT)
     return lambda run, act: replace(run, timeline=timeline(trace, act))

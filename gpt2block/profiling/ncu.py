@@ -65,7 +65,7 @@ def export(folder: Path, outcome: tools.Outcome, limit: float) -> Path:
         if symptom in outcome.output:
             raise ProfileError(advice)
     if not report.exists():
-        raise ProfileError(f"ncu left no report. Try a newer Nsight Compute, or profile=nsys. {outcome}")
+        raise ProfileError(f"ncu left no report. Try a newer Nsight Compute, or profile=nsys. {outcome.remarks}")
     options = "--csv", "--page=raw", "--print-units=base"
     exported = tools.execute([tools.find("ncu"), "--import", report.absolute(), *options], limit)
     if exported.status:

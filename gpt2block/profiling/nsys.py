@@ -35,7 +35,7 @@ def export(folder: Path, outcome: tools.Outcome, limit: float) -> Path:
                 "nsys recorded a .qdstrm and could not make a report of it. Its importer needs libdw.so.1: install "
                 f"that (apt install libdw1) and run again, or import {stream.name} in the Nsight Systems GUI."
             )
-        raise ProfileError(f"nsys left no report. Try a newer Nsight Systems, or profile=torch. {outcome}")
+        raise ProfileError(f"nsys left no report. Try a newer Nsight Systems, or profile=torch. {outcome.remarks}")
     options = "--type=sqlite", "--force-overwrite=true", f"--output={database.absolute()}"
     exported = tools.execute([tools.find("nsys"), "export", *options, report.absolute()], limit)
     if exported.status or not database.exists():

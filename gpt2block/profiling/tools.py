@@ -36,6 +36,11 @@ class Outcome:
     status: int
     output: str
 
+    @property
+    def remarks(self) -> str:
+        """What a command that claims success had to say. A failure is reported in its own right."""
+        return "" if self.status else str(self)
+
     def __str__(self) -> str:
         ending = f"exit status {self.status}" if self.status >= 0 else f"signal {-self.status}"
         lines = [line.strip() for line in self.output.splitlines() if line.strip() and not PROGRESS.search(line)]
