@@ -26,6 +26,16 @@ WHOLE = (HERE / "block.cu", HERE / "single.cu")
 PARTS = (("ln_1", "qkv"), ("attention",), ("proj",), ("ln_2", "mlp"))
 
 
+KERNELS = {  # one call launches them all, so a profile tells their stages by name
+    "row_moments": ("layernorm", "qkv"),
+    "norm_qkv": ("layernorm", "qkv"),
+    "attention": ("attention",),
+    "proj": ("proj",),
+    "norm_fc": ("layernorm", "mlp"),
+    "mlp_out": ("layernorm", "mlp"),
+}
+
+
 def variant(stage: str, spec: Spec) -> str | None:
     if not all(cuda.hopper_covers(layer, spec) for layer in FOLDED):
         return "fused_triton"
@@ -77,7 +87,7 @@ def whole(weights: Weights, spec: Spec) -> Span:
         out = direct(value.reshape(*shape, -1)).flatten(0, 1)
         return out, out
 
-    return Span(STEPS, NAME, run, () if spec.launch == "single" else parts, direct)
+    return Span(STEPS, NAME, run, () if spec.launch == "single" else parts, direct, KERNELS)
 
 
 def part(steps: tuple[str, ...], weights: Weights, spec: Spec) -> tuple[Span, Tensor | None]:
