@@ -27,12 +27,12 @@ PARTS = (("ln_1", "qkv"), ("attention",), ("proj",), ("ln_2", "mlp"))
 
 
 KERNELS = {  # one call launches them all, so a profile tells their stages by name
-    "row_moments": ("layernorm", "qkv"),
+    "row_moments": ("layernorm",),
     "norm_qkv": ("layernorm", "qkv"),
     "attention": ("attention",),
     "proj": ("proj",),
     "norm_fc": ("layernorm", "mlp"),
-    "mlp_out": ("layernorm", "mlp"),
+    "mlp_out": ("mlp",),
 }
 
 
