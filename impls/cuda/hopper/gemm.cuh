@@ -116,6 +116,7 @@ struct Gemm {
       // The first team starts without waiting.
       if constexpr (Tile::kTeams > 1) sums.pin(), control.turns[team].wait((round ^ team ^ 1) & 1);
       control.ring.await(at);
+      await_inputs();  // over already, since the producer waited for it, but owed by every thread that reads or writes
       thread.fetch();
       const auto pass_turn = [&] {
         if (Tile::kTeams > 1 && threadIdx.x % kWarp == 0) control.turns[team ^ 1].arrive();
