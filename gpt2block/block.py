@@ -35,9 +35,8 @@ def from_hf(
         raise ValueError(f"from_hf takes one GPT2Block, such as model.h[5], not a {type(block).__name__}.")
     for stage in (*stages, *(params or {})):
         catalog.require("stage", stage, STAGES)
-    swaps = {stage: name for stage, name in stages.items() if name is not None}
-    for key, name in ({"impl": impl} if impl is not None else {}).items() | swaps.items():
-        catalog.require(key, name, catalog.names())
+    swaps = {stage: catalog.kernel(stage, name) for stage, name in stages.items() if name is not None}
+    impl = None if impl is None else catalog.kernel("impl", impl)
     catalog.require("launch", launch, LAUNCHES)
     return Block(block, impl, swaps, causal=causal, matmul=matmul, launch=launch, params=params or {})
 

@@ -16,7 +16,20 @@ def names() -> list[str]:
 
 
 def load(name: str) -> ModuleType:
-    return importlib.import_module(f"{PACKAGE}.{name}")
+    """`family.member` is one of several implementations in a package that has `members()` and `member(name)`."""
+    family, _, member = name.partition(".")
+    module = importlib.import_module(f"{PACKAGE}.{family}")
+    return module.member(member) if member else module
+
+
+def kernel(key: str, name: str) -> str:
+    """What `load` takes for the user's `key=name`. Raises a ValueError that says what to type."""
+    family, dot, _ = str(name).partition(".")
+    if dot and family in names() and hasattr(module := load(family), "members"):
+        require(key, name, [f"{family}.{member}" for member in module.members()])
+    else:
+        require(key, name, names())
+    return name
 
 
 def require(key: str, value: object, choices: Iterable[str]) -> None:

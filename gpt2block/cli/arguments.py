@@ -15,8 +15,8 @@ from gpt2block.contract import STAGES
 from gpt2block.job import Refusal
 
 KEYS = tuple(field.name for field in fields(Config))
-NAMES = (*GROUPS, *STAGES, "launch", "dtype", "matmul")  # their values are names from a list, in any case
-PATHS = ("model", "out")
+NAMES = (*GROUPS, *STAGES, "launch", "dtype", "matmul", "stage", "lang", "ladder")  # from a list, in any case
+VERBATIM = ("model", "out", "solution", "prompt")
 SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 TUNABLE = re.compile(r"params\.\w+\.\w+", re.ASCII)
 CHDIR = "hydra.job.chdir"  # a habit of Hydra's users. Paths always count from where the command was typed.
@@ -71,7 +71,7 @@ def split(argument: str) -> tuple[str, str]:
 
 
 def override(key: str, value: str, sweep: bool) -> str:
-    if key in PATHS:
+    if key in VERBATIM:
         return f"{key}={','.join(map(quoted, value.split(',') if sweep and key == 'model' else [value]))}"
     if key == "runs":
         return f"runs=[{','.join(map(quoted, listed(value)))}]"

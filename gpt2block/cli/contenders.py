@@ -84,8 +84,7 @@ def changed(base: Contender, changes: Mapping[str, Any]) -> Contender:
             case ["launch"]:
                 catalog.require(key, launch := value, LAUNCHES)
             case [stage] if stage in STAGES:
-                catalog.require(key, value, groups.names("impl"))
-                swaps[stage] = value
+                swaps[stage] = catalog.kernel(key, value)
             case ["params", stage, name]:
                 if stage not in STAGES:
                     raise Refusal(f"{key} names no stage. After params comes one of {', '.join(STAGES)}.")

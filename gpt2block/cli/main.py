@@ -1,5 +1,6 @@
 """The program: from arguments to an exit status."""
 
+import importlib
 import signal
 import sys
 from collections.abc import Sequence
@@ -46,6 +47,8 @@ def run(argv: Sequence[str], program: str, out: Console, err: Console) -> int:
         configs = [point.config for point in points]
         if any(config.task.name == "report" for config in configs):
             return report(configs[0], command, out)
+        if alone := next((config for config in configs if config.task.module), None):
+            return hand_over(alone, command, program, out, err)
         with progress(err):
             if command.launcher:
                 from gpt2block.cli import launcher
@@ -129,6 +132,13 @@ def report(config: Config, command: arguments.Command, out: Console) -> int:
 
     reporting.on_request(config.runs, config.out, out)
     return 0
+
+
+def hand_over(config: Config, command: arguments.Command, program: str, out: Console, err: Console) -> int:
+    if command.sweep:
+        raise Refusal(f"task={config.task.name} is not swept. Leave -m out.")
+    status: int = importlib.import_module(str(config.task.module)).run(config, program, out, err)
+    return status
 
 
 def build(request: Build) -> int:

@@ -17,6 +17,7 @@ class Impl:
 class Task:
     name: str = MISSING
     summary: str = MISSING
+    module: str | None = None  # has `run(config, program, out, err) -> int`, for a task that is not one measuring job
 
 
 @dataclass
@@ -83,3 +84,12 @@ class Config:
     timeout: float = MISSING
     out: str | None = None
     runs: list[str] = field(default_factory=list)
+
+    stage: str | None = None
+    lang: str | None = None
+    solution: str | None = None
+    arch: str | None = None
+    seeds: int | None = None
+    prompt: str | None = None
+    tokens: int | None = None
+    ladder: str | None = None
