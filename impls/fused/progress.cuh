@@ -4,8 +4,8 @@
 // the counter reaches its rows times the parts in a row.
 #pragma once
 
-#include "../cuda/hopper/deal.cuh"
 #include "../cuda/hopper/wgmma.cuh"
+#include "trace.cuh"
 
 namespace gpt2::hopper {
 
@@ -111,6 +111,7 @@ enum class Share { kHeadStart, kRemainder, kAll };
 
 // The link of a stage within the single launch. deal.cuh says who calls what.
 struct CounterLink : Neighbours {
+  int stage;
   Share share;
   const Roster& roster;
   Barrier& opened;
@@ -125,6 +126,10 @@ struct CounterLink : Neighbours {
     if (ctas < gridDim.x) return {cta < 0 ? kBeyond : cta / kCluster, count, rank};
     const int number = (cta + (cta < first_cta ? ctas : 0) - first_cta) / kCluster;
     return {share == Share::kRemainder ? number + count : number, count, rank};
+  }
+
+  __device__ __forceinline__ Stopwatch stopwatch() const {
+    return {threadIdx.x % kWarpgroup == 0, int(threadIdx.x / kWarpgroup) - 1, stage};
   }
 
   __device__ __forceinline__ void await_operands(int first_row, int end_row) const {

@@ -43,7 +43,7 @@ struct Stages {
   template <class Visit>
   __device__ __forceinline__ void for_each(Control& control, Visit visit) const {
     const auto link = [&](int stage, Share share = Share::kAll) {
-      return CounterLink{neighbours[stage], share, control.roster, control.opened};
+      return CounterLink{neighbours[stage], stage, share, control.roster, control.opened};
     };
 #pragma unroll 1
     for (int turn = 0; turn < 2; ++turn)

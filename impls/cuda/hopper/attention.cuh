@@ -101,6 +101,8 @@ struct Attention {
     typename Control::Stages::Cursor keys;
     typename Control::Queries::Cursor queries;
     for_each_tile(link.template seat<Tile::kCluster>(), [&](QueryTile tile, int) {
+      auto stopwatch = link.stopwatch();
+      const int first = tile.batch * heads.seq;
       tile.row += band * kMmaRows;
       const int last_block = heads.last_block(tile);
       auto at = keys;
@@ -109,17 +111,18 @@ struct Attention {
 
       Attender attender;
       control.queries.await(queries);
+      stopwatch.start();
       if (way <= last_block) {
         const uint32_t own_queries = control.queries.address(queries) + band * kQueryBytes;
         attender.attend<Tile::kWays, Tile::kCluster>(control.ring, at, own_queries, heads, tile, last_block - way);
       }
       control.queries.release(queries);
       queries.advance();
-      if (way) return control.handover.give(attender);
+      if (way) return control.handover.give(attender), stopwatch.stop(first + tile.row, tile.head * kHeadDim);
       if constexpr (Tile::kWays > 1) control.handover.take(attender);
       attender.store(heads, tile);
-      const int first = tile.batch * heads.seq;
       link.publish(first + tile.row, first + min(tile.row + kMmaRows, heads.seq));
+      stopwatch.stop(first + tile.row, tile.head * kHeadDim);
     });
   }
 };

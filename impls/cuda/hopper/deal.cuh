@@ -10,6 +10,12 @@ struct Seat {
   int number, count, rank;
 };
 
+// Times a tile, where a link keeps a trace: made when the tile is next, and started when its operands have landed.
+struct NoStopwatch {
+  __device__ __forceinline__ void start() {}
+  __device__ __forceinline__ void stop(int, int) const {}
+};
+
 // A link ties a stage to its neighbours. This one is for a stage with a launch of its own, where everything is ready
 // once the previous kernel has finished. Rows count tokens over the whole batch.
 struct KernelBoundary {
@@ -22,6 +28,7 @@ struct KernelBoundary {
   __device__ __forceinline__ void await_operands(int, int) const { await_inputs(); }
   // A consumer warpgroup, after it has stored its part of these rows.
   __device__ __forceinline__ void publish(int, int) const {}
+  __device__ __forceinline__ NoStopwatch stopwatch() const { return {}; }
 };
 
 }  // namespace gpt2::hopper

@@ -107,6 +107,7 @@ struct Gemm {
     uint32_t round = 0;
 #pragma unroll 1
     for (int tile = seat.number + team * seat.count; tile < order.tiles(); tile += Tile::kTeams * seat.count, ++round) {
+      auto stopwatch = link.stopwatch();
       const TileWork work = order.work(tile, seat.rank);
       const int first_row = work.row + member * Tile::kBands * kMmaRows, end_row = first_row + Tile::kBands * kMmaRows;
       const Place<Tile> place(first_row, work.column, seat.rank, problem.rows, problem.layer.out);
@@ -117,6 +118,7 @@ struct Gemm {
       if constexpr (Tile::kTeams > 1) sums.pin(), control.turns[team].wait((round ^ team ^ 1) & 1);
       control.ring.await(at);
       await_inputs();  // over already, since the producer waited for it, but owed by every thread that reads or writes
+      stopwatch.start();
       thread.fetch();
       const auto pass_turn = [&] {
         if (Tile::kTeams > 1 && threadIdx.x % kWarp == 0) control.turns[team ^ 1].arrive();
@@ -129,6 +131,7 @@ struct Gemm {
       sums.for_each_octet([&](int line, int group, float (&values)[8]) { thread.finish(line, group, values); });
       thread.end(sums);
       link.publish(first_row, end_row);
+      stopwatch.stop(first_row, work.column);
       if constexpr (Tile::kTeams > 1) at.advance(order.steps);  // past the other team's tile
     }
   }
