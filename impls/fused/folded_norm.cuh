@@ -31,7 +31,9 @@ struct StoredMoments {
 
   template <class Tile>
   struct Thread : PlainThread {
-    static constexpr int kAhead = 8 / Tile::kLines;  // pieces a lane fetches before it needs them
+    // Pieces a lane has in flight: as many as there are registers for, since each further batch costs a trip to L2 and
+    // the narrow tiles of few rows leave 48 parts. A tile that is not roomy fetches before its accumulators exist.
+    static constexpr int kAhead = !Tile::kRoomy ? 6 : Tile::kLines * Tile::kGroups <= 6 ? 12 : 4;
     Moments pieces[kAhead][Tile::kLines];
 
     __device__ __forceinline__ static Moments piece(const StoredMoments& source, const Place<Tile>& place, int part,
@@ -42,23 +44,25 @@ struct StoredMoments {
       return {pair.x, pair.y};
     }
 
-    __device__ __forceinline__ void fetch(const StoredMoments& source, const Place<Tile>& place) {
+    __device__ __forceinline__ void fetch(const StoredMoments& source, const Place<Tile>& place, int first = 0) {
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
 #pragma unroll
         for (int line = 0; line < Tile::kLines; ++line)
-          pieces[i][line] = piece(source, place, 4 * i + threadIdx.x % 4, line);
+          pieces[i][line] = piece(source, place, first + 4 * i + threadIdx.x % 4, line);
       }
     }
 
-    __device__ __forceinline__ Moments gathered(const StoredMoments& source, const Place<Tile>& place, int line) const {
-      Moments moments = pieces[0][line];
-#pragma unroll
-      for (int i = 1; i < kAhead; ++i) moments.add(pieces[i][line]);
+    __device__ __forceinline__ void gather(const StoredMoments& source, const Place<Tile>& place,
+                                           Moments (&moments)[Tile::kLines]) {
 #pragma unroll 1
-      for (int part = 4 * kAhead; part < source.parts; part += 4)
-        moments.add(piece(source, place, part + threadIdx.x % 4, line));
-      return moments;
+      for (int fetched = 4 * kAhead;; fetched += 4 * kAhead) {
+#pragma unroll
+        for (int i = 0; i < kAhead * Tile::kLines; ++i)
+          moments[i % Tile::kLines].add(pieces[i / Tile::kLines][i % Tile::kLines]);
+        if (fetched >= source.parts) return;
+        fetch(source, place, fetched);
+      }
     }
   };
 };
@@ -97,8 +101,10 @@ struct WatchedMoments {
       }
     }
 
-    __device__ __forceinline__ Moments gathered(const WatchedMoments&, const Place<Tile>&, int line) const {
-      return moments[line];
+    __device__ __forceinline__ void gather(const WatchedMoments&, const Place<Tile>&,
+                                           Moments (&totals)[Tile::kLines]) const {
+#pragma unroll
+      for (int line = 0; line < Tile::kLines; ++line) totals[line] = moments[line];
     }
   };
 };
@@ -140,10 +146,11 @@ struct FoldedNorm {
     }
 
     __device__ __forceinline__ void find_scales() {
+      Moments moments[Tile::kLines] = {};
+      source.gather(args.source, place, moments);
 #pragma unroll
-      for (int line = 0; line < Tile::kLines; ++line) {
-        scales[line] = RowScale::from_quad(source.gathered(args.source, place, line), layer.in, args.eps);
-      }
+      for (int line = 0; line < Tile::kLines; ++line)
+        scales[line] = RowScale::from_quad(moments[line], layer.in, args.eps);
     }
 
     __device__ __forceinline__ void start(int line, int group, float (&values)[8]) {
