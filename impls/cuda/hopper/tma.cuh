@@ -6,6 +6,10 @@
 
 #include <cuda.h>
 
+#include <array>
+#include <cstring>
+#include <vector>
+
 #include "../common/launch.cuh"
 #include "sync.cuh"
 
@@ -15,8 +19,8 @@ constexpr int kSlabWidth = 64, kSlabRowBytes = 128;
 
 // `sizes` and `box` run from the innermost dimension out. `strides`, in bytes, starts at the second.
 template <int kRank>
-cudaError_t encode_map(CUtensorMap& map, const Operand* data, const cuuint64_t (&sizes)[kRank],
-                       const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank]) {
+cudaError_t encode_afresh(CUtensorMap& map, const Operand* data, const cuuint64_t (&sizes)[kRank],
+                          const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank]) {
   static const auto encode = [] {  // through the runtime, so that libcuda need not be linked
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -35,6 +39,34 @@ cudaError_t encode_map(CUtensorMap& map, const Operand* data, const cuuint64_t (
     status = attempt();
   }
   return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+// A block needs eleven maps a call, and mostly the same ones as last time. A map depends on its arguments alone.
+template <int kRank>
+cudaError_t encode_map(CUtensorMap& map, const Operand* data, const cuuint64_t (&sizes)[kRank],
+                       const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank]) {
+  using Key = std::array<uint64_t, 3 * kRank>;
+  struct Entry {
+    Key key;
+    unsigned char map[sizeof(CUtensorMap)];
+  };
+  constexpr int kSlotBits = 8;
+  static thread_local std::vector<Entry> cache(1 << kSlotBits);
+  Key key;
+  uint64_t hash = 0;
+  for (int i = 0; i < kRank; ++i) {
+    key[3 * i] = i ? strides[i - 1] : reinterpret_cast<uintptr_t>(data), key[3 * i + 1] = sizes[i],
+            key[3 * i + 2] = box[i];
+  }
+  for (const uint64_t word : key) hash = (hash ^ word ^ hash >> 32) * 0x9e3779b97f4a7c15;
+  Entry& entry = cache[hash >> (64 - kSlotBits)];
+  if (entry.key == key) {
+    std::memcpy(&map, entry.map, sizeof(map));
+    return cudaSuccess;
+  }
+  GPT2_TRY(encode_afresh(map, data, sizes, strides, box));
+  entry.key = key, std::memcpy(entry.map, &map, sizeof(map));
+  return cudaSuccess;
 }
 
 inline cudaError_t matrix_map(CUtensorMap& map, const Operand* data, int rows, int columns, int box_rows) {
