@@ -58,13 +58,14 @@ struct Attended {
   Part* parts;
   int splits;
 
-  __device__ __forceinline__ void fetch(Operand* to, int top, int count, int width, int left, int depth) const {
+  template <class Staged>
+  __device__ __forceinline__ void fetch(Staged& to, int top, int count, int width, int left, int depth) const {
     if (splits == 1) return Rows{rows}.fetch(to, top, count, width, left, depth);
+    constexpr int kFours = 2 * Staged::kOctets;
 #pragma unroll 1
-    for (int i = threadIdx.x * 4; i < count * depth; i += kCtaThreads * 4) {
-      const int row = i / depth, column = i - row * depth;
-      const unsigned at = (top + row) * width + left + column;
-      Merged(parts + at / kHead * splits, splits, at % kHead).store(to + row * ProductMemory::kStride + column);
+    for (unsigned i = threadIdx.x; i < count * kFours; i += kCtaThreads) {
+      const unsigned row = i / kFours, column = i % kFours * 4, at = (top + row) * width + left + column;
+      if (column < depth) Merged(parts + at / kHead * splits, splits, at % kHead).store(&to.rows[row][column]);
     }
   }
 };

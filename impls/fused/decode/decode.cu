@@ -86,5 +86,6 @@ extern "C" size_t decode_token_workspace_bytes(const DecodeArgs* args) { return 
 extern "C" int decode_token(const DecodeArgs* args) {
   const Stages stages(*args);
   const gpt2::Launch how = {unsigned(stages.first_cta[Stages::kCount]), kCtaThreads, args->call.stream};
-  return gpt2::launch<decode_block, sizeof(ProductMemory)>(how, stages);
+  constexpr int kSharedBytes = std::max(sizeof(decltype(Stages::qkv)::Memory), sizeof(decltype(Stages::out)::Memory));
+  return gpt2::launch<decode_block, kSharedBytes>(how, stages);
 }

@@ -14,11 +14,18 @@ namespace gpt2::hopper::decode {
 
 constexpr int kRowsAtOnce = 8, kChunk = 32, kDeepest = 3072, kWidest = 32;
 
+// A pass's activations, kDepth a row. Neighbouring rows fall into different banks.
+template <int kDepth>
+struct Staged {
+  static constexpr int kRows = kRowsAtOnce * (kDeepest / kDepth), kOctets = kDepth / 8;
+  Operand rows[kRows][kDepth + kChunk];
+};
+
+template <int kDepth>
 struct ProductMemory {
-  static constexpr int kStride = kDeepest + kChunk;  // neighbouring rows fall into different banks
-  Operand activations[kRowsAtOnce * kStride];
   float2 sums[kCtaWarps][kRowsAtOnce * kWidest / 2];
   Moments moments[kRowsAtOnce][kCtaWarps];
+  Staged<kDepth> activations;
 };
 
 // Reads what is needed once, or gives zeros. `volatile` keeps the load ahead of any wait that follows.
@@ -40,14 +47,12 @@ struct Rows {
   const Operand* data;
 
   // Starts to copy `count` rows of a matrix that is `width` wide, `depth` columns from `left` on.
-  __device__ __forceinline__ void fetch(Operand* to, int top, int count, int width, int left, int depth) const {
+  template <class Staged>
+  __device__ __forceinline__ void fetch(Staged& to, int top, int count, int width, int left, int depth) const {
 #pragma unroll 1
-    for (int column = threadIdx.x * 8; column < depth; column += kCtaThreads * 8) {
-#pragma unroll 1
-      for (int row = 0; row < count; ++row) {
-        portable::copy_chunk(to + row * ProductMemory::kStride + column, data + (top + row) * width + left + column,
-                             true);
-      }
+    for (unsigned i = threadIdx.x; i < count * Staged::kOctets; i += kCtaThreads) {
+      const int row = i / Staged::kOctets, column = i % Staged::kOctets * 8;
+      if (column < depth) portable::copy_chunk(&to.rows[row][column], data + (top + row) * width + left + column, true);
     }
   }
 };
@@ -59,8 +64,8 @@ template <int kColumns, int kChunks, Ending kEnding, class Source = Rows>
 struct Product {
   static constexpr int kTiles = kColumns / 8, kPairs = kColumns / 2, kDepth = kCtaWarps * kChunks * kChunk;
   static constexpr bool kNorm = kEnding != Ending::kResidual;
-  static_assert(kColumns <= kWidest && kDepth <= kDeepest);
-  using Memory = ProductMemory;
+  static_assert(kColumns <= kWidest && (kDepth == kDeepest || 4 * kDepth == kDeepest));
+  using Memory = ProductMemory<kDepth>;
   using Weights = Octet<Operand>[kChunks][kTiles];
 
   Source source;
@@ -85,18 +90,20 @@ struct Product {
     const float2 column_sums = kNorm ? *reinterpret_cast<const float2*>(layer.column_sums() + column) : float2{};
     ready();
 
+    const int together = layer.in > kDepth ? kRowsAtOnce : Staged<kDepth>::kRows;  // rows fetched in one trip to L2
 #pragma unroll 1
     for (int top = 0; top < rows; top += kRowsAtOnce) {
       const int count = min(kRowsAtOnce, rows - top), at = (top + line) * layer.out + column;
+      const int slot = top & (together - 1);
       const uint32_t added = !kNorm && line < count ? *reinterpret_cast<const uint32_t*>(residual + at) : 0;
 #pragma unroll 1
       for (int left = 0; left < layer.in; left += kDepth) {
         const int depth = min(kDepth, layer.in - left);
-        source.fetch(memory.activations, top, count, layer.in, left, depth);
+        if (slot == 0) source.fetch(memory.activations, top, min(together, rows - top), layer.in, left, depth);
         portable::commit_copies();
         if (layer.in > kDepth && (top || left)) load(weights, own, left);
         portable::await_copies<0>();
-        multiply(memory, weights, count, depth, left == 0);
+        multiply(memory, weights, slot, count, depth, left == 0);
         __syncthreads();
       }
       if (line >= kRowsAtOnce) continue;  // whole warps
@@ -134,14 +141,14 @@ struct Product {
   }
 
   // Leaves this warp's sums and moments in shared memory, where after the first pass it adds to them.
-  __device__ __forceinline__ static void multiply(Memory& memory, const Weights& weights, int count, int depth,
-                                                  bool first) {
+  __device__ __forceinline__ static void multiply(Memory& memory, const Weights& weights, int slot, int count,
+                                                  int depth, bool first) {
     const int warp = threadIdx.x / kWarp, line = threadIdx.x % kWarp / 4;
     float sums[kTiles][2] = {}, unused[kTiles][2] = {};  // the instruction's lower eight rows
     Moments moments = {};
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const Operand* from = memory.activations + line * Memory::kStride + offset(i);
+      const Operand* from = &memory.activations.rows[slot + line][offset(i)];
       const auto x =
           line < count && offset(i) < depth ? *reinterpret_cast<const Octet<Operand>*>(from) : Octet<Operand>{};
 #pragma unroll
