@@ -43,7 +43,8 @@ def test_heads_of_128(case):
 @each([*cases("cuda", "cuda", "fp32"), *cases("cuda", "fused", "fp32"), *cases("cpu", "fused", "fp32")])
 def test_fp32_goes_to_a_variant_that_is_named(case):
     check(case, case.normal(3, 17, case.width))
-    assert set(case.block().stages.values()) == {"cuda_fp32" if case.impl == "cuda" else "fused_triton"}
+    layernorm, *others = case.block().stages.values()  # cuda's LayerNorm is the same for every card and precision
+    assert (layernorm, *set(others)) == (("cuda", "cuda_fp32") if case.impl == "cuda" else ("fused_triton",) * 2)
 
 
 @pytest.mark.hopper
