@@ -1,5 +1,6 @@
 # make run ARGS='impl=eager seq=128'    the main job
 # make test ARGS='-k verdict'           the tests; those that need a GPU run where there is one
+# make profiles                         the reference results for this card, and the figures in the docs
 # make lint                             ruff, mypy and clang-format
 
 VENV ?= .venv
@@ -18,7 +19,7 @@ TYPED := $(foreach name,$(.VARIABLES),$(if $(findstring command line,$(origin $(
 STRAY := $(firstword $(filter-out ARGS PYTHON VENV,$(TYPED)))
 $(if $(STRAY),$(error Arguments go through ARGS, as in: make run ARGS='$(STRAY)=$($(STRAY))'))
 
-.PHONY: run test lint
+.PHONY: run test profiles lint
 
 run: $(READY)
 	@$(BIN)/python run.py $(ARGS)
@@ -26,10 +27,13 @@ run: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
 
+profiles: $(READY)
+	$(BIN)/python benchmarks/reference.py $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --package gpt2block --package benchmarks
 	find gpt2block impls tests \( -name '*.cu' -o -name '*.cuh' -o -name '*.h' \) \
 		-exec $(BIN)/clang-format --dry-run --Werror {} +
 

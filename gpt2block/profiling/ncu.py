@@ -14,7 +14,7 @@ from gpt2block.result import Counters
 
 Row = Mapping[str, str]
 
-REPORT, EXPORT = "counters.ncu-rep", "counters.csv"
+REPORT, EXPORT = "counters.ncu-rep", "counters-raw.csv"
 NAME, RANGES, DURATION = "Kernel Name", "Push/Pop_Range", "gpu__time_duration.sum"
 TENSOR = "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed"
 DRAM = "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed"

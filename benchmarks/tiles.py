@@ -1,0 +1,126 @@
+"""Times every candidate tile of the Hopper kernels, beside the cost model's choice and cuBLASLt or cuDNN.
+
+    python benchmarks/tiles.py 1x1024x768 4x200x1024 > tiles.csv
+
+A shape is BATCHxSEQxWIDTH. Each line has one layer of one shape: `chosen` is what `impl=cuda` runs, and the other
+columns are tiles, as in `params`. A tile that beats `chosen` belongs in gemm_choice.cuh's lists, or its rates are off.
+Nothing is verified here.
+"""
+
+import argparse
+import csv
+import functools
+import itertools
+import statistics
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from gpt2block.contract import Spec
+from gpt2block.impls import cuda
+from gpt2block.native import nvcc
+
+COPIES, ROUNDS, HEAD = 24, 7, 64
+PLAIN = [  # block_m, block_n, teams, multicast
+    *((64, n, 2, 1) for n in (32, 64, 96, 128, 192)),
+    *((64, n, 2, 2) for n in (96, 128, 192)),
+    *((128, n, 1, peers) for n in (64, 96, 128, 160, 192, 256) for peers in (1, 2)),
+    (128, 96, 2, 1),
+    *((128, n, 2, 2) for n in (96, 128, 160, 192)),
+]
+SPLIT = [(64, 64, 2), (64, 64, 4), (64, 128, 2), (64, 128, 4), (128, 64, 2), (128, 96, 2), (128, 128, 2), (128, 128, 4)]
+TILES = {
+    "chosen": {},
+    **{"{}x{}/t{}m{}".format(*tile): dict(zip(cuda.GEMM_TUNABLES, tile, strict=True)) for tile in PLAIN},
+    **{f"{m}x{n}/k{k}": {"block_m": m, "block_n": n, "teams": 1, "split_k": k} for m, n, k in SPLIT},
+}
+CLUSTERS = {"chosen": {}, "cluster1": {"cluster": 1}, "cluster2": {"cluster": 2}}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "qkv": {name: tile for name, tile in TILES.items() if "split_k" not in tile},
+    "proj": TILES,
+    "attention": CLUSTERS,
+}
+
+
+def build() -> None:
+    def units(stage: str, params: dict[str, int]) -> list[nvcc.Unit]:
+        return cuda.units(stage, Spec(768, 12, 3072, 1e-5, 1, True, "bf16", "bf16", 90, params={stage: params}))
+
+    nvcc.compile_all([unit for stage, own in VARIANTS.items() for p in own.values() for unit in units(stage, p)])
+
+
+def micros(calls: list[Callable[[], Tensor]]) -> str:
+    """The median time of one call, back to back in a graph."""
+    calls[0]()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for call in calls:
+            call()
+    samples = []
+    for _ in range(ROUNDS):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) * 1e3 / len(calls))
+    return f"{statistics.median(samples):.2f}"
+
+
+def normal(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def linear(rows: int, depth: int, columns: int, adds: bool) -> dict[str, str]:
+    x, bias, residual = normal(rows, depth), normal(columns), normal(rows, columns)
+    weights = [normal(depth, columns) / depth**0.5 for _ in range(COPIES)]
+    packed = [cuda.pack_qkv(weight, bias) for weight in weights]  # every tile reads the same layout
+    library = functools.partial(residual.clone().addmm_, x) if adds else functools.partial(torch.addmm, bias, x)
+    times = {"library": micros([functools.partial(library, weight) for weight in weights])}
+    stage, rest = (cuda.proj, (bias, residual)) if adds else (cuda.qkv, (bias,))
+    for name, params in VARIANTS["proj" if adds else "qkv"].items():
+        pairs = zip(weights, packed, strict=True)
+        times[name] = micros([functools.partial(stage, x, w, *rest, packed=p, **params) for w, p in pairs])
+    return times
+
+
+def attention(batch: int, seq: int, width: int) -> dict[str, str]:
+    q, k, v = normal(batch, seq, 3, width // HEAD, HEAD).unbind(2)
+    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        library = functools.partial(torch.nn.functional.scaled_dot_product_attention, *heads_first, is_causal=True)
+        times = {"library": micros([library] * COPIES)}
+    for name, params in CLUSTERS.items():
+        times[name] = micros([functools.partial(cuda.attention, q, k, v, True, HEAD**-0.5, **params)] * COPIES)
+    return times
+
+
+def shape(text: str) -> tuple[int, int, int]:
+    batch, seq, width = map(int, text.split("x"))
+    return batch, seq, width
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shapes", nargs="+", type=shape)
+    shapes = parser.parse_args().shapes
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+        sys.exit("These kernels need an H100 or H200.")
+    build()
+    columns = dict.fromkeys(itertools.chain(["shape", "layer", "library"], TILES, CLUSTERS))
+    writer = csv.DictWriter(sys.stdout, columns)
+    writer.writeheader()
+    for batch, seq, width in shapes:
+        label = f"{batch}x{seq}x{width}"
+        for layer, depth, features in (("qkv", 1, 3), ("proj", 1, 1), ("fc", 1, 4), ("out", 4, 1)):
+            times = linear(batch * seq, depth * width, features * width, adds=features == 1)
+            writer.writerow({"shape": label, "layer": layer, **times})
+        writer.writerow({"shape": label, "layer": "attention", **attention(batch, seq, width)})
+
+
+if __name__ == "__main__":
+    main()
