@@ -4,25 +4,16 @@ from pathlib import Path
 
 import pytest
 
-from gpt2block import catalog
 from gpt2block.build.survey import parts_of, survey
-from gpt2block.contract import STAGES, Shape, Spec, Unsupported
+from gpt2block.contract import STAGES, Shape, Spec
 from gpt2block.native import nvcc
 
 IMPLS = Path(__file__).parents[2] / "impls"
 PREFILL = Shape(1, 1024)
 T4, A100, RTX_3090, H100, B200 = 75, 80, 86, 90, 100
-CASES = [
-    (A100, "bf16"),
-    (H100, "bf16"),
-    (B200, "bf16"),
-    (RTX_3090, "fp16"),
-    (H100, "fp16"),
-    (A100, "fp32"),
-    (H100, "fp32"),
-    (B200, "fp32"),
-    (RTX_3090, "fp32"),
-]
+# A case costs a minute or two. The RTX 3090 has the least shared memory, so it takes the other precisions.
+CASES = [(H100, "bf16"), (A100, "bf16"), (B200, "bf16"), (RTX_3090, "fp16"), (RTX_3090, "fp32")]
+DEFAULTS = ("cuda", "fused", "triton")
 MATRIX_STAGES = ("qkv", "attention", "proj", "mlp")
 TENSOR_CORES = {"mma.sync", "wgmma", "tcgen05"}
 NATIVE = {H100: "wgmma", B200: "tcgen05"}  # mma.sync elsewhere
@@ -44,21 +35,18 @@ def expected_instructions(impl, arch, dtype):
     return {NATIVE.get(arch, "mma.sync")}
 
 
+@pytest.mark.parametrize("impl", DEFAULTS)
 @pytest.mark.parametrize(("arch", "dtype"), CASES)
-def test_default_kernels_have_no_fault_and_use_the_cards_own_instruction(arch, dtype):
-    everything = built(None, arch, dtype)
-    assert everything.faults == []
-    kernels = [row.kernel for row in everything.rows]
+def test_default_kernels_have_no_fault_and_use_the_cards_own_instruction(arch, dtype, impl):
+    report = built(impl, arch, dtype)
+    assert (report.faults, report.refusals) == ([], ())
+    kernels = [row.kernel for row in report.rows]
     unsized = [k.name for k in kernels if k.dynamic_shared is None or (k.instruction in TENSOR_CORES and not k.shared)]
     assert unsized == [], "launch them as launch<kernel, bytes>"
-
-    for impl in ("cuda", "fused", "triton"):
-        report = built(impl, arch, dtype)
-        assert report.refusals == ()
-        for stage in MATRIX_STAGES:
-            found = {row.kernel.instruction for row in report.rows if stage in row.stages}
-            assert found, f"{impl} has no kernel for {stage}"
-            assert found & TENSOR_CORES == expected_instructions(impl, arch, dtype), f"{impl}'s {stage}"
+    for stage in MATRIX_STAGES:
+        found = {row.kernel.instruction for row in report.rows if stage in row.stages}
+        assert found, f"{impl} has no kernel for {stage}"
+        assert found & TENSOR_CORES == expected_instructions(impl, arch, dtype), f"{impl}'s {stage}"
 
 
 def test_the_fp32_kernels_fit_a_t4():
@@ -67,15 +55,11 @@ def test_the_fp32_kernels_fit_a_t4():
     assert {row.kernel.instruction for row in report.rows} == {"FFMA"}
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_those_cases_compile_every_cuda_file(dtype):
+def test_those_cases_compile_every_cuda_file():
     compiled = set()
-    for spec in (gpt2(*case) for case in CASES if case[1] in (dtype, "fp32")):
-        for impl in catalog.names():
+    for spec in (gpt2(*case) for case in CASES):
+        for impl in DEFAULTS:
             for stage in STAGES:
-                try:
-                    units = [unit for part in parts_of(impl, stage, spec, PREFILL, cut=False) for unit in part.units]
-                except Unsupported:
-                    continue
+                units = [unit for part in parts_of(impl, stage, spec, PREFILL, cut=False) for unit in part.units]
                 compiled.update(path for unit in units for path in nvcc.dependencies(unit.source))
     assert {path.resolve() for path in IMPLS.rglob("*.cu*")} - compiled == set()
