@@ -1,0 +1,29 @@
+// Tiles in shared memory: a CTA fetches each operand once, and 32 threads use it.
+//
+// A CTA owns 32 × 32 outputs and walks the depth 32 at a time. Each thread fetches one element of either operand. The
+// first barrier says that the tiles are complete, and the second that nobody still reads them.
+#include "stages.cuh"
+
+constexpr int kSide = 32;
+
+__global__ void __launch_bounds__(kSide* kSide) shared_gemm(const Product p) {
+  __shared__ float x[kSide][kSide], weight[kSide][kSide];
+  const auto [top, left] = p.corner(kSide, kSide);
+  const int row = threadIdx.y, column = threadIdx.x;
+
+  float sum = 0;
+  for (int first = 0; first < p.depth; first += kSide) {
+    x[row][column] = float(p.read_x(top + row, first + column).at[0]);
+    weight[row][column] = float(p.read_weight(first + row, left + column).at[0]);
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < kSide; ++k) sum += x[row][k] * weight[k][column];
+    __syncthreads();
+  }
+  p.finish(top + row, left + column, &sum);
+}
+
+cudaError_t multiply(const Product& p, cudaStream_t stream) {
+  shared_gemm<<<p.tiles(kSide, kSide), dim3(kSide, kSide), 0, stream>>>(p);
+  return cudaGetLastError();
+}
