@@ -1,0 +1,108 @@
+"""Turns a ladder's result into the figures that its table and its chart show."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpt2block import roofline
+from gpt2block.contract import STAGE_OF, STEPS
+from gpt2block.ladder import counters
+from gpt2block.ladder.ladders import COPY, Ladder, Step
+from gpt2block.profiling import ncu
+from gpt2block.result import Result, Run, Time, Verdict
+from gpt2block.timing.estimate import SpeedUp, speed_up
+
+
+@dataclass(frozen=True)
+class Moved:
+    """A step's counter, on the rung below and on its own. None where it was not collected."""
+
+    counter: counters.Counter
+    before: float | None
+    after: float | None
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A rung, or the library, on one stage. It has a time only if it passed."""
+
+    name: str
+    idea: str
+    verdict: Verdict
+    time: Time | None
+    gain: SpeedUp | None = None  # over the rung below
+    moved: Moved | None = None
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The whole ladder on one stage."""
+
+    stage: str | None  # None for the whole block
+    rungs: tuple[Mark, ...]
+    library: Mark
+    work: roofline.Work
+    roofline_us: float | None
+
+    @property
+    def title(self) -> str:
+        return self.stage or "whole block"
+
+    @property
+    def unit(self) -> str:
+        return "TFLOP/s" if self.work.flops else "GB/s"
+
+    def rate(self, us: float) -> float:
+        return self.work.flops / us / 1e6 if self.work.flops else self.work.bytes / us / 1e3
+
+    def of_library(self, time: Time) -> float | None:
+        return self.library.time.median_us / time.median_us if self.library.time else None
+
+    def of_roofline(self, time: Time) -> float | None:
+        return self.roofline_us / time.median_us if self.roofline_us else None
+
+
+@dataclass(frozen=True)
+class Climb:
+    ladder: Ladder
+    result: Result
+    panels: tuple[Panel, ...]
+
+
+def climb_of(ladder: Ladder, result: Result, copy: Time | None = None, table: Sequence[ncu.Row] = ()) -> Climb:
+    """`copy` is for a ladder without a library, and `table` is Nsight Compute's."""
+    job, runs = result.job, {run.name: run for run in result.runs}
+
+    def panel(stage: str | None) -> Panel:
+        steps = (next(step for step in STEPS if STAGE_OF[step] == stage),) if stage else STEPS
+        work = roofline.work(steps, job.case, job.model.architecture)
+        marks: list[Mark] = []
+        for below, step in zip((None, *ladder.steps), ladder.steps, strict=False):
+            run = runs[step.contender.name]
+            time = run.plain_call if step.plain_calls else time_of(run, steps)
+            gain = compare(time, marks[-1].time) if below else None
+            marks.append(Mark(step.name, step.idea, run.verdict, time, gain, moved(step, below, stage)))
+        if ladder.library:
+            run = runs[ladder.library.name]
+            library = Mark(run.name, "", run.verdict, time_of(run, steps))
+        else:
+            library = Mark(COPY, "", "pass" if copy else "error", copy)
+        return Panel(stage, tuple(marks), library, work, work.roofline_us(job.peak) if job.peak else None)
+
+    def moved(step: Step, below: Step | None, stage: str | None) -> Moved | None:
+        if not (table and below and step.counter and runs[step.contender.name].verdict == "pass"):
+            return None
+        before, after = (counters.total(step.counter, table, s.contender.name, stage) for s in (below, step))
+        return Moved(step.counter, before, after)
+
+    return Climb(ladder, result, tuple(panel(stage) for stage in ladder.stages or (None,)))
+
+
+def time_of(run: Run, steps: tuple[str, ...]) -> Time | None:
+    """In a CUDA graph. Where none could capture a run, its time is the host's and cannot stand beside the others."""
+    if run.timing != "graph":
+        return None
+    return run.time if steps == STEPS else next((span.time for span in run.spans if span.steps == steps), None)
+
+
+def compare(time: Time | None, below: Time | None) -> SpeedUp | None:
+    return speed_up(Run("", "pass", time=time), Run("", "pass", time=below))

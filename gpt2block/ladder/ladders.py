@@ -1,0 +1,116 @@
+"""The ladders: the order of their rungs, the idea that each adds, and the library that they are held against."""
+
+from dataclasses import dataclass, replace
+
+from gpt2block.impls.ladder.rungs import ANY_TYPE, ATTENTION, FP32, GEMMS, LAYERNORM, SIXTEEN_BIT
+from gpt2block.job import Contender
+from gpt2block.ladder.counters import (
+    CONFLICTS,
+    INSTRUCTIONS,
+    KERNELS,
+    MEMORY_STALLS,
+    SECTORS,
+    TENSOR,
+    WAVEFRONTS,
+    Counter,
+)
+
+BASE = "eager"  # runs the stages that a ladder is not about
+COPY = "copy"
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    idea: str
+    contender: Contender
+    counter: Counter | None = None  # what the step should move, if Nsight Compute can see it
+    plain_calls: bool = False  # timed without a CUDA graph
+
+
+@dataclass(frozen=True)
+class Ladder:
+    name: str
+    title: str
+    stages: tuple[str, ...]  # none for the whole block
+    dtypes: tuple[str, ...]
+    steps: tuple[Step, ...]
+    library: Contender | None  # None for a copy of the stage's input, which no job can run
+    remark: str = ""
+
+    @property
+    def contenders(self) -> tuple[Contender, ...]:
+        """The top rung is the subject."""
+        everyone = [*(step.contender for step in reversed(self.steps)), self.library]
+        return tuple({contender.name: contender for contender in everyone if contender}.values())
+
+
+def swapped(name: str, kernel: str, stages: tuple[str, ...]) -> Contender:
+    return Contender(name, BASE, dict.fromkeys(stages, kernel))
+
+
+def steps_of(stages: tuple[str, ...], *rungs: tuple[str, str, Counter | None]) -> tuple[Step, ...]:
+    return tuple(Step(name, idea, swapped(name, f"ladder.{name}", stages), counter) for name, idea, counter in rungs)
+
+
+CUBLAS = swapped("cuBLAS", "libs", GEMMS)
+CUBLAS_REMARK = "qkv is like for like. In proj and mlp, cuBLAS has the residual added by a launch of its own."
+FLASH = replace(swapped("PyTorch flash", "libs", ATTENTION), params={"attention": {"backend": "flash"}})
+EAGER = Contender("eager", "eager")
+
+GEMM_FP32 = steps_of(
+    GEMMS,
+    ("naive", "a thread per output", None),
+    ("coalesced", "coalesced loads", SECTORS),
+    ("shared", "tiles in shared memory", SECTORS),
+    ("registers", "tiles in registers", WAVEFRONTS),
+    ("vectors", "vector loads", INSTRUCTIONS),
+    ("pipeline", "cp.async, warp tiles", MEMORY_STALLS),
+)
+GEMM_16BIT = steps_of(
+    GEMMS,
+    ("wmma", "tensor cores", None),
+    ("mma", "mma.sync, swizzled tiles", CONFLICTS),
+    ("wgmma", "wgmma and TMA", INSTRUCTIONS),
+    ("persistent", "specialised warps", TENSOR),
+)
+ATTENTION_STEPS = steps_of(
+    ATTENTION,
+    ("scores", "scores in memory", None),
+    ("online", "online softmax", SECTORS),
+    ("mma", "mma.sync", TENSOR),
+    ("wgmma", "wgmma and TMA", INSTRUCTIONS),
+)
+LAYERNORM_STEPS = steps_of(
+    LAYERNORM,
+    ("thread", "a thread per row", None),
+    ("warp", "a warp per row", SECTORS),
+    ("vectors", "vector loads", INSTRUCTIONS),
+)
+BLOCK = (
+    Step("eager", "plain calls", EAGER, plain_calls=True),
+    Step("graph", "a CUDA graph", EAGER),
+    Step("epilogues", "fused epilogues", Contender("epilogues", "ladder.epilogues"), KERNELS),
+    Step("folded", "folded LayerNorm", Contender("folded", "ladder.folded", launch="chain"), KERNELS),
+    Step("dependent", "dependent launch", Contender("dependent", "ladder.dependent", launch="chain")),
+    Step("single", "one launch", Contender("single", "ladder.dependent", launch="single"), KERNELS),
+)
+
+LADDERS = {
+    ladder.name: ladder
+    for ladder in (
+        Ladder("gemm_fp32", "The fp32 GEMM", GEMMS, FP32, GEMM_FP32, CUBLAS, CUBLAS_REMARK),
+        Ladder("gemm_16bit", "The 16-bit GEMM", GEMMS, SIXTEEN_BIT, GEMM_16BIT, CUBLAS, CUBLAS_REMARK),
+        Ladder("attention", "Attention", ATTENTION, SIXTEEN_BIT, ATTENTION_STEPS, FLASH),
+        Ladder(
+            "layernorm",
+            "LayerNorm",
+            LAYERNORM,
+            ANY_TYPE,
+            LAYERNORM_STEPS,
+            None,
+            "Rows that fit the L2 cache never reach device memory. To measure its bandwidth, add batch=64.",
+        ),
+        Ladder("block", "The block", (), SIXTEEN_BIT, BLOCK, Contender("libs", "libs")),
+    )
+}

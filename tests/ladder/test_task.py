@@ -1,0 +1,217 @@
+"""task=ladder from its arguments to its files. The times and counters are made up, on a card that does not exist."""
+
+import csv
+import re
+import subprocess
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from gpt2block import cards, plan
+from gpt2block.cli import execute
+from gpt2block.cli import ladder as task
+from gpt2block.cli.main import main
+from gpt2block.contract import STAGES, STEPS, Spec, Unsupported
+from gpt2block.job import Card, Refusal
+from gpt2block.ladder import chart, copying, counters
+from gpt2block.ladder.climb import climb_of
+from gpt2block.ladder.ladders import LADDERS
+from gpt2block.profiling import capture, ncu, tools
+from gpt2block.result import Machine, Result, Run, SpanResult, Time
+
+RANGES = "thread Domain:Push/Pop_Range:PL_Type"
+LIBRARY_US, COPY_US = 80, 20
+
+
+def time(us):
+    return Time(us, (0.99 * us, 1.01 * us), (us,))
+
+
+def passed(contender, ladder):
+    """The top rung's stages take 100 µs, and each rung below is half as fast. Blocks take ten times that."""
+    order = [step.contender.name for step in reversed(ladder.steps)]
+    us = 100 * 2 ** order.index(contender.name) if contender.name in order else LIBRARY_US
+    spans = tuple(SpanResult((step,), contender.impl, None, time(us)) for step in STEPS)
+    return Run(contender.name, "pass", spans=spans, timing="graph", time=time(10 * us), plain_call=time(30 * us))
+
+
+def kernel(contender, stage, ns=1000, **metrics):
+    return {RANGES: f'"d:{contender}:none" "d:{stage}:none"', ncu.NAME: "k", ncu.DURATION: str(ns), **metrics}
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path, capsys):
+    """Stands in for the worker. Contenders are planned for real, so each is refused wherever a worker would."""
+    bench = SimpleNamespace(arch=90, jobs=[], runs={}, out=tmp_path / "out")
+
+    def settle(contender, job):
+        model, case = job.model.architecture, job.case
+        spec = Spec(model.n_embd, model.n_head, model.inner, 1e-5, 0.125, True, case.dtype, case.matmul, bench.arch)
+        try:
+            for stage in STAGES:
+                name = contender.swaps.get(stage, contender.impl)
+                plan.owner(name, stage, replace(spec, launch=contender.launch, params=contender.params))
+        except Unsupported as error:
+            return Run(contender.name, "unsupported", str(error))
+        return passed(contender, next(ladder for ladder in LADDERS.values() if ladder.contenders == job.contenders))
+
+    def run_job(job):
+        bench.jobs.append(job)
+        runs = tuple(bench.runs.get(contender.name) or settle(contender, job) for contender in job.contenders)
+        return Result(job, Machine("Synthetic card", {}), runs, {})
+
+    def run(*arguments):
+        status = main(["task=ladder", "model=random", f"out={bench.out}", *arguments])
+        bench.printed, bench.errors = capsys.readouterr()
+        return status
+
+    def rows(name):
+        table = csv.DictReader((bench.out / name / "ladder.csv").read_text().splitlines())
+        return {(row["stage"], row["rung"]): row for row in table}
+
+    monkeypatch.setattr(cards, "visible", lambda: [Card("Synthetic H100", bench.arch, 0, f"GPU-{tmp_path.name}")])
+    monkeypatch.setattr(execute, "run_job", run_job)
+    monkeypatch.setattr(task, "time_copy", lambda job: time(COPY_US))
+    bench.run, bench.rows = run, rows
+    return bench
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    monkeypatch.setattr(chart, "write", lambda climb, folder: None)
+
+
+def test_every_ladder_gets_a_job_a_table_and_its_files(bench):
+    assert bench.run() == 0
+    assert [job.case.dtype for job in bench.jobs] == ["fp32", "bf16", "bf16", "bf16", "bf16"]
+    assert [job.peak.tflops for job in bench.jobs[:2]] == [67, 989]
+    assert sorted(path.name for path in bench.out.iterdir()) == sorted(LADDERS)
+    for name in LADDERS:
+        files = {path.name for path in (bench.out / name).iterdir()}
+        assert files == {"result.json", "ladder.csv", "ladder.svg", "ladder.png"}
+        assert {row["verdict"] for row in bench.rows(name).values()} == {"pass"}
+
+    # qkv is 2 × 1024 × 768 × 2304 FLOPs, and a LayerNorm moves 2 × 768 × (2 × 1024 + 2) bytes.
+    assert re.search(r"pipeline +cp.async, warp tiles +pass +100.0 +1.0% +2.00× faster +36.2 +80% +54%", bench.printed)
+    assert re.search(r"vectors +vector loads +pass +100.0 +1.0% +2.00× faster +31.5 +20% +0.9%", bench.printed)
+    block = bench.rows("block")
+    assert [block["whole block", name]["median_us"] for name in ("eager", "graph")] == ["48000", "16000"]
+
+
+def test_a_chart_has_a_bar_for_each_time_and_lines_for_the_library_and_the_roofline(bench, no_charts):
+    bench.run("ladder=attention")
+    job, ladder = bench.jobs[0], LADDERS["attention"]
+    runs = [Run(c.name, "fail", "Wrong.") if c.name == "online" else passed(c, ladder) for c in job.contenders]
+    (axes,) = chart.draw(climb_of(ladder, Result(job, Machine("Synthetic card", {}), tuple(runs), {}))).axes
+    flops = 4 * (1024 * 1025 // 2) * 768
+    assert [bar.get_width() for bar in axes.patches] == pytest.approx([flops / us / 1e6 for us in (800, 200, 100)])
+    assert [text.get_text() for text in axes.texts] == ["800.0 µs\n10%", "fail", "200.0 µs\n40%", "100.0 µs\n80%"]
+    library, roofline = (line.get_xdata()[0] for line in axes.lines[-2:])
+    assert (library, roofline) == pytest.approx((flops / LIBRARY_US / 1e6, flops / (4 * 1024 * 768 * 2) * 3.35))
+    assert roofline < axes.get_xlim()[1]
+
+
+@pytest.mark.parametrize(("verdict", "status"), [("fail", 1), ("error", 2)])
+def test_a_faulty_rung_sets_the_status_and_gets_no_time_or_speed_up(bench, no_charts, verdict, status):
+    bench.runs["warp"] = Run("warp", verdict, "It is [bold]off.")
+    assert bench.run("ladder=layernorm") == status
+    assert f"warp: {verdict}. It is [bold]off." in bench.printed
+    assert "faster" not in bench.printed
+    assert bench.rows("layernorm")["layernorm", "warp"]["median_us"] == ""
+
+
+def test_rungs_that_the_card_lacks_are_listed_and_are_no_fault(bench, no_charts):
+    bench.arch = 80
+    assert bench.run("ladder=gemm_16bit") == 0
+    assert "ladder.persistent needs a Hopper GPU" in bench.printed
+    verdicts = [bench.rows("gemm_16bit")["qkv", step.name]["verdict"] for step in LADDERS["gemm_16bit"].steps]
+    assert verdicts == ["pass", "pass", "unsupported", "unsupported"]
+
+
+def test_a_ladder_with_no_rung_for_the_card_could_not_run(bench):
+    bench.arch = 75
+    assert bench.run("ladder=gemm_16bit", "dtype=fp16") == 2
+    assert "No rung covers this card" in bench.errors
+    assert not (bench.out / "gemm_16bit/ladder.svg").exists()
+
+
+def test_a_dtype_picks_the_ladders_that_have_it_and_a_folder_is_not_reused(bench, no_charts):
+    assert bench.run("dtype=fp32") == 0
+    assert sorted(path.name for path in bench.out.iterdir()) == ["gemm_fp32", "layernorm"]
+    assert bench.run() == 2
+    assert "holds another run" in bench.errors
+    assert len(bench.jobs) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("ladder=atention", "Did you mean ladder=attention?"),
+        ("ladder=attention dtype=fp32", "use dtype=bf16 or dtype=fp16"),
+        ("dtype=fp32 matmul=tf32", "leave matmul=tf32 out"),
+        ("qkv=ladder.naive", "picks its own kernels"),
+        ("vs=eager", "picks its own kernels"),
+        ("seq=0", "out of range"),
+        ("gpu=cpu", "task=build gpu=h100 impl=eager qkv=ladder.naive"),
+    ],
+)
+def test_bad_input_says_what_to_type(bench, arguments, words):
+    assert bench.run(*arguments.split()) == 2
+    assert words in bench.errors
+    assert not bench.out.exists()
+
+
+def test_ncu_adds_the_counter_of_each_step(bench, no_charts, monkeypatch):
+    sectors = {"thread": "3,200,000", "warp": "100,000", "vectors": "n/a"}
+    table = [kernel(name, "layernorm", **{counters.SECTORS.metric: count}) for name, count in sectors.items()] * 2
+    table.append(kernel("warp", "qkv", **{counters.SECTORS.metric: "999"}))
+
+    def profile(result, folder):
+        with (folder / ncu.EXPORT).open("w", newline="") as stream:
+            writer = csv.DictWriter(stream, list(table[0]), quoting=csv.QUOTE_ALL)
+            writer.writeheader()
+            writer.writerows(table)
+        runs = tuple(
+            replace(run, counters=(ncu.describe(table[0], SimpleNamespace(kernels={})),)) for run in result.runs
+        )
+        return capture.Profiled(replace(result, runs=runs), None, ())
+
+    monkeypatch.setattr(tools, "find", lambda name: name)
+    monkeypatch.setattr(capture, "profile", profile)
+    assert bench.run("ladder=layernorm", "profile=ncu") == 0
+    assert "global sectors: 6.4M → 200.0k" in bench.printed
+    assert "instructions: not collected" in bench.printed
+    assert float(bench.rows("layernorm")["layernorm", "warp"]["counter_after"]) == 200_000
+
+
+def test_shares_are_weighted_by_time_and_kernels_are_counted():
+    table = [
+        kernel("mma", "mlp", 1000, **{ncu.TENSOR: "80"}),
+        kernel("mma", "mlp", 3000, **{ncu.TENSOR: "40"}),
+        kernel("mma", "qkv"),
+        kernel("wmma", "mlp", **{ncu.TENSOR: "5"}),
+    ]
+    assert counters.total(counters.TENSOR, table, "mma", "mlp") == 50
+    assert counters.total(counters.TENSOR, table, "mma", None) is None
+    assert counters.total(counters.KERNELS, table, "mma", None) == 3
+    assert counters.total(counters.KERNELS, table, "wgmma", None) is None
+
+
+def test_the_faster_copy_counts_and_a_failed_one_leaves_the_rungs(bench, no_charts, monkeypatch):
+    def answer(status, stdout="", stderr=""):
+        done = subprocess.CompletedProcess([], status, stdout, stderr)
+        monkeypatch.setattr(subprocess, "run", lambda *arguments, **options: done)
+
+    monkeypatch.setattr(task, "time_copy", copying.time_copy)
+    answer(1, stderr="Traceback\nRuntimeError: out of memory\n")
+    assert bench.run("ladder=layernorm") == 2
+    assert "RuntimeError: out of memory" in bench.errors
+    row = bench.rows("layernorm")["layernorm", "warp"]
+    assert (row["median_us"], row["library_share"]) == ("200", "")
+
+    answer(0, "A remark.\n[[5, 6, 7], [2, 3, 9]]\n")
+    assert copying.time_copy(bench.jobs[0]).median_us == 3
+    answer(-9)
+    with pytest.raises(Refusal, match="exit status was -9"):
+        copying.time_copy(bench.jobs[0])
