@@ -103,7 +103,7 @@ def show(climb: Climb | None, outcome: Outcome, folder: Path, out: Console, err:
     if climb:
         from gpt2block.ladder import chart  # matplotlib is slow to import
 
-        out.print(table.render(climb))
+        out.print(table.render(climb, out.width))
         if any(run.timeline for run in climb.result.runs):
             out.print(kernels.render(climb.result))
         written += [table.write_csv(climb, folder / CSV), chart.write(climb, folder)]

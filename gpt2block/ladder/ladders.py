@@ -54,9 +54,12 @@ def steps_of(stages: tuple[str, ...], *rungs: tuple[str, str, Counter | None]) -
 
 
 CUBLAS = swapped("cuBLAS", "libs", GEMMS)
-CUBLAS_REMARK = "qkv is like for like. In proj and mlp, cuBLAS has the residual added by a launch of its own."
 FLASH = replace(swapped("PyTorch flash", "libs", ATTENTION), params={"attention": {"backend": "flash"}})
 EAGER = Contender("eager", "eager")
+
+CUBLAS_REMARK = "qkv is like for like. In proj and mlp, cuBLAS has the residual added by a launch of its own."
+CACHE_REMARK = "Rows that fit the L2 cache never reach device memory. Large inputs start at about batch=64."
+PLAIN_REMARK = "eager's time is the host's, from an idle card to an idle card. graph is the same kernels."
 
 GEMM_FP32 = steps_of(
     GEMMS,
@@ -102,15 +105,7 @@ LADDERS = {
         Ladder("gemm_fp32", "The fp32 GEMM", GEMMS, FP32, GEMM_FP32, CUBLAS, CUBLAS_REMARK),
         Ladder("gemm_16bit", "The 16-bit GEMM", GEMMS, SIXTEEN_BIT, GEMM_16BIT, CUBLAS, CUBLAS_REMARK),
         Ladder("attention", "Attention", ATTENTION, SIXTEEN_BIT, ATTENTION_STEPS, FLASH),
-        Ladder(
-            "layernorm",
-            "LayerNorm",
-            LAYERNORM,
-            ANY_TYPE,
-            LAYERNORM_STEPS,
-            None,
-            "Rows that fit the L2 cache never reach device memory. To measure its bandwidth, add batch=64.",
-        ),
-        Ladder("block", "The block", (), SIXTEEN_BIT, BLOCK, Contender("libs", "libs")),
+        Ladder("layernorm", "LayerNorm", LAYERNORM, ANY_TYPE, LAYERNORM_STEPS, None, CACHE_REMARK),
+        Ladder("block", "The block", (), SIXTEEN_BIT, BLOCK, Contender("libs", "libs"), PLAIN_REMARK),
     )
 }

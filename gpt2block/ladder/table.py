@@ -7,38 +7,44 @@ from pathlib import Path
 from rich.console import Group
 from rich.text import Text
 
-from gpt2block.cli.table import COLOURS, grid_of, heading, legend_of
+from gpt2block.cli.table import COLOURS, GAP, grid_of, heading, legend_of
 from gpt2block.ladder.climb import Climb, Mark, Moved, Panel
 from gpt2block.report.words import change, figure
 
 PREFIXES = {"G": 1e9, "M": 1e6, "k": 1e3}
 
 
-def render(climb: Climb) -> Group:
+def render(climb: Climb, width: int) -> Group:
     first, peak = climb.panels[0], climb.result.job.peak
-    of_library = f"of {first.library.name}"
     rows = []
     for panel in climb.panels:
         rows.append({"": Text(panel.title, "bold")})
-        rows += [cells(panel, mark, of_library) for mark in (*panel.rungs, panel.library)]
-    wanted = ("", "adds", "verdict", "µs", "±", "step", first.unit, of_library, "roofline", "counter")
-    columns = [column for column in wanted if any(row.get(column) for row in rows)]
-    grid = grid_of(columns, left=("", "adds", "verdict", "counter"), wrapping=("adds", "counter"))
+        rows += [cells(panel, mark) for mark in (*panel.rungs, panel.library)]
+    wanted = ("", "adds", "verdict", "µs", "±", "step", first.unit, "library", "roofline", "counter")
+    longest = {column: max(len(row.get(column, "")) for row in rows) for column in wanted}
+    columns = {column: GAP + max(size, len(column)) for column, size in longest.items() if size}
+    dropped = []
+    for column in ("adds", "±", first.unit, "roofline"):
+        if sum(columns.values()) > width and columns.pop(column, None):
+            dropped.append(column)
+    hint = [Text(f"A wider terminal also shows {', '.join(dropped)}.", "dim")] if dropped else []
+    grid = grid_of(columns, left=("", "adds", "verdict", "counter"), wrapping=("counter",))
     for row in rows:
         grid.add_row(*(row.get(column, "") for column in columns))
 
     legend = {
         "µs ±": "device time in a CUDA graph: median, 95% interval",
         "step": "against the rung before",
+        "library": f"share of the speed of {first.library.name}",
         "roofline": f"share of the speed that {peak.tflops:g} TFLOP/s and {peak.gb_per_s:g} GB/s allow" if peak else "",
         "counter": "on the rung before → on this one, over the kernels of one block",
     }
     shown = {term: meaning for term, meaning in legend.items() if term.split()[0] in columns}
     title = Text(f"\n{climb.ladder.title}, rung by rung", "bold")
-    return Group(title, heading(climb.result), grid, *legend_of(shown), *notes(climb))
+    return Group(title, heading(climb.result), grid, *hint, *legend_of(shown), *notes(climb))
 
 
-def cells(panel: Panel, mark: Mark, of_library: str) -> dict[str, Text]:
+def cells(panel: Panel, mark: Mark) -> dict[str, Text]:
     texts = {"adds": mark.idea, "step": change(mark.gain) if mark.gain else ""}
     if time := mark.time:
         spread = max(abs(end - time.median_us) for end in time.interval_us) / time.median_us
@@ -46,7 +52,7 @@ def cells(panel: Panel, mark: Mark, of_library: str) -> dict[str, Text]:
             "µs": figure(time.median_us),
             "±": f"{spread:.1%}",
             panel.unit: figure(panel.rate(time.median_us)),
-            of_library: percent(panel.of_library(time)),
+            "library": percent(panel.of_library(time)),
             "roofline": percent(panel.of_roofline(time)),
         }
     if mark.moved:

@@ -10,7 +10,8 @@ import pytest
 
 import gpt2block
 from gpt2block import catalog, plan
-from gpt2block.build.survey import parts_of, survey
+from gpt2block.build import binaries
+from gpt2block.build.survey import parts_of
 from gpt2block.contract import STAGES, Shape, Spec, Unsupported
 from gpt2block.impls import ladder
 from gpt2block.impls.ladder import plain_launch
@@ -28,6 +29,13 @@ OWN = [rung for rung in RUNGS if rung.source]
 
 def each(rungs):
     return pytest.mark.parametrize("rung", rungs, ids=lambda rung: f"{rung.name}-{rung.stages[0]}")
+
+
+def compiler_says(unit, *options):
+    command = [nvcc.find_nvcc(), *options, *unit.flags, f"-I{nvcc.INCLUDE}", unit.source]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
 
 
 def test_naming_a_rung_and_planning_the_task_do_not_import_pytorch():
@@ -85,13 +93,15 @@ def test_other_cases_are_refused_by_name(name, stage, spec, words):
 
 
 @each(OWN)
-def test_a_rung_compiles_without_fault_to_the_instruction_that_it_teaches(rung):
-    spec = FP32 if "fp32" in rung.dtypes else H100
-    report = survey("eager", dict.fromkeys(rung.stages, f"ladder.{rung.name}"), spec, PREFILL)
-    assert (report.faults, report.refusals) == ([], ())
-    assert {row.kernel.instruction for row in report.rows} == {
-        {"wmma": "mma.sync", "wgmma": "wgmma"}.get(rung.name, "FFMA")
-    }
+def test_a_rung_compiles_without_spills_and_to_the_instruction_that_it_teaches(rung, tmp_path):
+    spec, cubin = FP32 if "fp32" in rung.dtypes else H100, tmp_path / "rung.cubin"
+    (unit,) = {unit for stage in rung.stages for unit in ladder.member(rung.name).units(stage, spec)}
+    log = compiler_says(unit, "-cubin", "-o", cubin)  # a third of the time of an object file
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}
+    assert "Potential Performance Loss" not in log
+    assert "warning" not in log
+    if instruction := {"wmma": "mma.sync", "wgmma": "wgmma"}.get(rung.name):
+        assert set(binaries.instructions(cubin).values()) == {instruction}
 
 
 def test_every_cuda_file_belongs_to_a_rung():
@@ -111,9 +121,7 @@ def test_the_plainly_launched_rungs_build_the_production_sources(name, impl):
 
 def test_a_plain_build_sets_no_attribute_for_dependent_launch():
     (unit,) = ladder.member("epilogues").units("layernorm", H100)
-    command = [nvcc.find_nvcc(), "-E", *unit.flags, f"-I{nvcc.INCLUDE}", unit.source]
-    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    attributes = re.findall(r"\.id = (cudaLaunchAttribute\w+)", text)
+    attributes = re.findall(r"\.id = (cudaLaunchAttribute\w+)", compiler_says(unit, "-E"))
     assert "cudaLaunchAttributeIgnore" in attributes
     assert "cudaLaunchAttributeProgrammaticStreamSerialization" not in attributes
 

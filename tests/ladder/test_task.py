@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpt2block import cards, plan
+from gpt2block import cards, lock, plan
 from gpt2block.cli import execute
 from gpt2block.cli import ladder as task
-from gpt2block.cli.main import main
+from gpt2block.cli import main as program
 from gpt2block.contract import STAGES, STEPS, Spec, Unsupported
 from gpt2block.job import Card, Refusal
 from gpt2block.ladder import chart, copying, counters
@@ -62,7 +62,7 @@ def bench(monkeypatch, tmp_path, capsys):
         return Result(job, Machine("Synthetic card", {}), runs, {})
 
     def run(*arguments):
-        status = main(["task=ladder", "model=random", f"out={bench.out}", *arguments])
+        status = program.main(["task=ladder", "model=random", f"out={bench.out}", *arguments])
         bench.printed, bench.errors = capsys.readouterr()
         return status
 
@@ -70,7 +70,8 @@ def bench(monkeypatch, tmp_path, capsys):
         table = csv.DictReader((bench.out / name / "ladder.csv").read_text().splitlines())
         return {(row["stage"], row["rung"]): row for row in table}
 
-    monkeypatch.setattr(cards, "visible", lambda: [Card("Synthetic H100", bench.arch, 0, f"GPU-{tmp_path.name}")])
+    monkeypatch.setattr(cards, "visible", lambda: [Card("Synthetic H100", bench.arch, 0, "GPU-0")])
+    monkeypatch.setattr(lock, "FOLDER", tmp_path)
     monkeypatch.setattr(execute, "run_job", run_job)
     monkeypatch.setattr(task, "time_copy", lambda job: time(COPY_US))
     bench.run, bench.rows = run, rows
@@ -97,6 +98,13 @@ def test_every_ladder_gets_a_job_a_table_and_its_files(bench):
     assert re.search(r"vectors +vector loads +pass +100.0 +1.0% +2.00× faster +31.5 +20% +0.9%", bench.printed)
     block = bench.rows("block")
     assert [block["whole block", name]["median_us"] for name in ("eager", "graph")] == ["48000", "16000"]
+
+
+def test_a_narrow_terminal_loses_columns_and_no_digits(bench, no_charts, monkeypatch):
+    monkeypatch.setattr(program, "PIPED_WIDTH", 70)
+    bench.run("ladder=attention")
+    assert "A wider terminal also shows adds, ±" in bench.printed
+    assert "…" not in bench.printed
 
 
 def test_a_chart_has_a_bar_for_each_time_and_lines_for_the_library_and_the_roofline(bench, no_charts):
