@@ -25,7 +25,8 @@ def render(climb: Climb, width: int) -> Group:
     columns = {column: GAP + max(size, len(column)) for column, size in longest.items() if size}
     dropped = []
     for column in ("adds", "±", first.unit, "roofline"):
-        if sum(columns.values()) > width and columns.pop(column, None):
+        if sum(columns.values()) > width and column in columns:
+            del columns[column]
             dropped.append(column)
     hint = [Text(f"A wider terminal also shows {', '.join(dropped)}.", "dim")] if dropped else []
     grid = grid_of(columns, left=("", "adds", "verdict", "counter"), wrapping=("counter",))
