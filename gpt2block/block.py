@@ -8,8 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from gpt2block import catalog, ranges
-from gpt2block.contract import LAUNCHES, MATMULS, STAGES, Shape, Spec, Unsupported, Weights, default_impl, dtype_name
+from gpt2block.bounds import check
+from gpt2block.contract import (
+    LAUNCHES,
+    MATMULS,
+    STAGES,
+    Bounds,
+    Shape,
+    Spec,
+    Unsupported,
+    Weights,
+    default_impl,
+    dtype_name,
+)
 from gpt2block.plan import plan, ran_by
+from gpt2block.steps import takes_bounds
 
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")  # one formula
 CHILDREN = ("ln_1", "attn", "ln_2", "mlp")
@@ -62,9 +75,25 @@ class Block(nn.Module):
         with torch.no_grad(), on_device(device):
             spans = plan({stage: swaps.get(stage, impl) for stage in STAGES}, weights, spec)
         self._spec, self._spans, self._device, self._dtype = spec, ranges.annotated(spans), device, dtype
+        self._attending = next(span for span in self._spans if "attention" in span.steps)
+        self._takes_bounds = takes_bounds(self._attending.run)
         self.stages = ran_by(spans)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        kv: tuple[Tensor, Tensor] | None = None,
+        past: Tensor | None = None,
+        start: Tensor | None = None,
+        length: Tensor | None = None,
+    ) -> Tensor:
+        """`past`, `start` and `length` are int32 `(batch,)` tensors on the device, and are left as they are.
+
+        `kv` is a cache of two `(batch, heads, capacity, head_dim)` tensors, of which each row has filled `past`
+        positions. The new tokens are written behind those; a row without room for them writes nothing and gives NaN.
+        Only the keys from `start` up to `length`, counted from position 0, are attended to.
+        """
         width, shape, device = self._spec.width, x.shape, self._device
         if len(shape) != 3 or shape[2] != width or x.dtype is not self._dtype or x.device != device:
             raise ValueError(
@@ -75,7 +104,9 @@ class Block(nn.Module):
             return torch.empty_like(x)
         if x.is_cuda and torch._C._cuda_getDevice() != device.index:
             with on_device(device):
-                return self.forward(x)
+                return self.forward(x, kv=kv, past=past, start=start, length=length)
+        if not (kv is None and past is None and start is None and length is None):
+            return self._within(x, Bounds(kv, past, start, length))
         if direct := self._spans[0].direct:
             return direct(x)
         tokens = Shape(shape[0], shape[1])
@@ -83,6 +114,25 @@ class Block(nn.Module):
         for span in self._spans:
             value, residual = span.run(value, residual, tokens)
         return value.view(shape)
+
+    def _within(self, x: Tensor, bounds: Bounds) -> Tensor:
+        check(bounds, x, self._spec)
+        if not self._takes_bounds:
+            raise Unsupported(
+                f"The attention of {self._attending.name} takes no bounds, so it cannot run with padding or a cache. "
+                "Give an attention function the keywords start=None and length=None, or use attention=eager."
+            )
+        batch, seq, width = x.shape
+        if bounds.kv is not None and seq > bounds.kv[0].shape[2]:  # no row has room, whatever its past
+            return torch.full_like(x, torch.nan)
+        tokens = Shape(batch, seq)
+        value = residual = (x.detach() if x.requires_grad else x).reshape(-1, width)
+        for span in self._spans:
+            if span is self._attending:
+                value, residual = span.run(value, residual, tokens, bounds)
+            else:
+                value, residual = span.run(value, residual, tokens)
+        return value.view(x.shape)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{stage}={name}" for stage, name in self.stages.items())

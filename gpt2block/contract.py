@@ -3,7 +3,8 @@
 An implementation is a module in `impls/`. Every one of its names is optional:
 
 - `layernorm`, `qkv`, `attention`, `proj`, `mlp`: the stage functions, with the signatures in `impls/eager.py`.
-  A function also gets `matmul` and its entries of `params`, as keywords, if it declares them.
+  A function also gets `matmul` and its entries of `params`, as keywords, if it declares them. An `attention` that
+  does not declare `start` and `length` is refused for padding and caches.
 - `pack_<stage>(*weights)`: runs once, outside the timing. The stage function gets its result as `packed=`.
 - `fuse(steps, weights, spec) -> Span | None`: one piece of work for several consecutive steps.
 - `check(stage, spec)`: raises `Unsupported` for a case that the stage does not cover.
@@ -95,9 +96,19 @@ class Shape(NamedTuple):
     seq: int
 
 
+class Bounds(NamedTuple):
+    """Which keys a call attends to. The counts are int32 `(batch,)` tensors on the device, and any may be None."""
+
+    kv: tuple[Tensor, Tensor] | None = None  # (batch, heads, capacity, head_dim), with a capacity of at least `seq`
+    past: Tensor | None = None  # how many positions of `kv` are filled
+    start: Tensor | None = None  # the first valid key
+    length: Tensor | None = None  # one past the last
+
+
 # (value, residual, shape) -> (value, residual). Both are (rows, features). They are one tensor at the start of the
-# block, after proj and at the end.
-Run = Callable[["Tensor", "Tensor", Shape], tuple["Tensor", "Tensor"]]
+# block, after proj and at the end. One that covers attention serves padding and caches by declaring a fourth
+# parameter, `bounds: Bounds | None = None`.
+Run = Callable[..., tuple["Tensor", "Tensor"]]
 
 
 @dataclass(frozen=True)

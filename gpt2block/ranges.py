@@ -1,5 +1,6 @@
 """Named ranges around stages, for profilers. Where none is listening, a function is handed back as it came."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -35,6 +36,7 @@ def within(stages: Iterable[str], function: Callable[Arguments, Returned]) -> Ca
         return function
     name = "+".join(dict.fromkeys(stages))
 
+    @functools.wraps(function)  # a run's signature says whether it takes bounds
     def marked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         if torch.compiler.is_compiling():  # Dynamo cannot trace a range, and would break the graph at it
             return function(*args, **kwargs)

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gpt2block.contract import STAGE_OF, Run, Shape, Spec, Weights
+from gpt2block.bounds import attend
+from gpt2block.contract import STAGE_OF, Bounds, Run, Shape, Spec, Weights
 
 Kernel = Callable[..., Any]
 SUPPLIED = ("matmul", "packed", "start", "length")  # keywords that belong to the contract, so never tunables
@@ -33,22 +34,41 @@ def bind(step: str, kernel: Kernel, weights: Weights, spec: Spec, pack: Kernel |
         q, k, v = value.reshape(*shape, 3, heads, head_dim).unbind(2)
         return call(q, k, v, causal, scale).reshape(-1, heads * head_dim), residual
 
+    def bounded(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
+        q, k, v = value.reshape(*shape, 3, heads, head_dim).unbind(2)
+        out = call(q, k, v, causal, scale) if bounds is None else attend(call, q, k, v, causal, scale, bounds)
+        return out.reshape(-1, heads * head_dim), residual
+
     def added(value: Tensor, residual: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
         out = call(value, *tensors, residual)
         return out, out
 
+    if stage == "attention" and {"start", "length"} <= inspect.signature(kernel).parameters.keys():
+        return bounded
     return {"layernorm": layernorm, "qkv": qkv, "attention": attention, "proj": added, "mlp": added}[stage]
 
 
 def chain(runs: Sequence[Run]) -> Run:
-    """The given pieces, one after the other."""
+    """The given pieces, one after the other. It takes bounds if one of them does."""
+    takers = [takes_bounds(piece) for piece in runs]
 
     def run(value: Tensor, residual: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
         for piece in runs:
             value, residual = piece(value, residual, shape)
         return value, residual
 
-    return runs[0] if len(runs) == 1 else run
+    def bounded(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
+        for piece, takes in zip(runs, takers, strict=True):
+            value, residual = piece(value, residual, shape, bounds) if takes else piece(value, residual, shape)
+        return value, residual
+
+    if len(runs) == 1:
+        return runs[0]
+    return bounded if any(takers) else run
+
+
+def takes_bounds(run: Run) -> bool:
+    return "bounds" in inspect.signature(run).parameters
 
 
 def declared(kernel: Kernel, stage: str, spec: Spec) -> dict[str, Any]:

@@ -51,8 +51,13 @@ def attention_backends(device: torch.device, first: str = "cudnn") -> AbstractCo
 
 
 def tf32_flags(matmul: str) -> AbstractContextManager[None]:
-    """Inside, fp32 products use TF32 if `matmul` is `tf32` and are exact if it is `fp32`, whatever the process set."""
-    return fp32_precision("high" if matmul == "tf32" else "highest") if matmul in ("fp32", "tf32") else nullcontext()
+    """Inside, fp32 products use TF32 if `matmul` is `tf32` and are exact if it is `fp32`, whatever the process set.
+
+    A caller's `torch.compile` cannot trace the flags, and its graph runs under those of the process.
+    """
+    if matmul not in ("fp32", "tf32") or torch.compiler.is_compiling():
+        return nullcontext()
+    return fp32_precision("high" if matmul == "tf32" else "highest")
 
 
 @contextmanager

@@ -7,16 +7,17 @@ goes to cuDNN, and Inductor writes the LayerNorms and the residual additions.
 import functools
 from collections.abc import Callable
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt2block.contract import STAGE_OF, Shape, Span, Spec, Weights
+from gpt2block.contract import STAGE_OF, Bounds, Run, Shape, Span, Spec, Weights
 from gpt2block.impls import eager
 from gpt2block.impls._pytorch import attention_backends, operand_dtype, operands, reject_params, tf32_flags
 from gpt2block.impls._pytorch import check as check
+from gpt2block.steps import bind, chain
 
 
 class Case(NamedTuple):
@@ -35,6 +36,24 @@ class Case(NamedTuple):
 
 def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span:
     reject_params(steps, spec)
+    plain = one_graph(steps, weights, spec)
+    if "attention" not in steps:
+        return Span(steps, "compile", plain)
+
+    @functools.cache
+    def around_the_cache() -> Run:
+        """The cache is written outside the graphs, which would otherwise copy all of it to change one slot."""
+        cut = steps.index("attention")
+        before, after = ([one_graph(side, weights, spec)] if side else [] for side in (steps[:cut], steps[cut + 1 :]))
+        return chain([*before, bind("attention", bounded_attention, weights, spec), *after])
+
+    def run(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
+        return plain(value, residual, shape) if bounds is None else around_the_cache()(value, residual, shape, bounds)
+
+    return Span(steps, "compile", run)
+
+
+def one_graph(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Run:
     stages = tuple(STAGE_OF[step] for step in steps)
     tensors = tuple(operands(step, weights, spec) for step in steps)
     fixed = (spec.width, spec.heads, spec.inner), spec.eps, spec.scale, spec.causal, spec.dtype, spec.matmul
@@ -48,7 +67,37 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span:
             value, updated = function(value.contiguous(), residual.contiguous() if takes_residual else None, tensors)
         return value, updated if adds else residual
 
-    return Span(steps, "compile", run)
+    return run
+
+
+def bounded_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float,
+    *,
+    start: Tensor | None,
+    length: Tensor | None,
+    matmul: str,
+) -> Tensor:
+    start, length = (None if counts is None else counts.contiguous() for counts in (start, length))
+    case = q.shape, q.dtype, q.device, k.stride(1) < k.stride(2), start is None, length is None
+    function = compiled_attention(causal, scale, matmul, case)
+    with torch.no_grad(), tf32_flags(matmul), attention_backends(q.device):
+        return function(q, k, v, start, length)
+
+
+@functools.cache
+def compiled_attention(causal: bool, scale: float, matmul: str, _case: tuple[Any, ...]) -> Callable[..., Tensor]:
+    """Shared by caches of every capacity: at the second one Dynamo compiles again, for any."""
+    operand = operand_dtype(matmul)
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, start: Tensor | None, length: Tensor | None) -> Tensor:
+        out = eager.attention(q.to(operand), k.to(operand), v.to(operand), causal, scale, start=start, length=length)
+        return out.to(q.dtype)
+
+    return torch.compile(with_own_code(attention), fullgraph=True)
 
 
 @functools.cache
@@ -81,5 +130,8 @@ def compiled(case: Case) -> Callable[..., tuple[Tensor, Tensor]]:
                 value = residual = eager.proj(hidden, w[2], w[3], residual)
         return value.to(storage), residual
 
-    own = FunctionType(block.__code__.replace(), block.__globals__, closure=block.__closure__)
-    return torch.compile(own, fullgraph=True, dynamic=False)
+    return torch.compile(with_own_code(block), fullgraph=True, dynamic=False)
+
+
+def with_own_code(function: Any) -> Callable[..., Any]:
+    return FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)

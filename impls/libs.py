@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt2block import catalog
-from gpt2block.contract import STEPS, Shape, Span, Spec, Unsupported, Weights, dtype_name
+from gpt2block.contract import STEPS, Bounds, Shape, Span, Spec, Unsupported, Weights, dtype_name
 from gpt2block.impls import _pytorch, eager
 from gpt2block.impls._pytorch import BACKENDS, attention_backends, operand_dtype, operands, reject_params, tf32_flags
 from gpt2block.impls.triton.launch import cross_compile, launch, stand_in_weights
@@ -44,12 +44,16 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
     opening, closing = operands(steps[1], weights, spec)[:2], weights.of(steps[-1])[-2].to(operand_dtype(spec.matmul))
     attend = bind("attention", attention, weights, spec) if steps == ATTENTION_HALF else None
 
-    def run(value: Tensor, residual: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
+    def run(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
         normed, out = value.new_empty(value.shape, dtype=closing.dtype), value.new_empty(value.shape)
         normalise(value, norm, spec.eps, normed, closing_bias, out)
         with tf32_flags(spec.matmul):
             if attend:
-                inner, _ = attend(eager.qkv(normed, *opening), out, shape)
+                mixed = eager.qkv(normed, *opening)
+                if bounds is None:
+                    inner, _ = attend(mixed, out, shape)
+                else:  # a cache has the storage type
+                    inner = attend(mixed.to(out.dtype), out, shape, bounds)[0].to(closing.dtype)
             else:
                 inner = gelu_product(normed, opening, spec.matmul)
             if out.dtype == closing.dtype:
@@ -71,10 +75,19 @@ qkv, proj = eager.qkv, eager.proj  # one cuBLASLt call with a bias epilogue is a
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, matmul: str | None = None, backend: str = "cudnn"
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float,
+    *,
+    start: Tensor | None = None,
+    length: Tensor | None = None,
+    matmul: str | None = None,
+    backend: str = "cudnn",
 ) -> Tensor:
     with attention_backends(q.device, backend):
-        return eager.attention(q, k, v, causal, scale, matmul=matmul)
+        return eager.attention(q, k, v, causal, scale, start=start, length=length, matmul=matmul)
 
 
 def mlp(

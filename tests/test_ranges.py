@@ -30,6 +30,11 @@ def test_every_stage_runs_in_its_range(source, opened):
     assert opened == ["layernorm", "qkv", "attention", "proj", "layernorm", "mlp"]
 
 
+def test_ranges_pass_bounds_on(source, opened):
+    from_hf(source, "eager")(torch.randn(1, 4, 64), length=torch.tensor([2], dtype=torch.int32))
+    assert "attention" in opened
+
+
 def test_a_fused_span_and_its_parts_are_named_after_their_stages(opened):
     (span,) = ranges.annotated((Span(STEPS, "f", tuple, (Span(("ln_2", "mlp"), "f", list),), abs),))
     assert (span.direct(-1), span.parts[0].run()) == (1, [])
@@ -44,7 +49,7 @@ def test_without_a_tool_nothing_is_wrapped(monkeypatch):
 
 
 def test_ranges_break_no_graph(source, opened):
-    block, x = from_hf(source.bfloat16(), "eager"), torch.randn(1, 4, 64).bfloat16()
+    block, x = from_hf(source, "eager"), torch.randn(1, 4, 64)
     compiled = torch.compile(block, fullgraph=True, backend="eager")(x)
     assert opened == []
     torch.testing.assert_close(compiled, block(x))

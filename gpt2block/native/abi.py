@@ -41,6 +41,8 @@ class AttentionArgs(Structure):
         + fields(c_int64, "batch seq heads head_dim")
         + fields(c_int32, "causal")
         + fields(c_float, "scale")
+        + fields(c_int64, "keys")
+        + fields(c_void_p, "start length")
     )
 
 

@@ -1,5 +1,6 @@
 """Presents CUDA sources in the `extern "C"` form as Python stage functions."""
 
+import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpt2block.contract import Spec, dtype_name
+from gpt2block.contract import Spec, Unsupported, dtype_name
 from gpt2block.native import abi
-from gpt2block.native.library import ALIGNMENT, Entry, defines, dense
-from gpt2block.native.nvcc import Unit
+from gpt2block.native.library import ALIGNMENT, ERRORS, Entry, defines, dense
+from gpt2block.native.nvcc import Unit, build
 from gpt2block.steps import reject_unknown
 
 
@@ -29,6 +30,7 @@ class NativeStages:
     def __init__(self, **sources: Source) -> None:
         self._sources = sources
         self._entries: dict[tuple[Any, ...], Entry] = {}
+        self._take_bounds: set[Entry] = set()
 
     def units(self, stage: str, spec: Spec) -> list[Unit]:
         """What has to be compiled to run `stage`. Needs no GPU."""
@@ -44,11 +46,26 @@ class NativeStages:
     def qkv(self, x: Tensor, weight: Tensor, bias: Tensor, **options: Any) -> Tensor:
         return self._linear("qkv", x, weight, bias, None, options)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, **options: Any) -> Tensor:
-        out = q.new_empty(q.shape)
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        causal: bool,
+        scale: float,
+        *,
+        start: Tensor | None = None,
+        length: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        out, keys = q.new_empty(q.shape), k.shape[1]
         tensors = [t if has_vector_strides(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v)]
         views = [abi.HeadsView(t.data_ptr(), *t.stride()[:3]) for t in tensors]
-        args = abi.AttentionArgs(abi.Call(), *views, out.data_ptr(), *q.shape, causal, scale)
+        args = abi.AttentionArgs(abi.Call(), *views, out.data_ptr(), *q.shape, causal, scale, keys)
+        if start is not None or length is not None or keys != args.seq:
+            self._require_bounds(q, **options)
+            counts = [None if tensor is None else tensor.contiguous() for tensor in (start, length)]
+            args.start, args.length = pointers(counts)
         self._run("attention", args, q, **options)
         return out
 
@@ -94,6 +111,14 @@ class NativeStages:
         args = abi.LinearArgs(abi.Call(), *pointers(tensors), 0, *weight.shape)
         return self._entry(stage, weight, **options).pack(args, weight.device)
 
+    def _require_bounds(self, like: Tensor, packed: Tensor | None = None, **options: Any) -> None:
+        if self._entry("attention", like, **options) not in self._take_bounds:
+            raise Unsupported(
+                f"{self._sources['attention'].files[0].name} takes no bounds, so it cannot run with padding or a "
+                'cache. Honour keys, start and length, and export extern "C" int attention_takes_bounds() { return 1; }'
+                ", or use attention=eager."
+            )
+
     def _run(self, stage: str, args: Any, like: Tensor, packed: Tensor | None = None, **options: Any) -> None:
         self._entry(stage, like, **options)(args, like.device, packed)
 
@@ -102,13 +127,21 @@ class NativeStages:
         if key not in self._entries:
             major, minor = torch.cuda.get_device_capability(like.device)
             dtype = dtype_name(like.dtype)
-            self._entries[key] = Entry(self._units(stage, 10 * major + minor, dtype, matmul or dtype, params), stage)
+            units = self._units(stage, 10 * major + minor, dtype, matmul or dtype, params)
+            self._entries[key] = Entry(units, stage)
+            if stage == "attention" and declares_bounds(units):
+                self._take_bounds.add(self._entries[key])
         return self._entries[key]
 
     def _units(self, stage: str, arch: int, dtype: str, matmul: str, params: Mapping[str, Any]) -> list[Unit]:
         source = self._sources[stage]
         reject_unknown(stage, params, source.tunables)
         return [Unit(file, arch, defines(dtype, matmul, params)) for file in source.files]
+
+
+def declares_bounds(units: Sequence[Unit]) -> bool:
+    library = ctypes.CDLL(str(build([*units, Unit(ERRORS, units[0].arch)])))  # the file that their Entry loads
+    return hasattr(library, "attention_takes_bounds") and bool(library.attention_takes_bounds())
 
 
 def pointers(tensors: Sequence[Tensor | None]) -> list[int | None]:

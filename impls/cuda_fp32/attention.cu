@@ -11,13 +11,22 @@
 #define BLOCK_N 32
 #endif
 
-extern "C" int attention(const AttentionArgs* args) {
-  using namespace gpt2::portable;
-  const auto problem = attention_of(*args);
+using namespace gpt2::portable;
+
+template <bool kBounded>
+static cudaError_t run(const Attention<float, float>& problem, cudaStream_t stream, const Bounds& bounds) {
 #ifdef TUNED
-  return problem.head_dim > 64 ? fp32::attend_with<128, BLOCK_M, BLOCK_N>(problem, args->call.stream)
-                               : fp32::attend_with<64, BLOCK_M, BLOCK_N>(problem, args->call.stream);
+  return problem.head_dim > 64 ? fp32::attend_with<128, BLOCK_M, BLOCK_N, kBounded>(problem, stream, bounds)
+                               : fp32::attend_with<64, BLOCK_M, BLOCK_N, kBounded>(problem, stream, bounds);
 #else
-  return fp32::attend(problem, args->call.stream);
+  return fp32::attend<kBounded>(problem, stream, bounds);
 #endif
+}
+
+extern "C" int attention_takes_bounds() { return 1; }
+
+extern "C" int attention(const AttentionArgs* args) {
+  const Bounds bounds = bounds_of(*args);
+  const auto problem = attention_of(*args);
+  return (bounds ? run<true> : run<false>)(problem, args->call.stream, bounds);
 }

@@ -44,14 +44,14 @@ __device__ __forceinline__ void add_scores(float (&scores)[kOwnRows][kOwnKeys], 
 }
 
 // Without the second bound, ptxas spills to make room for CTAs that shared memory would not admit.
-template <int kHead, int kQueries, int kKeys>
+template <int kHead, int kQueries, int kKeys, bool kBounded>
 __global__ void __launch_bounds__(kCtaThreads, 1)
-    fp32_attention(const Attention<float, float> problem, const int band) {
+    fp32_attention(const Attention<float, float> problem, const int band, const Bounds bounds) {
   using Output = Accumulator<kQueries, kHead>;
   constexpr int kOwnKeys = kKeys / kThreadsAcross;
   static_assert(kKeys % kThreadsAcross == 0, "block_n must be a multiple of 8.");
   auto& shared = dynamic_shared<AttentionShared<kHead, kQueries, kKeys>>();
-  const QueryTile<kQueries, float, float> tile(problem, band);
+  const QueryTile<kQueries, float, float, kBounded> tile(problem, band, bounds);
 
   await_inputs();
   copy_tile<kCtaThreads>(shared.q, tile.q);
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kCtaThreads, 1)
   commit_copies();
 
   Output out;
-  OnlineSoftmax<kThreadsAcross, kAcrossSpacing> softmax[Output::kOwnRows];
+  OnlineSoftmax<kThreadsAcross, kAcrossSpacing, kBounded> softmax[Output::kOwnRows];
 #pragma unroll 1
   for (int first = 0; first < tile.k.rows; first += kKeys) {
     await_copies<0>();
@@ -85,6 +85,7 @@ __global__ void __launch_bounds__(kCtaThreads, 1)
     out.add(shared.weights, shared.v);
   }
 
+  if constexpr (kBounded) await_copies<0>();  // with no valid key, the loop has not waited for the first ones
   release_dependents();
 #pragma unroll
   for (int i = 0; i < Output::kOwnRows; ++i) {
@@ -98,22 +99,22 @@ __global__ void __launch_bounds__(kCtaThreads, 1)
   }
 }
 
-template <int kHead, int kQueries, int kKeys>
-cudaError_t attend_with(const Attention<float, float>& problem, cudaStream_t stream) {
-  if (!problem.valid(kHead)) return cudaErrorInvalidValue;
+template <int kHead, int kQueries, int kKeys, bool kBounded = false>
+cudaError_t attend_with(const Attention<float, float>& problem, cudaStream_t stream, const Bounds& bounds = {}) {
+  if (!problem.valid(kHead) || bool(bounds) != kBounded) return cudaErrorInvalidValue;
   const Launch how = {unsigned(problem.tile_count(kQueries)), kCtaThreads, stream};
   if (how.grid.x == 0) return cudaSuccess;
   constexpr int kBytes = sizeof(AttentionShared<kHead, kQueries, kKeys>);
-  return launch<fp32_attention<kHead, kQueries, kKeys>, kBytes>(how, problem, problem.band());
+  return launch<fp32_attention<kHead, kQueries, kKeys, kBounded>, kBytes>(how, problem, problem.band(bounds), bounds);
 }
 
 // A template, so that a file which never calls it compiles none of its kernels.
-template <class T>
-cudaError_t attend(const Attention<T, T>& problem, cudaStream_t stream) {
+template <bool kBounded = false, class T>
+cudaError_t attend(const Attention<T, T>& problem, cudaStream_t stream, const Bounds& bounds = {}) {
   constexpr int kTargets[] = {__CUDA_ARCH_LIST__};     // in rising order
   constexpr int kSide = kTargets[0] >= 800 ? 64 : 32;  // older cards give a CTA 64 KB
-  return problem.head_dim > 64 ? attend_with<128, kSide, 32>(problem, stream)
-                               : attend_with<64, 64, kSide>(problem, stream);
+  return problem.head_dim > 64 ? attend_with<128, kSide, 32, kBounded>(problem, stream, bounds)
+                               : attend_with<64, 64, kSide, kBounded>(problem, stream, bounds);
 }
 
 }  // namespace gpt2::portable::fp32

@@ -1,5 +1,6 @@
 // The attention stage on mma.sync. Any tunable replaces the rule with one tile.
 #include "attention.cuh"
+#include "attention_operands.cuh"
 
 #if defined(BLOCK_M) || defined(BLOCK_N) || defined(WARPS)
 #define TUNED
@@ -14,13 +15,29 @@
 #define WARPS 4
 #endif
 
-extern "C" int attention(const AttentionArgs* args) {
-  using namespace gpt2::portable;
-  const auto problem = attention_of(*args);
+using namespace gpt2::portable;
+
+template <bool kBounded>
+static cudaError_t run(const Attention<Operand, Storage>& problem, cudaStream_t stream, const Bounds& bounds) {
 #ifdef TUNED
-  return problem.head_dim > 64 ? mma::attend_with<128, BLOCK_M, BLOCK_N, WARPS>(problem, args->call.stream)
-                               : mma::attend_with<64, BLOCK_M, BLOCK_N, WARPS>(problem, args->call.stream);
+  return problem.head_dim > 64 ? mma::attend_with<128, BLOCK_M, BLOCK_N, WARPS, kBounded>(problem, stream, bounds)
+                               : mma::attend_with<64, BLOCK_M, BLOCK_N, WARPS, kBounded>(problem, stream, bounds);
 #else
-  return mma::attend(problem, args->call.stream);
+  return kBounded ? mma::attend_within(problem, stream, bounds) : mma::attend(problem, stream);
 #endif
+}
+
+extern "C" int attention_takes_bounds() { return 1; }
+
+#if GPT2_DTYPE != GPT2_MATMUL
+extern "C" size_t attention_workspace_bytes(const AttentionArgs* args) {
+  return mma::operand_bytes<Operand>(attention_of(*args), bounds_of(*args));
+}
+#endif
+
+extern "C" int attention(const AttentionArgs* args) {
+  const Bounds bounds = bounds_of(*args);
+  Attention<Operand, Storage> problem;
+  GPT2_TRY(mma::with_operands(attention_of(*args), bounds, args->call, problem));
+  return (bounds ? run<true> : run<false>)(problem, args->call.stream, bounds);
 }

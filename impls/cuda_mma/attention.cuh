@@ -24,13 +24,14 @@ union AttentionShared {
 };
 
 // Without the second bound, ptxas spills to make room for a third CTA that shared memory would not admit.
-template <class In, class Out, int kHead, int kQueries, int kKeys, int kWarps>
-__global__ void __launch_bounds__(kWarps* kWarp, 1) mma_attention(const Attention<In, Out> problem, const int band) {
+template <class In, class Out, int kHead, int kQueries, int kKeys, int kWarps, bool kBounded>
+__global__ void __launch_bounds__(kWarps* kWarp, 1)
+    mma_attention(const Attention<In, Out> problem, const int band, const Bounds bounds) {
   constexpr int kThreads = kWarps * kWarp, kRows = kQueries / kWarps;
   using Scores = Accumulator<kRows, kKeys>;
   using Output = Accumulator<kRows, kHead>;
   auto& shared = dynamic_shared<AttentionShared<In, kHead, kQueries, kKeys, kWarps>>();
-  const QueryTile<kQueries, In, Out> tile(problem, band);
+  const QueryTile<kQueries, In, Out, kBounded> tile(problem, band, bounds);
   const int warp = threadIdx.x / kWarp, top = warp * kRows;
   const auto copy_keys = [&](int first, int buffer) {
     copy_tile<kThreads>(shared.tiles.k[buffer], tile.k.down(first));
@@ -44,7 +45,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) mma_attention(const Attentio
   await_copies<0>();
 
   Output out;
-  OnlineSoftmax<kQuad> softmax[Output::kLaneRows];
+  OnlineSoftmax<kQuad, 1, kBounded> softmax[Output::kLaneRows];
 #pragma unroll 1
   for (int first = 0, buffer = 0; first < tile.k.rows; first += kKeys, buffer ^= 1) {
     if (first + kKeys < tile.k.rows) copy_keys(first + kKeys, buffer ^ 1);
@@ -99,14 +100,15 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) mma_attention(const Attentio
   });
 }
 
-template <int kHead, int kQueries, int kKeys = 64, int kWarps = 4, class In, class Out>
-cudaError_t attend_with(const Attention<In, Out>& problem, cudaStream_t stream) {
+template <int kHead, int kQueries, int kKeys = 64, int kWarps = 4, bool kBounded = false, class In, class Out>
+cudaError_t attend_with(const Attention<In, Out>& problem, cudaStream_t stream, const Bounds& bounds = {}) {
   static_assert(kQueries % kWarps == 0, "The warps must divide block_m.");
-  if (!problem.valid(kHead)) return cudaErrorInvalidValue;
+  if (!problem.valid(kHead) || bool(bounds) != kBounded) return cudaErrorInvalidValue;
   const Launch how = {unsigned(problem.tile_count(kQueries)), kWarps * kWarp, stream};
   if (how.grid.x == 0) return cudaSuccess;
   constexpr int kBytes = sizeof(AttentionShared<In, kHead, kQueries, kKeys, kWarps>);
-  return launch<mma_attention<In, Out, kHead, kQueries, kKeys, kWarps>, kBytes>(how, problem, problem.band());
+  return launch<mma_attention<In, Out, kHead, kQueries, kKeys, kWarps, kBounded>, kBytes>(how, problem,
+                                                                                          problem.band(bounds), bounds);
 }
 
 // 32 rows per warp use each fragment of K and V twice, but halve the number of CTAs, and at head size 128 they do not
@@ -117,6 +119,13 @@ cudaError_t attend(const Attention<In, Out>& problem, cudaStream_t stream) {
   if (problem.head_dim > 64) return attend_with<128, 64>(problem, stream);
   const bool fills_card = problem.seq > 64 && problem.tile_count(128) >= kCtasPerSm * sm_count();
   return fills_card ? attend_with<64, 128>(problem, stream) : attend_with<64, 64>(problem, stream);
+}
+
+// With padding or a cache. Apart from `attend`, so that a file which has no use for these kernels compiles none.
+template <class In, class Out>
+cudaError_t attend_within(const Attention<In, Out>& problem, cudaStream_t stream, const Bounds& bounds) {
+  return problem.head_dim > 64 ? attend_with<128, 64, 64, 4, true>(problem, stream, bounds)
+                               : attend_with<64, 64, 64, 4, true>(problem, stream, bounds);
 }
 
 }  // namespace gpt2::portable::mma

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gpt2block.contract import LAUNCHES, STAGES, STEPS, Run, Shape, Span, Spec, Unsupported, Weights
+from gpt2block.contract import LAUNCHES, STAGES, STEPS, Bounds, Run, Shape, Span, Spec, Unsupported, Weights
 from gpt2block.impls import cuda
+from gpt2block.impls.cuda.bounded import with_bounds
 from gpt2block.impls.fused.abi import BlockArgs, FoldedArgs
 from gpt2block.native.abi import Call
 from gpt2block.native.library import Entry, defines, dense
@@ -65,11 +66,12 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
 
 def whole(weights: Weights, spec: Spec) -> Span:
     parts, (qkv, _, proj, mlp) = zip(*(part(steps, weights, spec) for steps in PARTS), strict=True)
+    in_parts = chain([span.run for span in parts])
     if any(spec.params.values()):  # tuned stages are libraries of their own
         reject_unknown("layernorm", spec.params.get("layernorm", {}), ())
         if spec.launch == "single":
             raise Unsupported("launch=single has fixed tiles, so it takes no params. Use launch=chain.")
-        return Span(STEPS, NAME, chain([span.run for span in parts]), parts)
+        return Span(STEPS, NAME, in_parts, parts)
 
     function = entry("block", tuple(dict.fromkeys(unit for stage in STAGES for unit in units(stage, spec))))
     settings = spec.width, spec.heads, spec.inner, spec.eps, spec.scale, spec.causal, LAUNCHES.index(spec.launch)
@@ -83,8 +85,16 @@ def whole(weights: Weights, spec: Spec) -> Span:
         function(args, x.device, None)
         return out
 
-    def run(value: Tensor, residual: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
-        out = direct(value.reshape(*shape, -1)).flatten(0, 1)
+    def with_cache(value: Tensor, shape: Shape, bounds: Bounds) -> Tensor:
+        return in_parts(value, value, shape, bounds)[0]
+
+    def run(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
+        if bounds is None:
+            out = direct(value.reshape(*shape, -1)).flatten(0, 1)
+        elif bounds.kv is not None:
+            out = with_cache(value, shape, bounds)
+        else:
+            out, _ = in_parts(value, residual, shape, bounds)
         return out, out
 
     return Span(STEPS, NAME, run, () if spec.launch == "single" else parts, direct, KERNELS)
@@ -93,7 +103,7 @@ def whole(weights: Weights, spec: Spec) -> Span:
 def part(steps: tuple[str, ...], weights: Weights, spec: Spec) -> tuple[Span, Tensor | None]:
     """One of PARTS, and its packed weights."""
     if steps == ("attention",):
-        return Span(steps, NAME, bind("attention", cuda.attention, weights, spec)), None
+        return Span(steps, NAME, bind("attention", with_bounds(cuda.STAGES.attention), weights, spec)), None
     if steps == ("proj",):
         packed = cuda.pack_proj(*weights.proj, matmul=spec.matmul, **spec.params.get("proj", {}))
         return Span(steps, NAME, bind("proj", functools.partial(cuda.proj, packed=packed), weights, spec)), packed

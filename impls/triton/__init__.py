@@ -33,9 +33,18 @@ def qkv(
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, matmul: str | None = None, **tunables: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float,
+    *,
+    start: Tensor | None = None,
+    length: Tensor | None = None,
+    matmul: str | None = None,
+    **tunables: Any,
 ) -> Tensor:
-    return attend(q, k, v, causal, scale, matmul, **tunables)
+    return attend(q, k, v, causal, scale, matmul, start, length, **tunables)
 
 
 def proj(

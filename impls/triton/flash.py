@@ -6,6 +6,9 @@ sums whenever the largest grows. Only steps that cross the diagonal or the end o
 
 Under a causal mask the last queries have the most keys, so their programs start first and the short ones fill the
 gaps. Heads go in groups whose keys and values fit in L2 together.
+
+Padding and caches are a variant of their own, BOUNDED. It reads keys and values through masked pointers, since TMA
+would also bring in the invalid ones, and a weight of zero does not cancel a NaN.
 """
 
 import math
@@ -21,9 +24,20 @@ from gpt2block.impls.triton.launch import card_of, dense, describe, launch, suit
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, multiply_add
 
 GROUP_BYTES = 16 * 2**20  # of keys and values: a third of an H100's L2, which holds shared lines twice
+LOWEST = tl.constexpr(-3e38)  # stands for -inf where that would be subtracted from itself
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, matmul: str | None, **tunables: Any) -> Tensor:
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float,
+    matmul: str | None,
+    start: Tensor | None = None,
+    length: Tensor | None = None,
+    **tunables: Any,
+) -> Tensor:
     if not scale > 0:
         raise ValueError(f"triton's attention takes a positive scale, and got {scale}. Put the sign into q.")
     batch, seq, heads, head_dim = q.shape
@@ -34,21 +48,24 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, matmul: 
     block_d = max(16, triton.next_power_of_2(head_dim))
 
     views = [(t if suits_tma(t) else dense(t)).transpose(1, 2) for t in (q, k, v, out)]
-    tma = tile.tma and suits_tma(*views)
-    lengths = tile.block_m, tile.block_n, tile.block_n, tile.block_m
+    bounded = start is not None or length is not None or k.shape[1] != seq
+    tma = tile.tma and not bounded and suits_tma(*views)
+    counts = tile.block_m, tile.block_n, tile.block_n, tile.block_m
     groups = min(batch * heads, triton.cdiv(2 * k.numel() * k.element_size(), GROUP_BYTES))
     launch(
         attention,
         (triton.cdiv(batch * heads, groups), triton.cdiv(seq, tile.block_m), groups),
         q.device,
-        *(describe(view, (1, 1, length, block_d), tma) for view, length in zip(views, lengths, strict=True)),
+        *(describe(view, (1, 1, count, block_d), tma) for view, count in zip(views, counts, strict=True)),
         *(None if tma else view.stride()[:3] for view in views),
-        *(batch, heads, seq, scale * math.log2(math.e)),
+        *(batch, heads, seq, scale * math.log2(math.e), k.shape[1]),
+        *(None if bound is None else bound.contiguous() for bound in (start, length)),
         HEAD_DIM=head_dim,
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
         BLOCK_D=block_d,
         CAUSAL=bool(causal),
+        BOUNDED=bounded,
         MATMUL=matmul,
         OVERLAP=card.has_dependent_launch,
         launch_pdl=card.has_dependent_launch,
@@ -58,7 +75,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, matmul: 
     return out
 
 
-@triton.jit(do_not_specialize=["batch", "heads", "seq"])
+@triton.jit(do_not_specialize=["batch", "heads", "seq", "capacity"])
 def attention(
     q: tl.tensor,
     k: tl.tensor,
@@ -72,11 +89,15 @@ def attention(
     heads: tl.tensor,
     seq: tl.tensor,
     log2_scale: tl.tensor,  # the scale times log2(e), since the hardware's exponential is base 2
+    capacity: tl.tensor,  # of k and v
+    starts: tl.tensor,
+    lengths: tl.tensor,
     HEAD_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     CAUSAL: tl.constexpr,
+    BOUNDED: tl.constexpr,
     MATMUL: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -87,38 +108,61 @@ def attention(
     head = (index // heads, index % heads)
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M
 
+    if BOUNDED:  # from here on, keys count from the first valid one
+        skipped, valid = bound(starts, head[0], 0, capacity), bound(lengths, head[0], capacity, capacity)
+        diagonal = first + tl.maximum(valid - seq, 0) - skipped
+        valid -= skipped
+        k += skipped.to(tl.int64) * k_strides[2]
+        v += skipped.to(tl.int64) * v_strides[2]
+    else:
+        diagonal, valid = first, seq
+
     # Each query sees the keys before its limit. All of them see those before `shared`, and none those from `end`.
     if CAUSAL:
-        limits = first + 1 + tl.arange(0, BLOCK_M)[:, None]
-        shared, end = first + 1, tl.minimum(first + BLOCK_M, seq)
+        limits = diagonal + 1 + tl.arange(0, BLOCK_M)[:, None]
+        shared, end = diagonal + 1, tl.minimum(diagonal + BLOCK_M, valid)
+        if BOUNDED:  # padding on the right sits past the last valid key
+            limits, shared = tl.minimum(limits, valid), tl.minimum(shared, valid)
     else:
-        limits, shared, end = seq, seq, seq
+        limits, shared, end = valid, valid, valid
 
     queries = as_operand(load_tokens(q, q_strides, head, first, seq, BLOCK_M, HEAD_DIM, BLOCK_D), MATMUL)
-    largest = tl.full((BLOCK_M,), float("-inf"), tl.float32)
+    largest = tl.full((BLOCK_M,), LOWEST if BOUNDED else float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
     weighted = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for start in range(0, end, BLOCK_N):
-        keys = as_operand(load_tokens(k, k_strides, head, start, seq, BLOCK_N, HEAD_DIM, BLOCK_D), MATMUL)
+        keys = as_operand(load_tokens(k, k_strides, head, start, valid, BLOCK_N, HEAD_DIM, BLOCK_D), MATMUL)
         scores = multiply_add(queries, keys.T, None, MATMUL)
         if start + BLOCK_N > shared:
             scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < limits - start, scores, float("-inf"))
 
-        # Every query sees key 0, so `largest` is finite from the first step on.
+        # Without bounds every query sees key 0, so `largest` is finite from the first step on.
         previous, largest = largest, tl.maximum(largest, tl.max(scores, 1) * log2_scale)
         weights = tl.exp2(scores * log2_scale - largest[:, None])
         decay = tl.exp2(previous - largest)
         total = total * decay + tl.sum(weights, 1)
-        values = as_operand(load_tokens(v, v_strides, head, start, seq, BLOCK_N, HEAD_DIM, BLOCK_D), MATMUL)
+        values = as_operand(load_tokens(v, v_strides, head, start, valid, BLOCK_N, HEAD_DIM, BLOCK_D), MATMUL)
         weights = as_operand(weights, MATMUL).to(values.dtype)
         weighted = multiply_add(weights, values, weighted * decay[:, None], MATMUL)
 
+    if BOUNDED:
+        total = tl.where(total == 0, 1.0, total)
     result = weighted * (1 / total)[:, None]
     if out_strides is None:
         out.store([head[0], head[1], first, 0], result.to(out.dtype).reshape(1, 1, BLOCK_M, BLOCK_D))
     else:
         pointers, inside = token_pointers(out, out_strides, head, first, seq, BLOCK_M, HEAD_DIM, BLOCK_D)
         tl.store(pointers, result, inside)
+
+
+@triton.jit
+def bound(counts: tl.tensor, row: tl.tensor, default: tl.tensor, capacity: tl.tensor) -> tl.tensor:
+    """A row's start or length, held inside the keys that exist."""
+    if counts is None:  # noqa: SIM108 (only a statement is decided at compile time)
+        count = default
+    else:
+        count = tl.load(counts + row)
+    return tl.minimum(tl.maximum(count, 0), capacity)
 
 
 @triton.jit

@@ -19,8 +19,9 @@ from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gpt2block.contract import Run, Shape, Spec, Weights, torch_dtype
+from gpt2block.native.library import ALIGNMENT
+from gpt2block.native.library import dense as dense
 
-ALIGNMENT = 16  # bytes
 USUAL_SMS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 103: 148, 120: 170}  # A100, RTX 3090, RTX 4090, H100, ...
 
 
@@ -56,12 +57,6 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         from gpt2block.impls.triton.interpreter import interpret  # imports NumPy, which a GPU does not need
 
         interpret(kernel, grid, args, keywords)
-
-
-def dense(tensor: Tensor) -> Tensor:
-    """`tensor`, or a copy if it is not contiguous from an aligned address, as vector loads and TMA need."""
-    ready = tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
-    return tensor if ready else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def suits_tma(*tensors: Tensor) -> bool:

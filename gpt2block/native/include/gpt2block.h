@@ -68,6 +68,12 @@ struct HeadsView {
   int64_t batch_stride, seq_stride, head_stride;
 };
 
+// Only a library that also exports `extern "C" int attention_takes_bounds() { return 1; }` is given padding or a cache.
+// For any other, `keys` is `seq` and both bounds are null.
+//
+// Row b's valid keys are start[b] <= j < length[b], within 0 <= j < keys, and the others may hold anything, NaN too.
+// Query i sits at key i + max(length[b] - seq, 0), so with a cache the last query sits at the last valid key. A query
+// that sees no key gives zeros.
 struct AttentionArgs {
   Call call;
   HeadsView q, k, v;
@@ -75,6 +81,8 @@ struct AttentionArgs {
   int64_t batch, seq, heads, head_dim;
   int32_t causal;
   float scale;
+  int64_t keys;                   // the second size of k and v, at least `seq`
+  const int32_t *start, *length;  // (batch,) on the device, or null for 0 and `keys`
 };
 
 struct MlpArgs {

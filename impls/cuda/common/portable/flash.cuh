@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "../launch.cuh"
@@ -16,6 +17,19 @@ struct Heads {
   int64_t batch_stride, seq_stride, head_stride;
 };
 
+// Padding and caches, as AttentionArgs describes them. Only a kernel's kBounded variant reads this. It is
+// an argument of its own, since a larger Attention changes the machine code of the other variants.
+struct Bounds {
+  int keys;  // zero if there are no bounds
+  const int32_t *start, *length;
+
+  explicit operator bool() const { return keys; }
+};
+
+inline Bounds bounds_of(const AttentionArgs& a) {
+  return a.start || a.length || a.keys > a.seq ? Bounds{int(a.keys), a.start, a.length} : Bounds{};
+}
+
 // `head_dim` is whole chunks. A kernel built for a larger one sees zeros in the rest.
 template <class In, class Out>
 struct Attention {
@@ -29,8 +43,8 @@ struct Attention {
   int64_t tile_count(int queries) const { return int64_t(batch) * heads * ceil_div(seq, queries); }
 
   // How many heads to work on at a time: equal bands, each with no more keys and values than L2 keeps.
-  int band() const {
-    const int64_t all = int64_t(batch) * heads, bytes = all * seq * head_dim * 2 * sizeof(In);
+  int band(const Bounds& bounds = {}) const {
+    const int64_t all = int64_t(batch) * heads, bytes = all * std::max(seq, bounds.keys) * head_dim * 2 * sizeof(In);
     return ceil_div(all, ceil_div(bytes, std::max(device_attribute<cudaDevAttrL2CacheSize>() / 2, 1)));
   }
 };
@@ -45,14 +59,17 @@ inline Attention<Storage, Storage> attention_of(const AttentionArgs& a) {
 
 // This CTA's kQueries rows of one head. The last rows go first: under a causal mask they see the most keys, and the
 // short tiles then fill the gaps at the end.
-template <int kQueries, class In, class Out>
+//
+// With bounds, k and v begin at the first valid key. Invalid keys are then outside the windows, and are never read.
+// The windows can be empty, and the diagonal negative.
+template <int kQueries, class In, class Out, bool kBounded = false>
 struct QueryTile {
   Window<In> q, k, v;  // k and v end at the last key that any row of the tile sees
   Out* out;
   int64_t out_stride;
   int diagonal;  // row r sees no key past diagonal + r
 
-  __device__ __forceinline__ QueryTile(const Attention<In, Out>& p, int band) {
+  __device__ __forceinline__ QueryTile(const Attention<In, Out>& p, int band, const Bounds& bounds = {}) {
     const int tiles = ceil_div(p.seq, kQueries);
     const Cell cell = banded_cell(blockIdx.x, p.batch * p.heads, tiles, band);
     const int batch = cell.row / p.heads, head = cell.row % p.heads, top = (tiles - 1 - cell.column) * kQueries;
@@ -64,6 +81,16 @@ struct QueryTile {
     out_stride = p.heads * p.head_dim;
     out = p.out + (int64_t(batch) * p.seq + top) * out_stride + head * p.head_dim;
     diagonal = p.causal ? top : p.seq;
+    if constexpr (kBounded) {
+      await_inputs();  // the kernel before this one may be writing the bounds
+      const auto bound = [&](const int32_t* counts, int otherwise) {
+        return counts ? min(max(counts[batch], 0), bounds.keys) : otherwise;
+      };
+      const int start = bound(bounds.start, 0), length = bound(bounds.length, bounds.keys);
+      const int position = p.causal ? top + max(length - p.seq, 0) : length;  // of row 0, in effect
+      k.rows = v.rows = min(position + kQueries, length);
+      k = k.down(start), v = v.down(start), diagonal = position - start;
+    }
   }
 
   __device__ __forceinline__ int last_key(int row) const { return min(diagonal + row, k.rows - 1); }
@@ -74,12 +101,13 @@ struct QueryTile {
   }
 };
 
-// One row's softmax, a tile of keys at a time. The row is spread over kLanes lanes that are kSpacing apart. Every row
-// sees key 0, so its maximum is finite from the first tile on.
-template <int kLanes, int kSpacing = 1>
+// One row's softmax, a tile of keys at a time. The row is spread over kLanes lanes that are kSpacing apart. Without
+// bounds every row sees key 0, so its maximum is finite from the first tile on. With them a row may see nothing, so
+// its maximum starts finite, and its weights and its result are zeros.
+template <int kLanes, int kSpacing = 1, bool kBounded = false>
 struct OnlineSoftmax {
-  float top = -INFINITY;  // the largest scaled score so far, in powers of two
-  float sum = 0;          // of this lane's weights
+  float top = kBounded ? -FLT_MAX : -INFINITY;  // the largest scaled score so far, in powers of two
+  float sum = 0;                                // of this lane's weights
 
   // Turns `scores` into weights relative to the new maximum, and brings `out` to that maximum too.
   template <int kKeys, int kColumns>
@@ -99,7 +127,8 @@ struct OnlineSoftmax {
 
   template <int kColumns>
   __device__ __forceinline__ void normalise(float (&out)[kColumns]) const {
-    const float inverse = __fdividef(1, across_row(sum, [](float a, float b) { return a + b; }));
+    const float total = across_row(sum, [](float a, float b) { return a + b; });
+    const float inverse = kBounded && total == 0 ? 0 : __fdividef(1, total);
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) out[i] *= inverse;
   }
