@@ -80,12 +80,8 @@ def assert_by_definition(got, case, x, kv, past, start=None, length=None, causal
 
 
 def check_call(case, seq, past, capacity, start=None, length=None, causal=True, block=None):
-    x, kv, on_device = (
-        case.normal(len(past), seq, case.width),
-        new_cache(case, past, capacity, start),
-        counts(case, past),
-    )
-    before = [tensor.clone() for tensor in kv]
+    x, kv = case.normal(len(past), seq, case.width), new_cache(case, past, capacity, start)
+    before, on_device = [tensor.clone() for tensor in kv], counts(case, past)
     block = block or case.block(causal=causal)
     got = block(x, kv=kv, past=on_device, start=counts(case, start), length=counts(case, length))
     assert_by_definition(got, case, x, before, past, start, length, causal)
