@@ -165,14 +165,20 @@ def read_spec(source: Any, causal: bool, matmul: str | None, launch: str, params
     if source.ln_1.eps != source.ln_2.eps:
         raise Unsupported(f"The two LayerNorms must share one eps, and have {source.ln_1.eps} and {source.ln_2.eps}.")
     dtype = dtype_name(weight.dtype)
-    if matmul is not None and matmul not in MATMULS[dtype]:
-        raise ValueError(f"matmul={matmul} does not go with dtype={dtype}. Choose from {', '.join(MATMULS[dtype])}.")
+    matmul = operand_type(dtype, matmul)
     scale = attn.head_dim**-0.5 if attn.scale_attn_weights else 1.0
     if attn.scale_attn_by_inverse_layer_idx:
         scale /= attn.layer_idx + 1
-    major, minor = torch.cuda.get_device_capability(weight.device) if weight.is_cuda else (0, 0)
-    width, inner = weight.shape
-    arch = 10 * major + minor or None
-    return Spec(
-        width, attn.num_heads, inner, source.ln_1.eps, scale, causal, dtype, matmul or dtype, arch, launch, params
-    )
+    (width, inner), arch = weight.shape, arch_of(weight.device)
+    return Spec(width, attn.num_heads, inner, source.ln_1.eps, scale, causal, dtype, matmul, arch, launch, params)
+
+
+def operand_type(dtype: str, matmul: str | None) -> str:
+    if matmul is not None and matmul not in MATMULS[dtype]:
+        raise ValueError(f"matmul={matmul} does not go with dtype={dtype}. Choose from {', '.join(MATMULS[dtype])}.")
+    return matmul or dtype
+
+
+def arch_of(device: torch.device) -> int | None:
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return 10 * major + minor or None

@@ -15,11 +15,7 @@ def check(bounds: Bounds, x: Tensor, spec: Spec) -> None:
     if (kv is None) != (bounds.past is None):
         raise ValueError("kv= and past= go together: the cache, and how many of its positions each row has filled.")
     for name, counts in (("past", bounds.past), ("start", bounds.start), ("length", bounds.length)):
-        if counts is not None and not is_like(counts, (batch,), torch.int32, x.device):
-            raise ValueError(
-                f"{name}= takes a ({batch},) torch.int32 tensor on {x.device}, and got {described(counts)}. "
-                f"Make one with torch.full(({batch},), n, dtype=torch.int32, device=x.device)."
-            )
+        check_counts(name, counts, x)
     if kv is None:
         return
     if not isinstance(kv, tuple | list) or len(kv) != 2:
@@ -31,6 +27,15 @@ def check(bounds: Bounds, x: Tensor, spec: Spec) -> None:
         raise ValueError(
             f"kv= takes two ({batch}, {spec.heads}, capacity, {spec.head_dim}) {x.dtype} tensors of one capacity on "
             f"{x.device}, and got {described(k)} and {described(v)}."
+        )
+
+
+def check_counts(name: str, counts: Tensor | None, x: Tensor) -> None:
+    batch = x.shape[0]
+    if counts is not None and not is_like(counts, (batch,), torch.int32, x.device):
+        raise ValueError(
+            f"{name}= takes a ({batch},) torch.int32 tensor on {x.device}, and got {described(counts)}. "
+            f"Make one with torch.full(({batch},), n, dtype=torch.int32, device='{x.device}')."
         )
 
 
