@@ -1,0 +1,1 @@
+"""The whole model: loading it, checking it against float64, and generating text with it."""

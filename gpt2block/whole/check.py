@@ -1,0 +1,122 @@
+"""Judges a whole model against Hugging Face in float64, by the rule that judges one block."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpt2block.block import from_hf
+from gpt2block.contract import STEPS, torch_dtype
+from gpt2block.job import Case, Contender, Model, Refusal
+from gpt2block.patching import patch
+from gpt2block.result import Check
+from gpt2block.verdict import rule
+from gpt2block.verdict.reference import Reference
+from gpt2block.whole.load import HFModel, load_model, load_vocabulary
+
+PERPLEXITY_ALLOWANCE = 3  # in units of the mean of Hugging Face's own errors in a token's loss, plus one rounding
+
+
+@dataclass(frozen=True)
+class Closeness:
+    """Of one version of the model to float64, over the bundled text."""
+
+    logits_error: float  # rms, once each token's mean logit is taken out
+    perplexity: float
+
+
+@dataclass(frozen=True)
+class ModelCheck:
+    blocks: tuple[Check, ...]  # each alone, on the float64 model's hidden state
+    logits: Check
+    perplexity: Check
+    ours: Closeness
+    stock: Closeness  # Hugging Face at the same precision
+    exact_perplexity: float
+
+    @property
+    def reason(self) -> str | None:
+        """The first fault, if there is one."""
+        named = {f"Block {layer}": check for layer, check in enumerate(self.blocks)} | {"Logits": self.logits}
+        for name, check in named.items():
+            if check.share > 1:
+                return f"{name}: {rule.explain(check)}."
+        if self.perplexity.share > 1:
+            return f"The perplexity is {self.ours.perplexity:.6g}, and {self.exact_perplexity:.6g} in float64."
+        return None
+
+
+@torch.no_grad()
+def check_model(model: Model, contender: Contender, case: Case, generator: torch.Generator) -> ModelCheck:
+    """Every block, the logits and the perplexity, on up to `case.seq` tokens of the bundled text.
+
+    Runs on the generator's device. Raises Unsupported for a case that the contender does not cover.
+    """
+    whole = load_model(model, generator).to(torch_dtype(case.dtype))
+    text = load_vocabulary(model, whole.config.vocab_size).bundled_text()[: min(case.seq, whole.config.n_positions)]
+    if len(text) < 2 or not case.causal:
+        raise Refusal("A whole model predicts each token from those before it. Use causal=true, and seq=2 or more.")
+    tokens, options = torch.tensor([text], device=generator.device), options_of(contender, case.matmul)
+    exact, own, hidden = reference_logits(whole, tokens, case.matmul)
+    blocks = tuple(check_block(block, x, options) for block, x in zip(whole.transformer.h, hidden, strict=False))
+    got = centred(patch(whole, **options)(tokens, use_cache=False).logits)
+
+    losses = [F.cross_entropy(logits[0, :-1], tokens[0, 1:], reduction="none").double() for logits in (got, own, exact)]
+    got_loss, own_loss, exact_loss = (loss.mean().item() for loss in losses)
+    unit = (losses[1] - losses[2]).abs().nan_to_num(0, 0).mean().item() + rule.U[case.matmul] * max(exact_loss, 1)
+    error = abs(got_loss - exact_loss) / unit
+    return ModelCheck(
+        blocks,
+        rule.compare(got, rule.answer(exact, own, None, case.matmul), rule.ACTIVATIONS, "bundled text"),
+        Check("bundled text", "rms", error if math.isfinite(error) else None, PERPLEXITY_ALLOWANCE, "all tokens"),
+        Closeness(rule.rms((got - exact).flatten()).item(), perplexity(got_loss)),
+        Closeness(rule.rms((own - exact).flatten()).item(), perplexity(own_loss)),
+        perplexity(exact_loss),
+    )
+
+
+def check_block(source: Any, hidden: Tensor, options: dict[str, Any]) -> Check:
+    x = hidden.to(source.ln_1.weight.dtype)
+    exact, own = (Reference(source, dtype, causal=True).run(STEPS, x, x)[0] for dtype in (torch.float64, x.dtype))
+    wanted = rule.answer(exact, own, x, options["matmul"])
+    return rule.compare(from_hf(source, **options)(x), wanted, rule.ACTIVATIONS, "bundled text")
+
+
+@torch.no_grad()
+def check_choices(whole: HFModel, prompt: Sequence[int], chosen: Sequence[int], matmul: str) -> Check:
+    """How far the worst greedy token is below the best one in float64. Rounding decides near ties either way."""
+    tokens = torch.tensor([[*prompt, *chosen]], device=whole.device)
+    exact, own = (logits[:, -len(chosen) :] for logits in reference_logits(whole, tokens[:, :-1], matmul)[:2])
+    shortfall = exact.amax(-1) - exact.gather(-1, tokens[:, -len(chosen) :, None])[..., 0]
+    units = (shortfall / rule.answer(exact, own, None, matmul).unit)[0]
+    worst = int(units.argmax())
+    error = float(units[worst]) if units[worst].isfinite() else None
+    return Check("generated text", "element", error, rule.ACTIVATIONS.rms, f"token {worst}")
+
+
+def reference_logits(whole: HFModel, tokens: Tensor, matmul: str) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
+    """The logits in float64, those at the operands' precision, and the float64 input of each block."""
+    exact = copy.deepcopy(whole).double()(tokens, use_cache=False, output_hidden_states=True)
+    own = copy.deepcopy(whole).to(torch_dtype("fp16" if matmul == "tf32" else matmul))(tokens, use_cache=False)
+    return centred(exact.logits), centred(own.logits), exact.hidden_states
+
+
+def centred(logits: Tensor) -> Tensor:
+    """In fp32. GPT-2's logits share an offset near -100, which changes no probability but would widen the unit."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return (logits - logits.mean(-1, keepdim=True)).float()
+
+
+def perplexity(loss: float) -> float:
+    return torch.tensor(loss, dtype=torch.float64).exp().item()  # math.exp would raise where this is infinite
+
+
+def options_of(contender: Contender, matmul: str) -> dict[str, Any]:
+    """For `from_hf` and `patch`."""
+    settings = {"impl": contender.impl, "matmul": matmul, "launch": contender.launch, "params": contender.params}
+    return {**settings, **contender.swaps}

@@ -1,0 +1,82 @@
+"""Loading a whole model, and the verdict on it."""
+
+import json
+import math
+
+import pytest
+import torch
+import transformers
+
+from gpt2block.impls import eager
+from gpt2block.job import Case, Contender, Refusal
+from gpt2block.models import locate
+from gpt2block.whole.check import check_choices, check_model
+from gpt2block.whole.load import load_model, load_vocabulary
+
+
+def checked(model, impl="eager", dtype="fp32", matmul=None, seq=24, device="cpu", **swaps):
+    case = Case(1, seq, True, dtype, matmul or dtype)
+    return check_model(model, Contender(impl, impl, swaps), case, torch.Generator(device).manual_seed(0))
+
+
+def test_a_checkpoint_gives_hugging_faces_own_perplexity(folder):
+    model = locate.named(str(folder), None)
+    tokens = torch.tensor([load_vocabulary(model, 300).bundled_text()[:48]])
+    loss = transformers.GPT2LMHeadModel.from_pretrained(folder)(tokens, labels=tokens).loss.item()
+    found = checked(model, seq=1024)
+    assert found.reason is None and len(found.blocks) == 2
+    for perplexity in (found.ours.perplexity, found.stock.perplexity, found.exact_perplexity):
+        assert perplexity == pytest.approx(math.exp(loss), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("impl", "dtype", "matmul"), [("eager", "bf16", None), ("hf", "fp32", "fp16"), ("fused", "fp16", None)]
+)
+def test_an_honest_model_passes(small_random, impl, dtype, matmul):
+    found = checked(small_random, impl, dtype, matmul)
+    assert found.reason is None
+    assert 0 < found.ours.logits_error < 2 * found.stock.logits_error
+
+
+@pytest.mark.parametrize(
+    ("faulty_call", "fault", "reason"),
+    [
+        (1, 0.01, "Block 1: the rms error"),
+        (2, 0.01, "Logits: the rms error"),
+        (3, torch.nan, "Logits: the output is NaN"),
+    ],
+)
+def test_the_first_fault_is_named(small_random, own_kernels, faulty_call, fault, reason):
+    calls = iter(range(4))  # each block alone, and then both in the model
+
+    def proj(x, weight, bias, residual):
+        return eager.proj(x, weight, bias * (1 + fault) if next(calls) == faulty_call else bias, residual)
+
+    own_kernels(proj=proj)
+    assert checked(small_random, proj="own").reason.startswith(reason)
+
+
+def test_a_token_that_is_not_the_best_fails(whole):
+    prompt = [5, 6, 7]
+    chosen = whole.generate(torch.tensor([prompt]), max_new_tokens=6)[0, 3:].tolist()
+    assert check_choices(whole, prompt, chosen, "fp32").error == 0
+    chosen[-1] += 1
+    check = check_choices(whole, prompt, chosen, "fp32")
+    assert check.share > 1 and check.where == "token 5"
+
+
+def test_what_cannot_be_checked_is_refused(folder, small_random):
+    with pytest.raises(Refusal, match="seq=2 or more"):
+        checked(small_random, seq=1)
+    config = json.loads((folder / "config.json").read_text())
+    for change, message in (({"tie_word_embeddings": False}, "tie_word"), ({"n_layer": 3}, r"no tensor h\.2")):
+        (folder / "config.json").write_text(json.dumps(config | change))
+        with pytest.raises(Refusal, match=message):
+            load_model(locate.named(str(folder), None), torch.Generator())
+
+
+@pytest.mark.gpu
+def test_fused_is_as_close_to_float64_as_stock_bf16():
+    found = checked(locate.pretrained_or_random(None), "fused", "bf16", seq=1024, device="cuda")
+    assert found.reason is None
+    assert found.ours.logits_error <= 1.1 * found.stock.logits_error

@@ -1,0 +1,71 @@
+"""task=generate, as typed."""
+
+import json
+
+import pytest
+import torch
+
+from gpt2block.cli.main import main
+from gpt2block.impls import eager
+from gpt2block.models import locate
+from gpt2block.whole.load import load_vocabulary
+
+
+@pytest.fixture
+def generate(tmp_path, capsys):
+    """Gives the exit status, what was printed, and what was written."""
+
+    def run(*arguments):
+        status = main(["task=generate", "gpu=cpu", f"out={tmp_path / 'out'}", *arguments])
+        file = tmp_path / "out/generation.json"
+        return status, "".join(capsys.readouterr()), json.loads(file.read_text()) if file.exists() else None
+
+    return run
+
+
+def test_it_streams_hugging_faces_text_and_times_both(generate, folder, whole):
+    prompt, vocabulary = "Hello, [bold]café", load_vocabulary(locate.named(str(folder), None), 300)
+    ids = vocabulary.encode(prompt)
+    want = whole.generate(torch.tensor([ids]), max_new_tokens=20)[0, len(ids) :].tolist()
+    status, printed, record = generate(f"model={folder}", f"prompt={prompt}", "tokens=20")
+    assert (status, record["tokens"], record["agreed"], record["prompt_tokens"]) == (0, want, 20, len(ids))
+    assert record["text"] == vocabulary.decode(want) and str(folder) not in json.dumps(record)
+    shown = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in record["text"])
+    assert printed.startswith(f"{prompt}{shown}\n") and "stock generate" in printed and "×" in printed
+    assert all(0 < record[side]["first_token_ms"] < 20e3 / record[side]["tokens_per_s"] for side in ("ours", "stock"))
+    assert "holds another run" in generate(f"model={folder}")[1]
+
+
+def test_random_weights_and_a_prompt_from_the_bundled_text(generate, small_random):
+    status, printed, record = generate("model=random", "width=64", "seq=9", "tokens=1", "dtype=bf16")
+    assert (status, record["prompt_tokens"], len(record["tokens"])) == (0, 9, 1)
+    assert "tokens are shown as numbers" in printed
+
+
+def test_a_wrong_text_exits_1_and_has_no_speed(generate, folder, own_kernels):
+    own_kernels(mlp=lambda *args: -eager.mlp(*args))
+    status, printed, record = generate(f"model={folder}", "prompt=a", "tokens=4", "mlp=own")
+    assert (status, record["ours"]) == (1, None)
+    assert "fail" in printed and "×" not in printed
+
+
+def test_a_kernel_that_raises_exits_2(generate, folder, own_kernels):
+    own_kernels(mlp=lambda *args: 1 / 0)
+    status, printed, record = generate(f"model={folder}", "prompt=a", "mlp=own")
+    assert (status, record) == (2, None) and "ZeroDivisionError" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["tokens=0"], "from 1 up"),
+        (["prompt=abc", "tokens=46"], "Use tokens=45 or fewer"),
+        (["prompt=" + "a" * 48], "Shorten the prompt"),
+        (["prompt=a", "seq=4"], "Leave one out"),
+        (["batch=2"], "Leave batch= out"),
+        (["prompt=a", "impl=cuda"], "needs an NVIDIA GPU"),
+    ],
+)
+def test_bad_input_exits_2_and_says_what_to_type(generate, folder, arguments, message):
+    status, printed, record = generate(f"model={folder}", *arguments)
+    assert (status, record) == (2, None) and message in printed
