@@ -46,8 +46,10 @@ def from_hf(
     """
     if not all(hasattr(block, child) for child in CHILDREN):
         raise ValueError(f"from_hf takes one GPT2Block, such as model.h[5], not a {type(block).__name__}.")
-    for stage in (*stages, *(params or {})):
+    for stage in stages:
         catalog.require("stage", stage, STAGES)
+    for owner in params or {}:
+        catalog.require("stage", owner, (*STAGES, "block"))
     swaps = {stage: catalog.kernel(stage, name) for stage, name in stages.items() if name is not None}
     impl = None if impl is None else catalog.kernel("impl", impl)
     catalog.require("launch", launch, LAUNCHES)
@@ -170,7 +172,8 @@ def read_spec(source: Any, causal: bool, matmul: str | None, launch: str, params
     if attn.scale_attn_by_inverse_layer_idx:
         scale /= attn.layer_idx + 1
     (width, inner), arch = weight.shape, arch_of(weight.device)
-    return Spec(width, attn.num_heads, inner, source.ln_1.eps, scale, causal, dtype, matmul, arch, launch, params)
+    options = causal, dtype, matmul, arch, launch, params, ranges.tiles_traced
+    return Spec(width, attn.num_heads, inner, source.ln_1.eps, scale, *options)
 
 
 def operand_type(dtype: str, matmul: str | None) -> str:

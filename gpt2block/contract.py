@@ -68,6 +68,7 @@ class Spec:
     arch: int | None  # compute capability as in sm_90; None on a CPU
     launch: str = "auto"
     params: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by stage
+    traced: bool = False  # a launch that holds the whole block keeps a record of its tiles
 
     @property
     def head_dim(self) -> int:
@@ -105,6 +106,19 @@ class Bounds(NamedTuple):
     length: Tensor | None = None  # one past the last
 
 
+class TileRun(NamedTuple):
+    """One tile within a launch. Times are nanoseconds on the card's clock."""
+
+    stages: tuple[str, ...]
+    sm: int
+    worker: int  # among those of its CTA
+    row: int
+    column: int
+    asked: int  # the worker was free for it
+    started: int  # its operands had come
+    ended: int
+
+
 # (value, residual, shape) -> (value, residual). Both are (rows, features). They are one tensor at the start of the
 # block, after proj and at the end. One that covers attention serves padding and caches by declaring a fourth
 # parameter, `bounds: Bounds | None = None`.
@@ -121,6 +135,7 @@ class Span:
     parts: tuple[Span, ...] = ()  # the same kernels in narrower spans, where they can also run apart
     direct: Callable[[Tensor], Tensor] | None = None  # a whole block's `run` on (batch, seq, width), with no reshaping
     kernels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for profiles: stages by a kernel's bare name
+    tiles: Callable[[], list[TileRun]] | None = None  # under `Spec.traced`: those that ran since the last call
 
     @property
     def stages(self) -> tuple[str, ...]:

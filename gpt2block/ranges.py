@@ -18,6 +18,7 @@ Returned = TypeVar("Returned")
 NVTX_LISTENER = "NVTX_INJECTION64_PATH"  # how a tool asks NVTX to load it
 
 redirected: Scope | None = None  # set by a process that traces in another way
+tiles_traced = False  # set by one that wants the tiles inside a launch
 
 
 def scope() -> Scope | None:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gpt2block.contract import Spec
 from gpt2block.impls._portable_cuda import LAYERNORM, check_card, check_shape
+from gpt2block.impls.cuda.bounded import with_bounds
 from gpt2block.native.stages import NativeStages, Source
 
 HERE = Path(__file__).parent
@@ -18,7 +19,8 @@ STAGES = NativeStages(
     proj=Source([HERE / "proj.cu"], RESIDUAL_TUNABLES),
     mlp=Source([HERE / "mlp.cu", HERE / "mlp_out.cu"], RESIDUAL_TUNABLES),
 )
-layernorm, qkv, attention, proj, mlp = STAGES.layernorm, STAGES.qkv, STAGES.attention, STAGES.proj, STAGES.mlp
+layernorm, qkv, proj, mlp = STAGES.layernorm, STAGES.qkv, STAGES.proj, STAGES.mlp
+attention = with_bounds(STAGES.attention)
 pack_qkv, pack_proj, pack_mlp = STAGES.pack_qkv, STAGES.pack_proj, STAGES.pack_mlp
 units = STAGES.units
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gpt2block.contract import LAUNCHES, STAGES, STEPS, Bounds, Run, Shape, Span, Spec, Unsupported, Weights
+from gpt2block.contract import LAUNCHES, STAGES, STEPS, Bounds, Run, Shape, Span, Spec, TileRun, Unsupported, Weights
 from gpt2block.impls import cuda
-from gpt2block.impls.cuda.bounded import with_bounds
+from gpt2block.impls.fused import decode, trace
 from gpt2block.impls.fused.abi import BlockArgs, FoldedArgs
 from gpt2block.native.abi import Call
 from gpt2block.native.library import Entry, defines, dense
@@ -23,7 +23,7 @@ FOLDED = {  # by stage: its files and tunables
     "qkv": ([HERE / "norm_qkv.cu"], cuda.GEMM_TUNABLES),
     "mlp": ([HERE / "norm_mlp.cu", cuda.HERE / "mlp_out.cu"], cuda.RESIDUAL_TUNABLES),
 }
-WHOLE = (HERE / "block.cu", HERE / "single.cu")
+WHOLE = (HERE / "block.cu", HERE / "single.cu", decode.SOURCE)
 PARTS = (("ln_1", "qkv"), ("attention",), ("proj",), ("ln_2", "mlp"))
 
 
@@ -34,6 +34,7 @@ KERNELS = {  # one call launches them all, so a profile tells their stages by na
     "proj": ("proj",),
     "norm_fc": ("layernorm", "mlp"),
     "mlp_out": ("mlp",),
+    "decode_block": STAGES,
 }
 
 
@@ -47,8 +48,9 @@ def units(stage: str, spec: Spec) -> list[Unit]:
     """The LayerNorms have no kernels of their own, so the sources of the whole block are listed under them."""
     if stage in ("attention", "proj"):
         return cuda.units(stage, spec)
-    files, tunables = FOLDED.get(stage, (WHOLE, ()))
-    params = spec.params.get(stage, {}) if stage in FOLDED else {}
+    if stage == "layernorm":
+        return [Unit(file, cuda.HOPPER, defines(spec.dtype, spec.matmul) + trace.defines(spec)) for file in WHOLE]
+    (files, tunables), params = FOLDED[stage], spec.params.get(stage, {})
     reject_unknown(stage, params, tunables)
     return [Unit(file, cuda.HOPPER, defines(spec.dtype, spec.matmul, params)) for file in files]
 
@@ -73,7 +75,10 @@ def whole(weights: Weights, spec: Spec) -> Span:
             raise Unsupported("launch=single has fixed tiles, so it takes no params. Use launch=chain.")
         return Span(STEPS, NAME, in_parts, parts)
 
-    function = entry("block", tuple(dict.fromkeys(unit for stage in STAGES for unit in units(stage, spec))))
+    sources = dict.fromkeys(unit for stage in STAGES for unit in units(stage, spec))
+    for_decode = tuple(unit for unit in sources if unit.source == decode.SOURCE)
+    for_block = tuple(unit for unit in sources if unit not in for_decode)
+    function, one_token = entry("block", for_block), entry("decode_token", for_decode)
     settings = spec.width, spec.heads, spec.inner, spec.eps, spec.scale, spec.causal, LAUNCHES.index(spec.launch)
     template = BlockArgs(Call(), None, None, None, *settings)
 
@@ -85,25 +90,26 @@ def whole(weights: Weights, spec: Spec) -> Span:
         function(args, x.device, None)
         return out
 
-    def with_cache(value: Tensor, shape: Shape, bounds: Bounds) -> Tensor:
-        return in_parts(value, value, shape, bounds)[0]
-
     def run(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
         if bounds is None:
             out = direct(value.reshape(*shape, -1)).flatten(0, 1)
-        elif bounds.kv is not None:
-            out = with_cache(value, shape, bounds)
+        elif shape.seq == 1 and spec.launch != "chain" and decode.covers(bounds):
+            out = decode.step(one_token, (qkv, proj, mlp), spec, value, bounds)
         else:
             out, _ = in_parts(value, residual, shape, bounds)
         return out, out
 
-    return Span(STEPS, NAME, run, () if spec.launch == "single" else parts, direct, KERNELS)
+    def tiles() -> list[TileRun]:
+        return trace.take(for_block) + trace.take(for_decode)
+
+    own_parts = () if spec.launch == "single" else parts
+    return Span(STEPS, NAME, run, own_parts, direct, KERNELS, tiles if spec.traced else None)
 
 
 def part(steps: tuple[str, ...], weights: Weights, spec: Spec) -> tuple[Span, Tensor | None]:
     """One of PARTS, and its packed weights."""
     if steps == ("attention",):
-        return Span(steps, NAME, bind("attention", with_bounds(cuda.STAGES.attention), weights, spec)), None
+        return Span(steps, NAME, bind("attention", cuda.attention, weights, spec)), None
     if steps == ("proj",):
         packed = cuda.pack_proj(*weights.proj, matmul=spec.matmul, **spec.params.get("proj", {}))
         return Span(steps, NAME, bind("proj", functools.partial(cuda.proj, packed=packed), weights, spec)), packed

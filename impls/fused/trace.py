@@ -2,24 +2,25 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import replace
 
+from gpt2block.contract import Spec, TileRun
 from gpt2block.native import nvcc
 from gpt2block.native.abi import fields
 from gpt2block.native.library import ERRORS, LaunchError
 
 MOST_RECORDS = 1 << 18
+STAGES = (("layernorm", "qkv"), ("attention",), ("proj",), ("layernorm", "mlp"), ("mlp",))  # by a record's number
 
 
 class TileRecord(ctypes.Structure):
     _fields_ = fields(ctypes.c_uint64, "asked started ended") + fields(ctypes.c_int32, "sm worker stage row column")
 
 
-def traced(unit: nvcc.Unit) -> nvcc.Unit:
-    return replace(unit, defines=(*unit.defines, "GPT2_TRACE=1"))
+def defines(spec: Spec) -> tuple[str, ...]:
+    return ("GPT2_TRACE=1",) * spec.traced
 
 
-def take(units: Sequence[nvcc.Unit]) -> list[TileRecord]:
+def take(units: Sequence[nvcc.Unit]) -> list[TileRun]:
     """Waits for the device, and gives the tiles that ran since the last call."""
     library = ctypes.CDLL(str(nvcc.build([*units, nvcc.Unit(ERRORS, units[0].arch)])))
     records, count = (TileRecord * MOST_RECORDS)(), ctypes.c_uint()
@@ -27,4 +28,7 @@ def take(units: Sequence[nvcc.Unit]) -> list[TileRecord]:
         raise LaunchError(f"The trace of the tiles could not be read (CUDA error {status}).")
     if count.value > MOST_RECORDS:
         raise ValueError(f"A trace holds {MOST_RECORDS:,} tiles, and {count.value:,} ran. Lower batch= or seq=.")
-    return list(records[: count.value])
+    return [
+        TileRun(STAGES[r.stage], r.sm, r.worker, r.row, r.column, r.asked, r.started, r.ended)
+        for r in records[: count.value]
+    ]

@@ -7,15 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gpt2block.contract import Spec
-from gpt2block.impls import cuda
+from gpt2block.contract import Bounds, Spec
 from gpt2block.native.abi import Call, fields
-from gpt2block.native.library import Entry, defines, dense
-from gpt2block.native.nvcc import Unit
-from gpt2block.native.stages import has_vector_strides
+from gpt2block.native.library import Entry, dense
+from gpt2block.native.stages import has_vector_strides, pointers
 
 SOURCE = Path(__file__).with_name("decode.cu")
-MOST_ROWS = 64  # the kernel takes eight at a time, so beyond that the GEMMs are faster
+MOST_ROWS = 64  # the products take eight rows at a time, so many rows are work for the GEMMs
 
 
 class CacheView(Structure):
@@ -35,28 +33,26 @@ class DecodeArgs(Structure):
     )
 
 
-def unit(spec: Spec) -> Unit:
-    return Unit(SOURCE, cuda.HOPPER, defines(spec.dtype, spec.matmul))
+def covers(bounds: Bounds) -> bool:
+    """Whether there is a cache that the kernel can work on in place."""
+    if bounds.kv is None or len(bounds.kv[0]) > MOST_ROWS:
+        return False
+    return all(tensor.stride(2) == tensor.shape[3] and has_vector_strides(tensor) for tensor in bounds.kv)
 
 
-def covers(kv: Sequence[Tensor]) -> bool:
-    """Whether the kernel can work on this cache in place."""
-    return len(kv[0]) <= MOST_ROWS and all(t.stride(2) == t.shape[3] and has_vector_strides(t) for t in kv)
-
-
-def step(
-    function: Entry, packed: Sequence[Tensor], spec: Spec, x: Tensor, kv: Sequence[Tensor], *counts: Tensor | None
-) -> Tensor:
-    """`packed` has the weights of qkv, proj and the MLP. `counts` are past, start and length."""
-    x, counts = dense(x), tuple(None if tensor is None else tensor.contiguous() for tensor in counts)
+def step(function: Entry, packed: Sequence[Tensor], spec: Spec, x: Tensor, bounds: Bounds) -> Tensor:
+    """`packed` has the weights of qkv, proj and the MLP."""
+    assert bounds.kv
+    counts = [None if tensor is None else tensor.contiguous() for tensor in (bounds.past, bounds.start, bounds.length)]
+    x = dense(x)
     out = torch.empty_like(x)
     args = DecodeArgs(
         Call(),
-        *(tensor.data_ptr() for tensor in packed),
+        *pointers(packed),
         *(spec.width, spec.heads, spec.inner, spec.eps, spec.scale, x.data_ptr(), out.data_ptr()),
-        *(CacheView(tensor.data_ptr(), *tensor.stride()[:2]) for tensor in kv),
-        *(None if tensor is None else tensor.data_ptr() for tensor in counts),
-        *(len(x), kv[0].shape[2]),
+        *(CacheView(tensor.data_ptr(), *tensor.stride()[:2]) for tensor in bounds.kv),
+        *pointers(counts),
+        *(len(x), bounds.kv[0].shape[2]),
     )
     function(args, x.device, None)
     return out

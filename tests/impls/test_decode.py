@@ -1,0 +1,84 @@
+"""What only fused's one-launch decode has. test_bounds.py holds it to the contract, like every implementation."""
+
+import pytest
+import torch
+
+from gpt2block.impls.fused.decode import MOST_ROWS
+from tests.impls.cases import Case
+from tests.impls.reference import assert_right, new_hf_block, parameters
+from tests.test_bounds import block_by_definition, check_call, counts, new_cache
+
+pytestmark = pytest.mark.hopper
+
+FUSED = Case("fused", "bf16", "bf16", "cuda")
+
+
+def kernels_of(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        call()
+        torch.cuda.synchronize()
+    return [event.name for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def step(block, batch=1, seed=0):
+    x, kv, past = (
+        FUSED.normal(batch, 1, 768, seed=seed),
+        new_cache(FUSED, [1023] * batch, 1024),
+        counts(FUSED, [1023] * batch),
+    )
+    return lambda: block(x, kv=kv, past=past)
+
+
+def test_one_token_is_one_launch_unless_the_chain_is_asked_for():
+    (name,) = kernels_of(step(FUSED.block()))
+    assert "decode_block" in name
+    assert len(kernels_of(step(Case("fused", "bf16", "bf16", "cuda", "chain").block()))) > 1
+
+
+@pytest.mark.parametrize("batch", [1, 2, 5, 9, 32, 33, MOST_ROWS, MOST_ROWS + 1])
+def test_any_batch(batch):
+    past = [(1500 - 97 * row) % 1501 for row in range(batch)]
+    check_call(FUSED, 1, past, 1501)
+    check_call(FUSED, 1, past, 1501, start=[row * 31 % 200 for row in range(batch)], length=[1400] * batch)
+
+
+@pytest.mark.parametrize("batch", [2, 11])
+@pytest.mark.parametrize(("width", "inner"), [(64, 64), (192, 4096), (1024, None), (1280, None), (1600, None)])
+def test_any_width(width, inner, batch):
+    source, past = (
+        new_hf_block(width, width // 64, "bf16", "cuda", n_inner=inner),
+        [299 - 20 * row for row in range(batch)],
+    )
+    x, kv = FUSED.normal(batch, 1, width), [FUSED.normal(batch, width // 64, 300, 64, seed=seed) for seed in (1, 2)]
+    before = [tensor.clone() for tensor in kv]
+    got = FUSED.build(source)(x, kv=kv, past=counts(FUSED, past))
+
+    def definition(*tensors, matmul=None):
+        bounds = {"past": past, "starts": [0] * batch, "ends": [first + 1 for first in past]}
+        return block_by_definition(*tensors, causal=True, matmul=matmul, **bounds)
+
+    assert_right(got, definition, (x, *before, *parameters(source)), "bf16", residual=x)
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_ten_thousand_replays_give_the_same_bits(batch):
+    ours, other = step(FUSED.block(), batch), step(FUSED.block(), batch, seed=1)
+    want, differs = ours(), torch.zeros((), dtype=torch.bool, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        other()  # leaves wrong values in the workspace, so that a read before its gate shows
+        differs |= (ours() != want).any()
+    for _ in range(10_000):
+        graph.replay()
+    assert not differs
+
+
+def test_many_streams_at_once():
+    steps = [step(FUSED.block(), seed=seed) for seed in range(4)]
+    wanted, outputs = [call() for call in steps], []
+    torch.cuda.synchronize()
+    for call in steps:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)  # holds the stream until the host has queued them all
+            outputs.append([call() for _ in range(12)])
+    torch.cuda.synchronize()
+    assert all(torch.equal(got, want) for some, want in zip(outputs, wanted, strict=True) for got in some)
