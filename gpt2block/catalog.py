@@ -1,10 +1,12 @@
-"""Finds implementations by name. Listing them imports none."""
+"""Finds implementations by name or by file. Listing them imports none."""
 
 import difflib
 import importlib
 import pkgutil
 from collections.abc import Iterable
 from types import ModuleType
+
+from gpt2block.own import files
 
 PACKAGE = "gpt2block.impls"
 
@@ -17,6 +19,10 @@ def names() -> list[str]:
 
 def load(name: str) -> ModuleType:
     """`family.member` is one of several implementations in a package that has `members()` and `member(name)`."""
+    if isinstance(name, files.KernelFile):
+        from gpt2block.own.load import implementation  # imports PyTorch
+
+        return implementation(name)
     family, _, member = name.partition(".")
     module = importlib.import_module(f"{PACKAGE}.{family}")
     return module.member(member) if member else module
@@ -24,18 +30,20 @@ def load(name: str) -> ModuleType:
 
 def kernel(key: str, name: str) -> str:
     """What `load` takes for the user's `key=name`. Raises a ValueError that says what to type."""
+    if files.is_path(name):
+        return files.locate(key, name)
     family, dot, _ = str(name).partition(".")
     if dot and family in names() and hasattr(module := load(family), "members"):
         require(key, name, [f"{family}.{member}" for member in module.members()])
     else:
-        require(key, name, names())
+        require(key, name, names(), "or name a .py or .cu file")
     return name
 
 
-def require(key: str, value: object, choices: Iterable[str]) -> None:
+def require(key: str, value: object, choices: Iterable[str], *others: str) -> None:
     """Raises a ValueError that says what to type, unless `value` is one of `choices`."""
     choices = list(choices)
     if value not in choices:
         close = difflib.get_close_matches(str(value).lower(), choices, n=1)
         hint = f" Did you mean {key}={close[0]}?" if close else ""
-        raise ValueError(f"{key}={value} is not known.{hint} Choose from {', '.join(choices)}.")
+        raise ValueError(f"{key}={value} is not known.{hint} Choose from {', '.join([*choices, *others])}.")

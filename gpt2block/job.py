@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpt2block.own.files import BLOCK, KernelFile
+
 
 class Refusal(ValueError):
     """The run cannot start. The message says what was found, what was expected and what to type."""
@@ -49,6 +51,7 @@ class Model:
     architecture: Architecture
     layer: int = 0
     folder: Path | None = None  # None for random weights
+    gelu_substituted: bool = False  # trained with the erf GELU, and run with the tanh one
 
 
 @dataclass(frozen=True)
@@ -63,11 +66,16 @@ class Case:
 @dataclass(frozen=True)
 class Contender:
     name: str
-    impl: str
+    impl: str  # a KernelFile for a user's whole block, as a swap is for a stage
     swaps: Mapping[str, str] = field(default_factory=dict)  # by stage
     launch: str = "auto"
     params: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by stage
     capturable: bool = True  # False once a CUDA graph has failed to capture it
+
+    @property
+    def files(self) -> dict[str, KernelFile]:
+        """By stage, or under `block`."""
+        return {key: name for key, name in {BLOCK: self.impl, **self.swaps}.items() if isinstance(name, KernelFile)}
 
 
 @dataclass(frozen=True)
@@ -91,3 +99,5 @@ class Job:
     timeout: float
     profile: str = "none"
     ablation: Ablation | None = None
+    thorough: bool = False  # also try what lies beyond the case's shape
+    sanitize: bool = False

@@ -7,6 +7,7 @@ from itertools import takewhile
 from gpt2block import catalog
 from gpt2block.contract import STAGE_OF, STAGES, STEPS, Span, Spec, Weights
 from gpt2block.native import nvcc
+from gpt2block.own.files import BLOCK, KernelFile
 from gpt2block.steps import bind
 
 compile_once = functools.cache(nvcc.compile_all)  # or every block of a model would hash the same sources again
@@ -14,6 +15,8 @@ compile_once = functools.cache(nvcc.compile_all)  # or every block of a model wo
 
 def plan(choices: Mapping[str, str], weights: Weights, spec: Spec) -> tuple[Span, ...]:
     """Covers the block from left to right, each time with the widest span that the chosen implementation has."""
+    if spec.params.get(BLOCK) and not any(isinstance(name, KernelFile) and name.whole for name in choices.values()):
+        raise ValueError("params.block tunes a file that runs the whole block, and there is none. Name a stage.")
     owners = {step: owner(choices[stage], stage, spec) for step, stage in STAGE_OF.items()}
     build_together(owners, spec)
     spans: list[Span] = []

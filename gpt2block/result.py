@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from gpt2block.job import Job
+from gpt2block.job import Contender, Job
 
 FORMAT = 1
 FOLDERS = re.compile(r"(?<![\w.:/)\]}])/(?:[^\s/'\"]+/)+")  # the folders of an absolute path
@@ -14,6 +14,8 @@ FOLDERS = re.compile(r"(?<![\w.:/)\]}])/(?:[^\s/'\"]+/)+")  # the folders of an 
 Verdict = Literal["pass", "fail", "error", "unsupported"]
 Method = Literal["graph", "stream", "cpu"]
 Tracer = Literal["nsys", "torch"]
+Input = Literal["text", "random tokens", "random"]  # the first two are hidden states
+MARKS = {"none": ".", "some": "+", "most": "#", "NaN": "N"}  # of a picture, by which of a cell's values are wrong
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,20 @@ class Check:
     @property
     def share(self) -> float:
         return float("inf") if self.error is None else self.error / self.allowance
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The first wrong output. Places and shapes are (batch row, token, feature)."""
+
+    trial: str
+    shape: tuple[int, int, int]
+    worst: tuple[int, int, int]
+    got: float | None  # None if it is not finite
+    expected: float
+    patterns: tuple[str, ...]
+    cell: tuple[int, int]  # the tokens and features under one mark of the picture
+    picture: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -103,6 +119,8 @@ class Run:
     stages: Mapping[str, str] = field(default_factory=dict)
     check: Check | None = None  # of the whole block, the one closest to its allowance
     spans: tuple[SpanResult, ...] = ()
+    diagnosis: Diagnosis | None = None
+    sanitized: bool = False
     timing: Method | None = None
     time: Time | None = None
     plain_call: Time | None = None
@@ -124,6 +142,7 @@ class Result:
     machine: Machine
     runs: tuple[Run, ...]  # in the order of the job's contenders
     seconds: Mapping[str, float]  # where the run's own time went
+    input: Input | None = None
 
     @property
     def exit_status(self) -> int:
@@ -133,16 +152,19 @@ class Result:
 def to_json(result: Result) -> str:
     """People share these files, so this names every field that it takes from the job, and none is a path."""
     job, model = result.job, result.job.model
-    runs = [
-        {**describe(run), **{key: getattr(contender, key) for key in ("impl", "swaps", "launch", "params")}}
-        for run, contender in zip(result.runs, job.contenders, strict=True)
-    ]
+    runs = [describe(run) | request(contender) for run, contender in zip(result.runs, job.contenders, strict=True)]
     document = {
         "format": FORMAT,
         "runs": runs,
         "ablation": asdict(job.ablation) if job.ablation else None,
         "case": asdict(job.case),
-        "model": {"name": model.name, "layer": model.layer if model.folder else None, **asdict(model.architecture)},
+        "model": {
+            "name": model.name,
+            "layer": model.layer if model.folder else None,
+            **asdict(model.architecture),
+            "gelu_substituted": model.gelu_substituted,
+        },
+        "input": result.input,
         "seed": job.seed,
         "device": {
             "name": result.machine.device,
@@ -153,6 +175,11 @@ def to_json(result: Result) -> str:
         "seconds": {phase: round(seconds, 2) for phase, seconds in result.seconds.items()},
     }
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def request(contender: Contender) -> dict[str, Any]:
+    files = {key: {"name": file, "sha256": file.sha256} for key, file in contender.files.items()}
+    return {**{key: getattr(contender, key) for key in ("impl", "swaps", "launch", "params")}, "files": files}
 
 
 def describe(run: Run) -> dict[str, Any]:

@@ -1,2 +1,2 @@
 name: verify
-summary: only verify
+summary: verify more widely, and do not time

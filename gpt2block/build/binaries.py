@@ -67,11 +67,20 @@ def triton_kernel(compiled: Any) -> Kernel:
 
 def instructions(binary: Path) -> dict[str, str]:
     """The strongest multiply-add of each kernel, by symbol."""
-    pieces = re.split(r"Function : (\S+)", output_of(find_cuobjdump(), "-sass", binary))
     return {
         symbol: next((name for name, opcode in INSTRUCTIONS.items() if re.search(rf"\s{opcode}\b", code)), "none")
-        for symbol, code in zip(pieces[1::2], pieces[2::2], strict=True)
+        for symbol, code in disassemble(binary).items()
     }
+
+
+def disassemble(binary: Path) -> dict[str, str]:
+    """The machine code of each kernel, by symbol."""
+    pieces = re.split(r"Function : (\S+)", output_of(find_cuobjdump(), "-sass", binary))
+    return dict(zip(pieces[1::2], pieces[2::2], strict=True))
+
+
+def exports(compiled: Path, symbol: str) -> bool:
+    return f" T {symbol}\n" in output_of("nm", compiled)
 
 
 def dynamic_shared(signature: str, launches: Sequence[str]) -> int | None:

@@ -11,6 +11,8 @@ from rich.text import Text
 from gpt2block.build.report import KB, Kernel, Report
 from gpt2block.contract import STAGES
 
+OPCODES_SHOWN = 8
+
 
 def show(report: Report, console: Console) -> None:
     spec = report.spec
@@ -18,6 +20,10 @@ def show(report: Report, console: Console) -> None:
     if report.rows:
         console.print(Text(f"Compiled for sm_{spec.arch} in {precision}, not run", "bold"))
         console.print(table(report))
+    for listing in report.listings:
+        commonest = ", ".join(f"{count} {opcode}" for opcode, count in listing.opcodes[:OPCODES_SHOWN])
+        total = sum(count for _, count in listing.opcodes)
+        console.print(Text(f"{listing.kernel} has {total:,} instructions, among them {commonest}."))
     for impl, refusals in groupby(report.refusals, key=lambda refusal: refusal.impl):
         first, *others = refusals  # one reason is enough: the rest tend to differ only in the stage's name
         stages = listed([stage for refusal in (first, *others) for stage in refusal.stages])
@@ -54,4 +60,4 @@ def shared(kernel: Kernel) -> str:
 
 
 def listed(stages: Sequence[str]) -> str:
-    return "all stages" if len(stages) == len(STAGES) else ", ".join(stages)
+    return "whole block" if len(stages) == len(STAGES) else ", ".join(stages)

@@ -33,6 +33,16 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Listing:
+    """The machine code of one of a user's kernels."""
+
+    key: str  # the stage that its file runs, or `block`
+    kernel: str
+    opcodes: tuple[tuple[str, int], ...]  # with their counts, the commonest first
+    text: str
+
+
+@dataclass(frozen=True)
 class Refusal:
     impl: str
     stages: tuple[str, ...]
@@ -44,6 +54,7 @@ class Report:
     spec: Spec
     rows: tuple[Row, ...]
     refusals: tuple[Refusal, ...]
+    listings: tuple[Listing, ...] = ()
 
     @property
     def shared_limit(self) -> int:

@@ -14,11 +14,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt2block import catalog
-from gpt2block.build.binaries import cuda_kernels, triton_kernel
-from gpt2block.build.report import Kernel, Refusal, Report, Row
+from gpt2block.build import listing
+from gpt2block.build.binaries import cuda_kernels, exports, triton_kernel
+from gpt2block.build.report import Kernel, Listing, Refusal, Report, Row
 from gpt2block.contract import STAGES, Shape, Spec, Unsupported
 from gpt2block.native import nvcc
+from gpt2block.own.files import BLOCK, KernelFile
 from gpt2block.plan import owner
+
+WHOLE_BLOCK = "whole_block"  # the name of a kernel that runs every stage
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Part:
     stage: str
     units: list[nvcc.Unit]
     triton: list[Any]
+    named: Mapping[str, tuple[str, ...]]  # stages by a kernel's bare name, where one source serves several
 
 
 def survey(impl: str | None, swaps: Mapping[str, str], spec: Spec, shape: Shape) -> Report:
@@ -44,7 +49,9 @@ def survey(impl: str | None, swaps: Mapping[str, str], spec: Spec, shape: Shape)
         except Unsupported as reason:
             refused[name, str(reason)].append(stage)
     refusals = tuple(Refusal(name, tuple(stages), reason) for (name, reason), stages in refused.items())
-    return Report(spec, rows_of(list(parts.values())), refusals)
+    rows = rows_of(list(parts.values()))
+    listings = dict.fromkeys(found for part in parts.values() for found in listings_of(part))
+    return Report(spec, rows, refusals, tuple(listings))
 
 
 def parts_of(name: str, stage: str, spec: Spec, shape: Shape, cut: bool) -> Iterator[Part]:
@@ -54,11 +61,11 @@ def parts_of(name: str, stage: str, spec: Spec, shape: Shape, cut: bool) -> Iter
     units = module.units(stage, spec) if hasattr(module, "units") else []
     try:
         triton = module.compiled_kernels(stage, spec, *shape) if hasattr(module, "compiled_kernels") else []
-    except ValueError:
-        raise
     except Exception as error:  # Triton's passes raise many types, down to bare assertions
+        if isinstance(error, ValueError) or isinstance(name, KernelFile):
+            raise
         raise nvcc.BuildError(f"Triton could not compile {name}'s {stage}:\n{error}") from error
-    yield Part(name, stage, units, triton)
+    yield Part(name, stage, units, triton, {WHOLE_BLOCK: STAGES, **getattr(module, "KERNELS", {})})
     if not hasattr(module, stage) and hasattr(module, "FALLBACK") and (cut or not (units or triton)):
         yield from parts_of(module.FALLBACK, stage, spec, shape, cut)
 
@@ -72,6 +79,18 @@ def rows_of(parts: list[Part]) -> tuple[Row, ...]:
     stages: dict[tuple[str, Kernel], dict[str, None]] = defaultdict(dict)
     for part, triton in zip(parts, in_triton, strict=True):
         for kernel in (*(kernel for unit in part.units for kernel in in_unit[unit]), *triton):
-            stages[part.impl, kernel][part.stage] = None
+            stages[part.impl, kernel] |= dict.fromkeys(part.named.get(kernel.name.partition("<")[0], [part.stage]))
     rows = [Row(impl, tuple(used_by), kernel) for (impl, kernel), used_by in stages.items()]
-    return tuple(sorted(rows, key=lambda row: (row.impl, STAGES.index(row.stages[0]))))
+    return tuple(sorted(rows, key=lambda row: (row.impl, row.stages == STAGES, STAGES.index(row.stages[0]))))
+
+
+def listings_of(part: Part) -> Iterator[Listing]:
+    if not isinstance(part.impl, KernelFile) or (part.impl.whole and part.stage != STAGES[0]):
+        return
+    key = BLOCK if part.impl.whole else part.stage
+    for compiled in nvcc.compile_all(part.units[:1]):
+        if not exports(compiled, key):
+            raise nvcc.BuildError(f'{part.impl} does not define extern "C" int {key}(...).')
+        yield from listing.of_binary(compiled, key) if cuda_kernels(compiled) else ()
+    for compiled in part.triton:
+        yield from listing.of_triton(compiled, key)

@@ -6,6 +6,7 @@ from rich.console import Group
 from rich.text import Text
 
 from gpt2block.cli import table
+from gpt2block.figures import figure
 from gpt2block.job import Ablation
 from gpt2block.result import Result, Run
 from gpt2block.timing.estimate import speed_up
@@ -36,12 +37,12 @@ def render(result: Result, ablation: Ablation, width: int) -> Group:
 
 
 def time_cell(run: Run) -> Text:
-    return Text(table.figure(run.time.median_us)) if run.time else Text(run.verdict, table.COLOURS[run.verdict])
+    return Text(figure(run.time.median_us)) if run.time else Text(run.verdict, table.COLOURS[run.verdict])
 
 
 def saving(run: Run, before: Run) -> Text:
     if run is before or not (gain := speed_up(run, before)):
         return Text()
-    saved, least, most = ("-" * (us < 0) + table.figure(abs(us)) for us in (gain.saved_us, *gain.saved_interval_us))
+    saved, least, most = map(figure, (gain.saved_us, *gain.saved_interval_us))
     verdict = (saved, "green" if gain.saved_us > 0 else "red") if gain.significant else "no change"
     return Text.assemble(verdict, (f" ({least} to {most})", "dim"))

@@ -13,12 +13,17 @@ from gpt2block.cli.groups import GROUPS
 from gpt2block.cli.schema import Config
 from gpt2block.contract import STAGES
 from gpt2block.job import Refusal
+from gpt2block.own.files import BLOCK, is_path
 
 KEYS = tuple(field.name for field in fields(Config))
-NAMES = (*GROUPS, *STAGES, "launch", "dtype", "matmul", "stage", "lang", "ladder")  # from a list, in any case
+NAMES = (*GROUPS, "launch", "dtype", "matmul", "stage", "lang", "ladder")  # from a list, in any case
 VERBATIM = ("model", "out", "solution", "prompt")
 SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 TUNABLE = re.compile(r"params\.\w+\.\w+", re.ASCII)
+FILE_KEYS = (*STAGES, BLOCK)
+FILE_IN_VS = re.compile(  # up to its suffix, without running into the next override
+    rf"""([{{,]\s*(?:{"|".join(FILE_KEYS)})\s*:\s*+)(?!['"])((?:(?![,{{]\s*[\w.]+\s*:).)+?\.(?:py|cu))(?=\s*[,}}])"""
+)
 CHDIR = "hydra.job.chdir"  # a habit of Hydra's users. Paths always count from where the command was typed.
 LAUNCHER, SETTING = "hydra/launcher", "hydra.launcher."
 BASIC, LOCAL, SLURM = "basic", "submitit_local", "submitit_slurm"
@@ -76,11 +81,21 @@ def override(key: str, value: str, sweep: bool) -> str:
     if key == "runs":
         return f"runs=[{','.join(map(quoted, listed(value)))}]"
     if key == "vs":
+        value = FILE_IN_VS.sub(lambda match: match[1] + quoted(match[2]), value)
         return f"vs={value}" if value.startswith("[") else f"vs=[{value}]"
+    if key == "impl" and is_path(value):
+        raise Refusal(f"impl= takes a name. For a file that runs the whole block, type block={value}.")
+    if key in FILE_KEYS:
+        entries = [value] if os.path.lexists(value) else map(str.strip, value.split(","))
+        return f"{key}={','.join(quoted(entry) if is_path(entry) else spelled(entry) for entry in entries)}"
     if key in NAMES:
-        names = (name.strip().lower().removeprefix("torch.") for name in value.split(","))
-        return f"{key}={','.join(SPELLINGS.get(name, name) for name in names)}"
+        return f"{key}={','.join(map(spelled, value.split(',')))}"
     return f"++{key}={value}" if TUNABLE.fullmatch(key) else f"{key}={value}"
+
+
+def spelled(name: str) -> str:
+    name = name.strip().lower().removeprefix("torch.")
+    return SPELLINGS.get(name, name)
 
 
 def listed(paths: str) -> list[str]:

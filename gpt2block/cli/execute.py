@@ -31,6 +31,10 @@ def execute(job: Job, folder: Path) -> Outcome:
             result = run_job(job)
         except Refusal as error:
             return Outcome(None, faults=(str(error),))
+        if job.sanitize:
+            from gpt2block.worker.sanitizer import sanitize
+
+            result = sanitize(result)
         file = folders.publish(folder, to_json(result))
         if job.profile == "none":
             return Outcome(result, (file,))

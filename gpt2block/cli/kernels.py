@@ -6,8 +6,9 @@ from itertools import groupby
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from gpt2block.cli.table import figure, grid_of, legend_of
+from gpt2block.cli.table import grid_of, legend_of
 from gpt2block.contract import STAGES
+from gpt2block.figures import figure
 from gpt2block.result import Counters, Result, Run, Timeline
 
 LONGEST_NAME = 44

@@ -85,7 +85,7 @@ def go_through(
         if is_sweep:
             out.rule(Text(" ".join([f"job {number}", *map("=".join, point.swept.items())])), align="left")
         if isinstance(item, Build):
-            statuses.append(build(item))
+            statuses.append(build(item, folder))
             continue
         with progress(err):
             outcome = execute(item, folder) if isinstance(item, Job) else item
@@ -137,14 +137,16 @@ def report(config: Config, command: arguments.Command, out: Console) -> int:
 def hand_over(config: Config, command: arguments.Command, program: str, out: Console, err: Console) -> int:
     if command.sweep:
         raise Refusal(f"task={config.task.name} is not swept. Leave -m out.")
+    check(config)
     status: int = importlib.import_module(str(config.task.module)).run(config, program, out, err)
     return status
 
 
-def build(request: Build) -> int:
+def build(request: Build, folder: Path) -> int:
     from gpt2block.build import task  # imports PyTorch, which every other task leaves to its worker
 
-    return task.run(request.impl, request.swaps, request.spec, batch=request.case.batch, seq=request.case.seq)
+    case = request.case
+    return task.run(request.impl, request.swaps, request.spec, batch=case.batch, seq=case.seq, folder=folder)
 
 
 def refuse(error: ValueError | str, err: Console) -> int:

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from gpt2block import catalog
+from gpt2block import catalog, memory
 from gpt2block.cli import hardware
-from gpt2block.cli.contenders import ablate, line_up, subject_of
+from gpt2block.cli.contenders import BASE, ablate, line_up, subject_of
 from gpt2block.cli.schema import Config
 from gpt2block.contract import MATMULS, Spec, default_impl
 from gpt2block.job import Architecture, Case, Job, Model, Refusal
@@ -14,6 +14,12 @@ from gpt2block.models import locate
 RANGES = {"batch": 1, "seq": 1, "width": 1, "heads": 1, "layer": 0, "seed": 0}  # the least of each
 LARGEST = 2**31 - 1
 MEASURING = ("bench", "verify", "ablate")  # the tasks that become a Job
+TASK_OF = {  # the keys that only one task uses
+    **dict.fromkeys(("solution", "arch", "seeds"), "judge"),
+    **dict.fromkeys(("prompt", "tokens"), "generate"),
+    **dict.fromkeys(("stage", "lang"), "new"),
+    "ladder": "ladder",
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,11 @@ def check(config: Config) -> None:
         raise Refusal("task=report needs runs=, as in runs=profiles/runs or runs=old,new.")
     if config.runs and task != "report":
         raise Refusal(f"runs= names what to report on, and this is task={task}. Add task=report, or leave runs= out.")
+    for key, user in TASK_OF.items():
+        if getattr(config, key) is not None and task != user:
+            raise Refusal(f"{key}= belongs to task={user}, and this is task={task}. Type task={user}, or leave it out.")
+    if config.sanitize and task != "verify":
+        raise Refusal(f"sanitize=true belongs to task=verify, and this is task={task}. Type task=verify.")
     if config.profile.name != "none" and task not in MEASURING:
         raise Refusal(f"task={task} runs no kernel for profile={config.profile.name} to watch. Leave one of them out.")
     subject_of(config, default_impl="")
@@ -48,16 +59,30 @@ def check(config: Config) -> None:
 
 def job_of(config: Config, program: str) -> Job:
     card = hardware.choose_card(config.gpu, program)
-    subject = subject_of(config, default_impl(card.arch if card else None))
+    usual = default_impl(card.arch if card else None)
+    subject = subject_of(config, usual)
     steps, ablation = ablate(subject) if config.task.name == "ablate" else ((), None)
-    contenders = line_up(subject, config, on_gpu=card is not None)
+    contenders = line_up(subject, config, usual, on_gpu=card is not None)
     contenders += tuple(step for step in steps if step.name not in {contender.name for contender in contenders})
     case = case_of(config, on_gpu=card is not None)
     timed = config.task.name != "verify"
     peak = hardware.peak_of(card, case.matmul) if card and timed else None
     profile = profile_of(config, on_gpu=card is not None)
+    if config.sanitize:
+        require_sanitizer(on_gpu=card is not None)
     model = model_of(config, needs_weights=True)
-    return Job(contenders, case, model, card, peak, timed, config.seed, config.timeout, profile, ablation)
+    settings = config.seed, config.timeout, profile, ablation
+    job = Job(contenders, case, model, card, peak, timed, *settings, thorough=not timed, sanitize=config.sanitize)
+    memory.require_room(job)
+    return job
+
+
+def require_sanitizer(on_gpu: bool) -> None:
+    if not on_gpu:
+        raise Refusal("sanitize=true needs an NVIDIA GPU, and this run is on the CPU. Leave it out.")
+    from gpt2block.worker import sanitizer
+
+    sanitizer.find()
 
 
 def profile_of(config: Config, on_gpu: bool) -> str:
@@ -83,7 +108,8 @@ def build_of(config: Config, program: str) -> Build:
     spec = Spec(
         width, heads, model.inner, model.layer_norm_epsilon, scale, *precision, arch, subject.launch, subject.params
     )
-    return Build(subject.impl or None, dict(subject.swaps), spec, case)
+    impl = subject.impl or (BASE if subject.files else None)  # which has no kernels, so only the files are built
+    return Build(impl, dict(subject.swaps), spec, case)
 
 
 def case_of(config: Config, on_gpu: bool) -> Case:

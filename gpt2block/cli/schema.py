@@ -65,6 +65,7 @@ class Config:
     attention: str | None = None
     proj: str | None = None
     mlp: str | None = None
+    block: str | None = None
     params: dict[str, Any] = field(default_factory=dict)
     launch: str = "auto"
     vs: list[Any] | None = None
@@ -82,6 +83,7 @@ class Config:
 
     seed: int = MISSING
     timeout: float = MISSING
+    sanitize: bool = False
     out: str | None = None
     runs: list[str] = field(default_factory=list)
 

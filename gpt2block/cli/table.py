@@ -7,7 +7,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from gpt2block.cli import diagnosis
 from gpt2block.contract import STAGE_OF, STEPS
+from gpt2block.figures import figure
 from gpt2block.result import Check, Rates, Result, Run, Time
 from gpt2block.timing.estimate import speed_up
 
@@ -114,15 +116,15 @@ def time_cells(time: Time | None, rates: Rates | None) -> Row:
     return {column: Text(text) for column, text in cells.items()}
 
 
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
-
-
 def notes(result: Result) -> Iterator[Text]:
     subject, peak = result.runs[0], result.job.peak
     legend = {}
     if any(run.check for run in result.runs):
         legend["error"] = "rounding units from Hugging Face in float64 / allowed, in the worst check"
+        if result.job.thorough and subject.verdict == "pass":
+            causality = "causality, " * result.job.case.causal
+            legend["tried"] = f"this shape, odd lengths, outliers, huge scores, {causality}repeated calls"
+            legend["tried"] += ", compute-sanitizer" * subject.sanitized
     if timed := next((run for run in result.runs if run.timing), None):
         clock = f", SM clock {timed.sm_clock_mhz} MHz" if timed.sm_clock_mhz else ""
         legend["µs ±"] = f"{METHODS[str(timed.timing)]}: median, 95% interval{clock}"
@@ -138,5 +140,7 @@ def notes(result: Result) -> Iterator[Text]:
     for run in result.runs:
         if run.reason:
             yield Text.assemble((f"{run.name}: {run.verdict}. ", COLOURS[run.verdict]), run.reason)
+            if run.diagnosis and (run is subject or not subject.diagnosis):
+                yield from diagnosis.render(run.diagnosis)
         elif run.timing == "stream":
             yield Text(f"{run.name}: {METHODS['stream']}. Its speed-up compares plain calls.", "yellow")

@@ -14,6 +14,8 @@ def usage(program: str) -> str:
         "": "the best block for this machine, against the libraries",
         "impl=fused gpu=h100 vs=all": "against every implementation",
         "impl=eager attention=cuda": "swap one stage, and see what the block gains",
+        "task=new stage=attention lang=triton out=mine": "a kernel of your own to start from",
+        "attention=mine/attention.py": "verify it, and see what the block gains",
         "-m impl=eager,cuda seq=128,1000": "sweep every combination",
         "impl=fused vs=eager profile=nsys": "every kernel under its stage, and a report",
         "task=ablate impl=cuda": "what each stage buys the block",
@@ -31,7 +33,8 @@ Usage: {program} [-m] [key=value ...]
 What runs
   impl           default: fused from sm_80 up, else eager
 {listed(impls)}
-  layernorm qkv attention proj mlp    an impl for that stage alone
+  layernorm qkv attention proj mlp    an impl, or your .py or .cu file, for that stage
+  block          your .py or .cu file for the whole block
   params.STAGE.NAME    a kernel's tunable
   launch         auto, chain, single: how fused launches
   vs             none, all, impls and overrides: 'vs=[libs,{{mlp:eager}}]'
@@ -50,6 +53,8 @@ How
   profile        runs after the timing; default: none
 {listed(groups.options("profile", Profile))}
   seed timeout   for random data; seconds before a kernel counts as hung
+  sanitize       for task=verify: true also runs it under compute-sanitizer
+  stage lang     for task=new: a stage, block or solve; triton, cuda or torch
   out            a new folder for result.json; default: one under profiles/runs/
   runs           for task=report: runs or sweeps, separated by commas
   hydra/launcher       with -m: submitit_local or submitit_slurm, set up by hydra.launcher.NAME

@@ -10,6 +10,7 @@ from gpt2block.models.blocks import HFBlock, attention_mask, new_block, random_b
 from gpt2block.models.checkpoint import EMBEDDINGS, Checkpoint
 from gpt2block.models.files import folder_of
 from gpt2block.models.tokens import input_tokens
+from gpt2block.result import Input
 
 log = logging.getLogger(__name__)
 
@@ -20,18 +21,23 @@ TOKENS_AT_ONCE = 8192
 
 def load(model: Model, batch: int, seq: int, generator: torch.Generator) -> tuple[HFBlock, Tensor]:
     """Both in fp32, on the generator's device. Reads no layer after the chosen one."""
+    return load_sample(model, batch, seq, generator)[:2]
+
+
+def load_sample(model: Model, batch: int, seq: int, generator: torch.Generator) -> tuple[HFBlock, Tensor, Input]:
+    """The same, and what the input was made from."""
     if model.folder is None:
-        return random_block(model, generator, output_gain=0.5), random_input(model, batch, seq, generator)
+        return random_block(model, generator, output_gain=0.5), random_input(model, batch, seq, generator), "random"
     checkpoint, device, width = Checkpoint(model.name, model.folder), generator.device, model.architecture.n_embd
     chosen = read_block(checkpoint, model, model.layer, device)
     if not checkpoint.has_biases:
         log.warning("%s has no biases, so the block's are zero.", model.name)
     if not checkpoint.has_embeddings:
         log.warning("%s has no embeddings, so the input is random normal values, not a hidden state.", model.name)
-        return chosen, random_input(model, batch, seq, generator)
+        return chosen, random_input(model, batch, seq, generator), "random"
     words, positions = (checkpoint.tensor(key, (None, width)) for key in EMBEDDINGS)
     window = min(seq, WINDOW, len(positions))
-    tokens = input_tokens(model.name, folder_of(model.folder), len(words), generator)
+    tokens, origin = input_tokens(model.name, folder_of(model.folder), len(words), generator)
     starts = STRIDE * torch.arange(batch * -(-seq // window))
     windows = tokens[(starts[:, None] + torch.arange(window)) % len(tokens)]
     hidden = words[windows].to(device).float() + positions[:window].to(device).float()
@@ -39,7 +45,7 @@ def load(model: Model, batch: int, seq: int, generator: torch.Generator) -> tupl
     for layer in range(model.layer):
         block = read_block(checkpoint, model, layer, device)
         hidden = torch.cat([block(part, attention_mask=mask) for part in hidden.split(TOKENS_AT_ONCE // window)])
-    return chosen, hidden.view(batch, -1, width)[:, :seq].contiguous()
+    return chosen, hidden.view(batch, -1, width)[:, :seq].contiguous(), origin
 
 
 def read_block(checkpoint: Checkpoint, model: Model, layer: int, device: torch.device) -> HFBlock:

@@ -63,6 +63,7 @@ def describe(name: str, path: Path, layer: int | None) -> Model:
     """Leaves the weights unopened if they have a standard name and a full config."""
     config = read_config(name, folder_of(path))
     layers: Sequence[int]
+    substituted = False
     if chosen_file(name, path).name in STANDARD and config.keys() >= {"n_layer", "n_embd", "n_head"}:
         layers = range(config["n_layer"])
     else:
@@ -70,6 +71,12 @@ def describe(name: str, path: Path, layer: int | None) -> Model:
 
         checkpoint = Checkpoint(name, path)
         config, layers = completed(config, checkpoint), checkpoint.layers
+        if substituted := bool(checkpoint.model_args) and "activation_function" not in config:
+            log.warning(
+                "%s is from nanoGPT, which uses the erf GELU. Kernels and reference here use GPT-2's tanh GELU, "
+                "which is within 0.0005 of it.",
+                name,
+            )
     architecture = Architecture(
         **{field.name: config[field.name] for field in fields(Architecture) if field.name in config}
     )
@@ -80,7 +87,7 @@ def describe(name: str, path: Path, layer: int | None) -> Model:
         )
     if config.get("reorder_and_upcast_attn"):
         log.warning("%s sets reorder_and_upcast_attn, which changes only rounding. Here dtype= decides that.", name)
-    return Model(name, architecture, chosen_layer(name, layers, layer), path)
+    return Model(name, architecture, chosen_layer(name, layers, layer), path, substituted)
 
 
 def completed(config: dict[str, Any], checkpoint: "Checkpoint") -> dict[str, Any]:
@@ -88,12 +95,6 @@ def completed(config: dict[str, Any], checkpoint: "Checkpoint") -> dict[str, Any
     name, width, inner = checkpoint.name, checkpoint.width, checkpoint.inner
     if checkpoint.model_args:
         config = with_model_args(name, config, checkpoint.model_args)
-        if "activation_function" not in config:
-            log.warning(
-                "%s is from nanoGPT, which uses the erf GELU. Kernels and reference here use GPT-2's tanh GELU, "
-                "which is within 0.0005 of it.",
-                name,
-            )
     if checkpoint.is_one_block and config.get("scale_attn_by_inverse_layer_idx"):
         raise Refusal(
             f"model={name} is one block with no index, and scale_attn_by_inverse_layer_idx needs that. "

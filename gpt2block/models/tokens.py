@@ -10,6 +10,7 @@ from torch import Tensor
 from gpt2block.job import Refusal
 from gpt2block.models.files import BPE_FILES, TOKENIZER
 from gpt2block.models.hub import pretrained_tokenizer
+from gpt2block.result import Input
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +19,10 @@ GPT2_VOCABULARY, PADDED_VOCABULARY = 50257, 50304  # nanoGPT pads to a multiple 
 RANDOM_TOKENS = 4096
 
 
-def input_tokens(name: str, folder: Path, vocabulary: int, generator: torch.Generator) -> Tensor:
+def input_tokens(name: str, folder: Path, vocabulary: int, generator: torch.Generator) -> tuple[Tensor, Input]:
     for names in ((TOKENIZER,), BPE_FILES):
         if all((folder / file).is_file() for file in names):
-            return text_tokens(name, [folder / file for file in names], vocabulary)
+            return text_tokens(name, [folder / file for file in names], vocabulary), "text"
     if GPT2_VOCABULARY <= vocabulary <= PADDED_VOCABULARY:
         if vocabulary > GPT2_VOCABULARY:
             log.warning(
@@ -30,9 +31,10 @@ def input_tokens(name: str, folder: Path, vocabulary: int, generator: torch.Gene
         vocabulary = GPT2_VOCABULARY
         if file := pretrained_tokenizer():
             log.warning("%s has no tokenizer, so the input is the hidden state of a text in GPT-2's tokens.", name)
-            return text_tokens(name, [file], vocabulary)
+            return text_tokens(name, [file], vocabulary), "text"
     log.warning("%s has no tokenizer, so the input is the hidden state of random tokens.", name)
-    return torch.randint(vocabulary, (RANDOM_TOKENS,), generator=generator, device=generator.device).cpu()
+    tokens = torch.randint(vocabulary, (RANDOM_TOKENS,), generator=generator, device=generator.device)
+    return tokens.cpu(), "random tokens"
 
 
 def text_tokens(name: str, files: list[Path], vocabulary: int) -> Tensor:

@@ -20,6 +20,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from gpt2block.native import flags
+
 log = logging.getLogger(__name__)
 
 INCLUDE = Path(__file__).parent / "include"
@@ -43,7 +45,8 @@ class Unit:
     @property
     def flags(self) -> tuple[str, ...]:
         target = f"{self.arch}a" if self.arch in (90, 100) else str(self.arch)  # with the card's own instructions
-        return (*FLAGS, f"-gencode=arch=compute_{target},code=sm_{target}", *(f"-D{d}" for d in self.defines))
+        macros = (f"-D{define}" for define in self.defines)
+        return (*FLAGS, f"-gencode=arch=compute_{target},code=sm_{target}", *flags.in_source(self.source), *macros)
 
 
 def cache_folder() -> Path:
@@ -79,7 +82,8 @@ def build(units: Sequence[Unit]) -> Path:
     objects = compile_all(units)
     library = cache_folder() / f"{units[0].source.stem}-{digest(path.name.encode() for path in objects)}.so"
     wheel_libraries = find_nvcc().parent.parent / "lib"  # the toolkit's nvcc finds its own
-    produce(library, ["-shared", "-Xlinker=-Bsymbolic", f"-L{wheel_libraries}", *map(str, objects)])
+    linked = flags.for_linker(flag for unit in units for flag in flags.in_source(unit.source))
+    produce(library, ["-shared", "-Xlinker=-Bsymbolic", f"-L{wheel_libraries}", *map(str, objects), *linked])
     return library
 
 
@@ -101,19 +105,22 @@ def report(compiled: Path) -> str:
 
 def object_path(unit: Unit) -> Path:
     contents = [path.read_bytes() for path in dependencies(unit.source)]
-    settings = [text.encode() for text in (version(find_nvcc()), *unit.flags)]
+    settings = [text.encode() for text in (version(find_nvcc()), *unit.flags, *flags.in_environment())]
     return cache_folder() / f"{unit.source.stem}-{digest(contents + settings)}.o"
 
 
 def dependencies(source: Path) -> list[Path]:
     """`source` and every header that it includes, directly or not, other than the compiler's own."""
-    found = [source.resolve()]
+    added = (*flags.in_source(source), *flags.in_environment())
+    folders = [*flags.paths(added, flags.FOLDER, flags.SYSTEM), INCLUDE]
+    found = [source.resolve(), *filter(Path.is_file, flags.paths(added, flags.HEADER))]
+    tried = set(found)
     for path in found:
-        for name in INCLUDE_LINE.findall(path.read_bytes()):
-            places = ((folder / os.fsdecode(name)).resolve() for folder in (path.parent, INCLUDE))
-            header = next((place for place in places if place.is_file()), None)
-            if header and header not in found:
-                found.append(header)
+        for name in INCLUDE_LINE.findall(flags.text_of(path)):
+            for place in (folder / os.fsdecode(name) for folder in (path.parent, *folders)):
+                if place not in tried and place.is_file() and (header := place.resolve()) not in found:
+                    found.append(header)  # every match, whichever of them the compiler prefers
+                tried.add(place)
     return found
 
 

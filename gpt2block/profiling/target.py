@@ -19,7 +19,7 @@ from gpt2block.profiling.script import BY_STAGE, STEADY, Act, Order, label
 from gpt2block.steps import chain
 from gpt2block.timing.laps import GraphLap, Lap
 from gpt2block.timing.race import copies, method
-from gpt2block.verdict.judge import build, whole_block
+from gpt2block.verdict.bench import build, whole_block
 from gpt2block.verdict.trials import prepare
 from gpt2block.worker.contest import open_device
 

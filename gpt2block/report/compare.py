@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpt2block.figures import figure
 from gpt2block.report.record import Record
-from gpt2block.report.words import assignments, change, figure
+from gpt2block.report.words import assignments, change
 from gpt2block.result import Run
 from gpt2block.timing.estimate import speed_up
 

@@ -4,11 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gpt2block.contract import STAGE_OF, STAGES
+from gpt2block.figures import figure
 from gpt2block.timing.estimate import SpeedUp
-
-
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.1f}" if abs(value) >= 1 else f"{value:.2g}"
 
 
 def fine(value: float) -> str:

@@ -17,7 +17,8 @@ from gpt2block.plan import narrowest
 from gpt2block.result import Method, Rates, Run, Time
 from gpt2block.timing.estimate import estimate
 from gpt2block.timing.laps import GraphLap, Lap
-from gpt2block.verdict.judge import Announce, build, inspect, stage_name, whole_block
+from gpt2block.verdict.bench import Announce, Finding, build, inspect, whole_block
+from gpt2block.verdict.judge import stage_name
 from gpt2block.verdict.trials import Trial, Trials
 
 LAYERS = 12  # the fewest calls in a lap on a GPU
@@ -138,19 +139,21 @@ class Race:
         lap, steps, stage = entry.lap, entry.steps, stage_name(entry.steps)
         untimed = Run(run.name, "fail", None, stage, run.stages, run.check, run.spans)
 
-        def fault_against(trial: Trial) -> str | None:
-            return next(filter(None, (inspect(output, trial, steps).fault for output in lap.outputs)), None)
+        def fault_against(trial: Trial) -> Finding | None:
+            findings = (inspect(output, trial, steps) for output in lap.outputs)
+            return next((finding for finding in findings if finding.fault), None)
 
-        fault = fault_against(self._trials.activations)
-        if not fault and steps == STEPS:
+        found = fault_against(self._trials.activations)
+        if not found and steps == STEPS:
             lap.value.copy_(self._trials.refill.x.flatten(0, 1))
             lap.poison()
             lap.run()
             lap.wait()
-            fault = fault_against(self._trials.refill)
-        if fault:
+            found = fault_against(self._trials.refill)
+        if found:
             hint = " A CUDA graph replays only what was launched on the current stream." * isinstance(lap, GraphLap)
-            return replace(untimed, reason=f"In the timed calls of {stage or 'the block'}, {fault}.{hint}")
+            reason = f"In the timed calls of {stage or 'the block'}, {found.fault}.{hint}"
+            return replace(untimed, reason=reason, diagnosis=found.diagnosis)
 
         peak, median = self._job.peak, statistics.median(entry.samples)
         if peak and median < (floor := self._work(steps).floor_us(peak)):

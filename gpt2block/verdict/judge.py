@@ -1,160 +1,100 @@
-"""Tries one contender: the whole block, and each span alone."""
+"""Tries one contender: each span alone, and the whole block."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
-from torch import Tensor
 
-from gpt2block import contract
-from gpt2block.block import Block, from_hf
-from gpt2block.contract import STAGE_OF, STEPS, Shape
-from gpt2block.job import Case, Contender
-from gpt2block.models.blocks import HFBlock, duplicate
+from gpt2block.contract import STAGE_OF, STEPS
+from gpt2block.job import Contender, Job
 from gpt2block.plan import narrowest
 from gpt2block.result import Check, Run, SpanResult
-from gpt2block.verdict import rule
-from gpt2block.verdict.trials import Expected, Trial, Trials
+from gpt2block.verdict import wider
+from gpt2block.verdict.bench import Announce, Bench, Finding
+from gpt2block.verdict.trials import Trial, Trials
 
-# Told what is about to happen, and whose kernels will run: None for the harness's own work.
-Announce = Callable[[str, Contender | None], None]
+log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Finding:
-    steps: tuple[str, ...]
-    check: Check | None
-    fault: str | None
+REPEATS = {"cuda": 20, "cpu": 3}  # a race between threads needs many calls to show
 
 
-def build(contender: Contender, source: HFBlock, case: Case) -> Block:
-    options: dict[str, Any] = {"launch": contender.launch, "params": contender.params, **contender.swaps}
-    return from_hf(source, contender.impl, causal=case.causal, matmul=case.matmul, **options)
+class Judge:
+    def __init__(self, job: Job, trials: Trials, announce: Announce) -> None:
+        """Works out the answers for users' kernels before any is loaded, since one can change PyTorch's settings."""
+        self._case, self._trials, self._announce = job.case, trials, announce
+        self._wider: list[Trial] = []
+        self._extremes: Trial | None = None
+        if job.thorough:
+            generator = torch.Generator(trials.activations.x.device).manual_seed(job.seed + 1)
+            self._wider = wider.on_probe(trials.probes[0], job.case, generator)
+            self._extremes = wider.extremes(trials.probes[0], job.case, generator)
+        swapped = {key for contender in job.contenders for key in contender.files}
+        for trial in (trials.activations, trials.refill, *trials.probes, *self._wider):
+            for steps in (STEPS, *((step,) for step in STEPS if STAGE_OF[step] in swapped)):
+                trial.expect(steps)
+
+    def verdict(self, contender: Contender) -> Run:
+        trials = self._trials
+        real, probe = (self._bench(contender, trial) for trial in (trials.activations, trials.probes[0]))
+        findings = until_fatal(self._usual_trials(real, probe))
+        if self._extremes and not any(finding.fault for finding in findings):
+            findings += until_fatal(self._wider_trials(contender, probe, self._extremes))
+
+        spans = tuple(
+            SpanResult(span.steps, str(span.name), closest(findings, span.steps))
+            for span in narrowest(real.block._spans)
+        )
+        check, stages = closest(findings, STEPS), real.block.stages
+        faults = [finding for finding in findings if finding.fault]
+        if not faults:
+            return Run(contender.name, "pass", stages=stages, check=check, spans=spans)
+        first = min(faults, key=lambda f: (f.steps == STEPS, STEPS.index(f.steps[0]), f.check is not None))
+        stage = stage_name(first.steps)
+        reason = f"In {stage or 'the block'}, {first.fault}."
+        return Run(contender.name, "fail", reason, stage, stages, check, spans, first.diagnosis)
+
+    def _bench(self, contender: Contender, trial: Trial) -> Bench:
+        return Bench(contender, trial.source, self._case, self._announce)
+
+    def _usual_trials(self, real: Bench, probe: Bench) -> Iterator[Finding]:
+        """Guarded calls come before any that could do harm, and the probe first as its errors show a pattern best."""
+        trials = self._trials
+        for trial in trials.probes:
+            yield from probe.spans(trial)
+        yield from real.spans(trials.activations)
+        yield from real.spans(trials.refill, only_files=True)
+        yield from map(real.whole, (trials.activations, trials.refill))
+        yield from map(probe.whole, trials.probes)
+
+    def _wider_trials(self, contender: Contender, probe: Bench, extremes: Trial) -> Iterator[Finding]:
+        for bench, trial in (*((probe, trial) for trial in self._wider), (self._bench(contender, extremes), extremes)):
+            yield from bench.spans(trial)
+            yield bench.whole(trial)
+        repeated, varies = self._trials.probes[0], False
+        yield probe.whole(repeated)
+        first = probe.last_output
+        for _ in range(REPEATS[repeated.x.device.type]):
+            yield probe.whole(repeated)
+            if first is None or probe.last_output is None:
+                return
+            varies |= not torch.equal(first, probe.last_output)
+        if varies:
+            log.warning("%s gives different bits from call to call, all within the allowance.", contender.name)
 
 
-def judge(contender: Contender, trials: Trials, case: Case, announce: Announce) -> Run:
-    announce(f"Building {contender.name}", contender)
-    real, probe = (Bench(contender, trial.source, case, announce) for trial in (trials.activations, trials.probes[0]))
-    findings = [real.whole(trials.activations), real.whole(trials.refill), *real.spans(trials.activations)]
-    for trial in trials.probes:
-        findings += [probe.whole(trial), *probe.spans(trial)]
-
-    spans = tuple(
-        SpanResult(span.steps, span.name, closest(findings, span.steps)) for span in narrowest(real.block._spans)
-    )
-    check, stages = closest(findings, STEPS), real.block.stages
-    faults = [finding for finding in findings if finding.fault]
-    if not faults:
-        return Run(contender.name, "pass", stages=stages, check=check, spans=spans)
-    first = min(faults, key=lambda finding: (finding.steps == STEPS, STEPS.index(finding.steps[0])))
-    stage = stage_name(first.steps)
-    return Run(contender.name, "fail", f"In {stage or 'the block'}, {first.fault}.", stage, stages, check, spans)
+def until_fatal(findings: Iterable[Finding]) -> list[Finding]:
+    kept = []
+    for finding in findings:
+        kept.append(finding)
+        if finding.check is None:
+            break
+    return kept
 
 
 def stage_name(steps: tuple[str, ...]) -> str | None:
     return None if steps == STEPS else "+".join(dict.fromkeys(STAGE_OF[step] for step in steps))
 
 
-def closest(findings: Iterable[Finding], steps: tuple[str, ...]) -> Check | None:
+def closest(findings: Sequence[Finding], steps: tuple[str, ...]) -> Check | None:
     checks = [finding.check for finding in findings if finding.steps == steps and finding.check]
     return max(checks, key=lambda check: check.share, default=None)
-
-
-class Bench:
-    """A contender built on its own copy of the weights, so that what it overwrites harms no other."""
-
-    def __init__(self, contender: Contender, source: HFBlock, case: Case, announce: Announce) -> None:
-        self._contender, self._source, self._announce = contender, source, announce
-        self._copy = duplicate(source)
-        self.block = build(contender, self._copy, case)
-        self._buffers: dict[tuple[Any, ...], Tensor] = {}
-        self._last_output: tuple[Tensor, Tensor] | None = None  # and a copy of it
-
-    def whole(self, trial: Trial) -> Finding:
-        earlier = self._last_output
-        finding, output = self._try(trial, STEPS, whole_block(self.block))
-        self._last_output = None if finding.fault else (output, output.clone())
-        if earlier and not finding.fault and not torch.equal(*earlier):
-            return Finding(STEPS, finding.check, "a call overwrote the tensor that the call before it returned")
-        return finding
-
-    def spans(self, trial: Trial) -> list[Finding]:
-        return [
-            self._try(trial, span.steps, span.run)[0] for span in narrowest(self.block._spans) if span.steps != STEPS
-        ]
-
-    def _try(self, trial: Trial, steps: tuple[str, ...], run: contract.Run) -> tuple[Finding, Tensor]:
-        self._announce("Computing the float64 reference", None)
-        expected = trial.expect(steps)
-        value = self._refill("value", expected.value)
-        residual = value if expected.residual is expected.value else self._refill("residual", expected.residual)
-        poison_free_memory(residual)
-        doing = f"Verifying {self._contender.name}"
-        self._announce(doing, self._contender)
-        outputs = run(value, residual, Shape(*trial.x.shape[:2]))
-        self._announce(doing, self._contender)  # any build is over, so what remains has the usual time limit
-        if value.is_cuda:
-            torch.cuda.synchronize()
-        weights = zip(self._copy.parameters(), self._source.parameters(), strict=True)
-        overwritten = {
-            "its input": restore([(value, expected.value), (residual, expected.residual)]),
-            "a weight": restore(weights),
-        }
-        finding = inspect(outputs, trial, steps)
-        for what, changed in overwritten.items():
-            if changed:
-                finding = Finding(steps, finding.check, f"the kernel overwrote {what}")
-        return finding, outputs[0]
-
-    def _refill(self, role: str, contents: Tensor) -> Tensor:
-        """Inputs of one shape always arrive at one address, which exposes a result remembered by address."""
-        rows = contents.flatten(0, 1)
-        key = (role, *rows.shape)
-        if key not in self._buffers:
-            self._buffers[key] = torch.empty_like(rows)
-        return self._buffers[key].copy_(rows)
-
-
-def whole_block(block: Block) -> contract.Run:
-    """The block as its users call it, in the form of a span."""
-
-    def run(value: Tensor, residual: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
-        out = block(value.view(*shape, -1)).flatten(0, 1)
-        return out, out
-
-    return run
-
-
-def inspect(outputs: tuple[Tensor, Tensor], trial: Trial, steps: tuple[str, ...]) -> Finding:
-    """Judges what `steps` returned for the trial's input."""
-    expected: Expected = trial.expect(steps)
-    pairs = [(outputs[0], expected.value_out)]
-    if outputs[1] is not outputs[0] or expected.residual_out is not expected.value_out:
-        pairs.append((outputs[1], expected.residual_out))
-    for got, wanted in pairs:
-        if type(got) is not Tensor:
-            return Finding(steps, None, f"the output is a {type(got).__name__}, and must be a plain Tensor")
-        needed = (tuple(wanted.exact.flatten(0, 1).shape), trial.x.dtype, trial.x.device)
-        if (found := (tuple(got.shape), got.dtype, got.device)) != needed:
-            return Finding(steps, None, "the output is {} {} on {}, and must be {} {} on {}".format(*found, *needed))
-    checks = [rule.compare(got, wanted, trial.allowance, trial.name) for got, wanted in pairs]
-    check = max(checks, key=lambda check: check.share)
-    return Finding(steps, check, rule.explain(check) if check.share > 1 else None)
-
-
-def restore(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:
-    """Makes each first tensor equal to its second again, and tells whether any differed."""
-    changed = False
-    for used, original in pairs:
-        if not torch.equal(used, original.view_as(used)):
-            used.copy_(original.view_as(used))
-            changed = True
-    return changed
-
-
-def poison_free_memory(residual: Tensor) -> None:
-    """Leaves NaN where the next outputs will be allocated, in place of what may be someone's right answer."""
-    rows, width = residual.shape
-    held = [residual.new_full((rows, widths * width), torch.nan) for widths in (1, 1, 1, 1, 1, 1, 3, 3, 4)]
-    del held

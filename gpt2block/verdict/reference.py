@@ -2,23 +2,44 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.models.gpt2.modeling_gpt2 import eager_attention_forward
 
 from gpt2block.contract import STEPS
-from gpt2block.models.blocks import HFBlock, attention_mask
+from gpt2block.models.blocks import HFBlock
 
 SCORES_AT_ONCE = 2**26  # half a gigabyte in float64
 TOKENS_AT_ONCE = 8192
+IN_BANDS = "gpt2block_reference"
+
+
+def attend_in_bands(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    """Hugging Face's written-out attention under an explicit mask, for as many queries at a time as fit."""
+    batch, heads, seq, _ = query.shape
+    band, outputs = max(1, SCORES_AT_ONCE // (batch * heads * seq)), []
+    for first in range(0, seq, band):
+        queries = query[:, :, first : first + band]
+        hidden = torch.finfo(query.dtype).min if module.is_causal else 0
+        mask = query.new_full((queries.shape[2], seq), hidden).triu_(first + 1)
+        outputs.append(eager_attention_forward(module, queries, key, value, mask[None, None], **options)[0])
+    return torch.cat(outputs, dim=1), None
+
+
+AttentionInterface.register(IN_BANDS, attend_in_bands)
 
 
 class Reference:
     """A copy of a block in `dtype`, with the attention that is written out in PyTorch."""
 
     def __init__(self, source: HFBlock, dtype: torch.dtype, causal: bool) -> None:
-        self._block, self._dtype, self._causal = copy.deepcopy(source).to(dtype), dtype, causal
-        self._block.attn.config._attn_implementation = "eager"
+        self._block, self._dtype = copy.deepcopy(source).to(dtype), dtype
+        self._block.attn.config._attn_implementation, self._block.attn.is_causal = IN_BANDS, causal
         self._attention = copy.deepcopy(self._block.attn, {id(p): p for p in self._block.parameters()})
         self._attention.c_attn = self._attention.c_proj = nn.Identity()
 
@@ -27,8 +48,7 @@ class Reference:
 
         The results are fp32, whose rounding is far below the smallest unit of the verdict.
         """
-        seq = value.shape[1]
-        rows = max(1, min(SCORES_AT_ONCE // (self._block.attn.num_heads * seq * seq), TOKENS_AT_ONCE // seq))
+        rows = max(1, TOKENS_AT_ONCE // value.shape[1])
         values, residuals = [], []
         for part in zip(value.split(rows), residual.split(rows), strict=True):
             part_value, part_residual = self._steps(steps, *(tensor.to(self._dtype) for tensor in part))
@@ -40,12 +60,12 @@ class Reference:
     def _steps(self, steps: Sequence[str], value: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         block = self._block
         if tuple(steps) == STEPS:
-            value = block(value, attention_mask=attention_mask(value, self._causal))
+            value = block(value)
             return value, value
         modules = {
             "ln_1": block.ln_1,
             "qkv": block.attn.c_attn,
-            "attention": lambda qkv: self._attention(qkv, attention_mask=attention_mask(qkv, self._causal))[0],
+            "attention": lambda qkv: self._attention(qkv)[0],
             "proj": block.attn.c_proj,
             "ln_2": block.ln_2,
             "mlp": block.mlp,

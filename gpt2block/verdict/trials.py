@@ -1,5 +1,6 @@
 """The weights and inputs that every contender is tried on, and the right answers."""
 
+import copy
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 from gpt2block.contract import STEPS, torch_dtype
 from gpt2block.job import Case, Job, Refusal
 from gpt2block.models.blocks import HFBlock, random_block, random_input
-from gpt2block.models.load import load
+from gpt2block.models.load import load_sample
+from gpt2block.result import Input
 from gpt2block.verdict import rule
 from gpt2block.verdict.reference import Reference, ends_on_residual
 
@@ -35,6 +37,12 @@ class Trial:
         self._own = Reference(source, torch_dtype("fp16" if case.matmul == "tf32" else case.matmul), case.causal)
         self._known: dict[tuple[str, ...], Expected] = {}
 
+    def with_input(self, name: str, x: Tensor, allowance: rule.Allowance) -> "Trial":
+        """Shares this trial's copies of the weights."""
+        other = copy.copy(self)
+        other.name, other.x, other.allowance, other._known = name, x.to(self.x.dtype), allowance, {}
+        return other
+
     def expect(self, steps: tuple[str, ...]) -> Expected:
         if steps not in self._known:
             value, residual = self._inputs(STEPS.index(steps[0]))
@@ -58,12 +66,13 @@ class Trials:
     activations: Trial
     refill: Trial  # the same block and shape, with other values
     probes: tuple[Trial, ...]  # all of one block
+    input: Input
 
 
 def prepare(job: Job, device: torch.device) -> Trials:
     case, dtype = job.case, torch_dtype(job.case.dtype)
     generator = torch.Generator(device).manual_seed(job.seed)
-    source, hidden = load(job.model, 2 * case.batch, case.seq, generator)
+    source, hidden, origin = load_sample(job.model, 2 * case.batch, case.seq, generator)
     source, (first, second) = source.to(dtype), hidden.to(dtype).chunk(2)
     if not all(tensor.isfinite().all() for tensor in (first, second, *source.parameters())):
         raise Refusal(
@@ -72,17 +81,13 @@ def prepare(job: Job, device: torch.device) -> Trials:
         )
     probe = random_block(job.model, generator, output_gain=PROBE_SCALE).to(dtype)
 
-    def probe_trial(name: str, batch: int, seq: int) -> Trial:
-        x = PROBE_SCALE * random_input(job.model, batch, seq, generator)
-        return Trial(name, probe, x.to(dtype), rule.PROBE, case)
+    def probe_input(batch: int, seq: int) -> Tensor:
+        return (PROBE_SCALE * random_input(job.model, batch, seq, generator)).to(dtype)
 
-    probes = [probe_trial("probe", case.batch, case.seq)]
+    probes = [Trial("probe", probe, probe_input(case.batch, case.seq), rule.PROBE, case)]
     shortest, longest = ODD_LENGTHS
     if case.seq % 2 == 0 or case.seq < shortest:
         odd = min(max(case.seq | 1, shortest), longest)
-        probes.append(probe_trial(f"probe at seq={odd}", 2, odd))
-    return Trials(
-        Trial("input", source, first, rule.ACTIVATIONS, case),
-        Trial("second input", source, second, rule.ACTIVATIONS, case),
-        tuple(probes),
-    )
+        probes.append(probes[0].with_input(f"probe at seq={odd}", probe_input(2, odd), rule.PROBE))
+    activations = Trial("input", source, first, rule.ACTIVATIONS, case)
+    return Trials(activations, activations.with_input("second input", second, rule.ACTIVATIONS), tuple(probes), origin)

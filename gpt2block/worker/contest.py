@@ -3,21 +3,24 @@
 import importlib.metadata
 import platform
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 import transformers
 
 from gpt2block import cards
-from gpt2block.contract import STEPS, Unsupported
+from gpt2block.contract import Unsupported
 from gpt2block.job import Contender, Job, Refusal
 from gpt2block.native.nvcc import BuildError
+from gpt2block.own.errors import traced
+from gpt2block.own.files import KernelFile, shortened
 from gpt2block.result import Machine, Run
 from gpt2block.timing.laps import CaptureError
 from gpt2block.timing.race import Race
-from gpt2block.verdict.judge import Announce, judge
-from gpt2block.verdict.trials import Trials, prepare
+from gpt2block.verdict.bench import Announce
+from gpt2block.verdict.judge import Judge
+from gpt2block.verdict.trials import prepare
 from gpt2block.worker.messages import Crashed, Doing, Finished, Message, Refused, Settled, Started, Uncapturable
 
 FRAMES_SHOWN = 4
@@ -33,7 +36,7 @@ def contest(job: Job, send: Callable[[Message], None]) -> None:
     except CaptureError as error:
         send(Uncapturable(str(error)))
     except Exception as error:
-        send(Crashed(describe(error)))
+        send(Crashed(describe(error, [file for entered in job.contenders for file in entered.files.values()])))
     else:
         send(Finished())
 
@@ -44,16 +47,15 @@ def compete(job: Job, send: Callable[[Message], None]) -> None:
 
     announce("Opening the device", None)
     device = open_device(job)
-    send(Started(machine(job)))
     announce(f"Loading {job.model.name}" if job.model.folder else "Making random weights", None)
     trials = prepare(job, device)
+    send(Started(machine(job), trials.input))
     announce("Computing the float64 reference", None)
-    for trial in (trials.activations, trials.refill, *trials.probes):
-        trial.expect(STEPS)
+    judge = Judge(job, trials, announce)
 
     passed = {}
     for contender in job.contenders:
-        run = verify(contender, trials, job, announce)
+        run = verify(contender, judge, job, announce)
         if run.verdict == "pass" and job.timed:
             passed[run.name] = run
         else:
@@ -64,16 +66,16 @@ def compete(job: Job, send: Callable[[Message], None]) -> None:
             send(Settled(run))
 
 
-def verify(contender: Contender, trials: Trials, job: Job, announce: Announce) -> Run:
+def verify(contender: Contender, judge: Judge, job: Job, announce: Announce) -> Run:
     try:
-        return judge(contender, trials, job.case, announce)
+        return judge.verdict(contender)
     except Unsupported as error:
         return Run(contender.name, "unsupported", str(error))
     except Exception as error:
         if job.card and not context_survives():
             announce(f"Verifying {contender.name}", contender)
             raise
-        return Run(contender.name, "error", describe(error))
+        return Run(contender.name, "error", describe(error, list(contender.files.values())))
 
 
 def context_survives() -> bool:
@@ -84,11 +86,13 @@ def context_survives() -> bool:
     return True
 
 
-def describe(error: Exception) -> str:
+def describe(error: Exception, files: Sequence[KernelFile] = ()) -> str:
     """Our own errors explain themselves. Any other needs its type and its place."""
-    text = str(error).strip()
+    text = shortened(str(error).strip(), files)
     if isinstance(error, torch.OutOfMemoryError):
         return f"{'. '.join(text.split('. ')[:2])}. Lower batch= or seq=, or race fewer contenders."
+    if in_file := traced(error, files):
+        return shortened(in_file, files)
     if isinstance(error, BuildError) or type(error) is ValueError:
         return text
     frames = traceback.extract_tb(error.__traceback__)[-FRAMES_SHOWN:]

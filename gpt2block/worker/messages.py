@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpt2block.result import Machine, Run
+from gpt2block.result import Input, Machine, Run
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Logged:
 @dataclass(frozen=True)
 class Started:
     machine: Machine
+    input: Input | None = None
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 from gpt2block.job import Job, Refusal
-from gpt2block.result import Machine, Result, Run
+from gpt2block.result import Input, Machine, Result, Run
 from gpt2block.worker.messages import Crashed, Doing, Ending, Logged, Refused, Settled, Started, Uncapturable
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ class Supervisor:
         self._contenders = {contender.name: contender for contender in job.contenders}
         self._settled: dict[str, Run] = {}
         self._machine: Machine | None = None
+        self._input: Input | None = None
         self._seconds: dict[str, float] = defaultdict(float)
         self._doing, self._since = Doing("Starting"), time.monotonic()
 
@@ -52,7 +53,8 @@ class Supervisor:
                 self._blame(last, ending)
         self._begin(self._doing)
         assert self._machine
-        return Result(self._job, self._machine, tuple(self._settled[name] for name in self._contenders), self._seconds)
+        runs = tuple(self._settled[name] for name in self._contenders)
+        return Result(self._job, self._machine, runs, self._seconds, self._input)
 
     def _blame(self, last: Doing, ending: Crashed | Uncapturable) -> None:
         if (name := last.contender) is None:
@@ -86,8 +88,8 @@ class Supervisor:
                 case Logged(level, text):
                     log.log(level, "%s", text)
                     limit = max(limit, BUILD_SECONDS) if level == logging.INFO else limit
-                case Started(machine):
-                    self._machine = machine
+                case Started(machine, origin):
+                    self._machine, self._input = machine, origin
                 case Settled(run):
                     self._settled[run.name] = run
                 case _:

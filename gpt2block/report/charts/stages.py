@@ -3,10 +3,11 @@
 from matplotlib.figure import Figure
 
 from gpt2block.contract import STAGES
+from gpt2block.figures import figure
 from gpt2block.report.charts import lanes
 from gpt2block.report.charts.lanes import Bar, Lane
 from gpt2block.report.record import Record
-from gpt2block.report.words import figure, stages_of
+from gpt2block.report.words import stages_of
 from gpt2block.result import Run, Time
 
 

@@ -1,0 +1,3 @@
+name: new
+summary: write a kernel to start from
+module: gpt2block.cli.new

@@ -1,0 +1,51 @@
+"""Refuses a job that cannot fit before anything is allocated. Importing this does not import PyTorch."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pynvml
+
+from gpt2block.job import Card, Job, Refusal
+from gpt2block.roofline import ELEMENT_BYTES
+
+GB = 10**9
+CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+# In widths a token, for the input, the second input and the probe:
+ANSWERS = 27  # in fp32
+INPUTS = 40  # in the storage type, with the buffers that they arrive in and one call's tensors
+EXACT_COPIES, STORED_COPIES, TIMED_COPIES = 2, 6, 12  # of the weights
+
+
+def needed(job: Job) -> int:
+    """Bytes that the harness holds at once. What a kernel allocates for itself comes on top."""
+    model, size = job.model.architecture, ELEMENT_BYTES[job.case.dtype]
+    weights = model.n_embd * (4 * model.n_embd + 2 * model.inner)
+    copies = STORED_COPIES + TIMED_COPIES * bool(job.timed and job.card)
+    activations = job.case.batch * job.case.seq * model.n_embd
+    return weights * (8 * EXACT_COPIES + size * copies) + activations * (4 * ANSWERS + size * INPUTS)
+
+
+def capacity(card: Card | None) -> int | None:
+    """None where the driver does not tell."""
+    if card:
+        try:
+            pynvml.nvmlInit()
+            return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(card.uuid)).total)
+        except pynvml.NVMLError:
+            return None
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file in CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def require_room(job: Job) -> None:
+    if (room := capacity(job.card)) and (need := needed(job)) > room:
+        case, holder = job.case, f"the {job.card.name}" if job.card else "this machine"
+        raise Refusal(
+            f"batch {case.batch} × seq {case.seq} × width {job.model.architecture.n_embd} in {case.dtype} needs about "
+            f"{need / GB:,.1f} GB with its reference answers, and {holder} has {room / GB:,.1f} GB. "
+            "Lower batch=, seq= or width=."
+        )
