@@ -30,13 +30,14 @@ class MalformedOutput(ValueError):
 
 
 def hooks(file: KernelFile) -> dict[str, Any]:
-    source = executed(file.path, file.version)
+    source, uses_triton = executed(file.path, file.version)
+    portable = anywhere if uses_triton else lambda function: function
     functions: dict[str, Kernel] = {}
     for name in [BLOCK] if file.whole else STAGES:
         if callable(function := getattr(source, name, None)):
-            functions[name] = checked(name, anywhere(function))
+            functions[name] = checked(name, portable(function))
             if callable(pack := getattr(source, f"pack_{name}", None)):
-                functions[f"pack_{name}"] = anywhere(pack)
+                functions[f"pack_{name}"] = portable(pack)
 
     def check(stage: str, spec: Spec) -> None:
         require_function(file, source, BLOCK if file.whole else stage)
@@ -51,7 +52,7 @@ def hooks(file: KernelFile) -> dict[str, Any]:
         return whole.span(file, lambda x: block(x, tensors, spec.heads, spec.eps, spec.causal, spec.scale, **keywords))
 
     def compiled_kernels(stage: str, spec: Spec, batch: int, seq: int) -> list[Any]:
-        if "triton" not in sys.modules:
+        if not uses_triton:
             return []
         from gpt2block.impls.triton.launch import compile_run
 
@@ -64,8 +65,11 @@ def hooks(file: KernelFile) -> dict[str, Any]:
 
 
 @functools.cache
-def executed(path: Path, version: str) -> ModuleType:
-    """Runs the file, which can import its neighbours. Those are then forgotten, as another folder may have its own."""
+def executed(path: Path, version: str) -> tuple[ModuleType, bool]:
+    """Runs the file, and tells whether it or a neighbour that it imported uses Triton.
+
+    The neighbours are then forgotten, since another version's folder may have its own of the same names.
+    """
     module = ModuleType(f"gpt2block_file_{version}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
@@ -77,10 +81,14 @@ def executed(path: Path, version: str) -> ModuleType:
         sys.path.remove(str(path.parent))
         new = set(sys.modules) - before
         neighbours = {name for name in new if "." not in name and lies_in(path.parent, name)}
-        for name in new:
-            if name.partition(".")[0] in neighbours:
-                del sys.modules[name]
-    return module
+        imported = [sys.modules.pop(name) for name in new if name.partition(".")[0] in neighbours]
+    values = (value for owner in (module, *imported) for value in vars(owner).values())
+    return module, any(map(is_triton, values))
+
+
+def is_triton(value: object) -> bool:
+    """Triton itself, a part of it, or one of its kernels."""
+    return (value.__name__ if isinstance(value, ModuleType) else type(value).__module__).partition(".")[0] == "triton"
 
 
 def lies_in(folder: Path, name: str) -> bool:
@@ -95,7 +103,7 @@ def require_function(file: KernelFile, source: ModuleType, name: str) -> None:
         others = [f"{other}={file}" for other in ARGUMENTS if inspect.isfunction(getattr(source, other, None))]
         hint = f" As it is, it can be used in {' or '.join(others)}." if others else ""
         raise ValueError(f"{file} has no function {name}. Add `{wanted}`.{hint}")
-    if type(function).__module__.startswith("triton."):
+    if is_triton(function):
         raise ValueError(f"{file}'s {name} is a Triton kernel. Rename it, and launch it from a plain `{wanted}`.")
     signature = inspect.signature(function)
     supplied = {"matmul", *(["packed"] if hasattr(source, f"pack_{name}") else [])} & set(signature.parameters)
@@ -111,7 +119,7 @@ def anywhere(function: Kernel) -> Kernel:
     @functools.wraps(function, updated=())
     def call(first: Any, *args: Any, **keywords: Any) -> Any:
         tensor = first if isinstance(first, Tensor) else first["ln_1.weight"]
-        if tensor.is_cuda or "triton" not in sys.modules:
+        if tensor.is_cuda:
             return function(first, *args, **keywords)
         from gpt2block.own.triton import redirected
 

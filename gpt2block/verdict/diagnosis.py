@@ -12,6 +12,7 @@ from gpt2block.verdict import rule
 LINES, COLUMNS = 12, 48  # of the picture, at most
 NOISE = 20  # units that rounding gives no element
 MOSTLY = 0.9  # of the squared error, for a pattern to explain it
+EARLY = 8  # tokens: errors that start among these have nothing to do with tiles
 LISTED = 4  # the most separate ranges that still make a pattern
 
 
@@ -69,11 +70,11 @@ def of_tokens(wrong: Tensor, step: str) -> Iterator[str]:
         return
     if not rows.all() and (listed := ranges(rows)):
         yield f"Only batch row {listed} of {batch} is wrong." if rows.sum() == 1 else f"Wrong batch rows: {listed}."
-    if step == "attention" and seq > 2 and int(positions.sum()) == seq - 1 and not (positions[0] and positions[-1]):
-        if positions[0]:
-            yield "Only the last token is right, as a missing causal mask gives."
-        else:
-            yield "Only the first token is right. It sees one key, so look at the scale and the softmax."
+    widespread = step == "attention" and positions.sum() > max(seq // 2, 2) and positions[:EARLY].any()
+    if widespread and positions[0] and not positions[-1]:
+        yield "The last token is right and most others are wrong, as a missing causal mask gives."
+    elif widespread and not positions[0]:
+        yield "The first token is right. Under a causal mask it sees one key, so look at the scale and the softmax."
     elif not positions.all() and (listed := ranges(positions)):
         yield f"Wrong tokens: only {listed}, of {seq:,}."
 

@@ -131,6 +131,7 @@ def test_a_whole_run_in_which_the_parent_imports_no_pytorch(tmp_path):
     document = json.loads(file.read_text())
     subject, hf, libs = document["runs"]
     assert (file.name, document["format"]) == ("result.json", 1)
+    assert (document["input"], document["model"]["gelu_substituted"]) == ("random", False)
     assert (subject["verdict"], subject["timing"], subject["stages"]["attention"]) == ("pass", "cpu", "triton")
     assert subject["median_us"] > 0 < hf["median_us"]
     assert (libs["verdict"], libs["median_us"]) == ("unsupported", None)

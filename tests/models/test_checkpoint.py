@@ -142,6 +142,7 @@ def test_nanogpt_without_biases_passes_and_its_differences_are_said(saved, make_
             parameter.zero_()
     assert_same(file, folder, model)
     assert "erf GELU" in caplog.text
+    assert locate.named(str(file), None).gelu_substituted
     assert "no biases" in caplog.text
     assert run_here(make_job("eager", model=locate.named(str(file), None)))["eager"].verdict == "pass"
 

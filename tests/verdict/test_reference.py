@@ -3,7 +3,7 @@ import torch
 
 from gpt2block.contract import STEPS
 from gpt2block.job import Architecture, Model
-from gpt2block.models.blocks import random_block, random_input
+from gpt2block.models.blocks import attention_mask, random_block, random_input
 from gpt2block.verdict import reference
 from gpt2block.verdict.reference import Reference
 
@@ -35,3 +35,21 @@ def test_chunks_give_the_same_answer(block_and_input, monkeypatch):
     at_once = exact.run(STEPS[:3], x, x)
     monkeypatch.setattr(reference, "TOKENS_AT_ONCE", 18)
     torch.testing.assert_close(exact.run(STEPS[:3], x, x), at_once)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_bands_of_queries_give_the_stock_blocks_answer(causal, block_and_input, monkeypatch):
+    block, x = block_and_input
+    monkeypatch.setattr(reference, "SCORES_AT_ONCE", 5 * 2 * 9 * 4)
+    banded = Reference(block, torch.float64, causal).run(STEPS, x, x)[0]
+    stock = block.double()(x.double(), attention_mask=attention_mask(x.double(), causal))
+    torch.testing.assert_close(banded, stock.float())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "seq"), [(32, 1024), (1, 16384)])
+def test_large_cases_fit_in_a_few_gigabytes(batch, seq, make_job, run_here):
+    job = make_job("eager", gpu=True, dtype="bf16", batch=batch, seq=seq, model=Model("random", Architecture()))
+    torch.cuda.reset_peak_memory_stats()
+    assert run_here(job)["eager"].verdict == "pass"
+    assert torch.cuda.max_memory_allocated() < 10e9
