@@ -19,13 +19,8 @@ STRIDE = 389  # tokens between the starts of windows: a prime, so that no two ro
 TOKENS_AT_ONCE = 8192
 
 
-def load(model: Model, batch: int, seq: int, generator: torch.Generator) -> tuple[HFBlock, Tensor]:
-    """Both in fp32, on the generator's device. Reads no layer after the chosen one."""
-    return load_sample(model, batch, seq, generator)[:2]
-
-
-def load_sample(model: Model, batch: int, seq: int, generator: torch.Generator) -> tuple[HFBlock, Tensor, Input]:
-    """The same, and what the input was made from."""
+def load(model: Model, batch: int, seq: int, generator: torch.Generator) -> tuple[HFBlock, Tensor, Input]:
+    """Both in fp32 on the generator's device, and what the input was made from. Reads no later layer."""
     if model.folder is None:
         return random_block(model, generator, output_gain=0.5), random_input(model, batch, seq, generator), "random"
     checkpoint, device, width = Checkpoint(model.name, model.folder), generator.device, model.architecture.n_embd

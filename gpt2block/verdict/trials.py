@@ -9,7 +9,7 @@ from torch import Tensor
 from gpt2block.contract import STEPS, torch_dtype
 from gpt2block.job import Case, Job, Refusal
 from gpt2block.models.blocks import HFBlock, random_block, random_input
-from gpt2block.models.load import load_sample
+from gpt2block.models.load import load
 from gpt2block.result import Input
 from gpt2block.verdict import rule
 from gpt2block.verdict.reference import Reference, ends_on_residual
@@ -72,7 +72,7 @@ class Trials:
 def prepare(job: Job, device: torch.device) -> Trials:
     case, dtype = job.case, torch_dtype(job.case.dtype)
     generator = torch.Generator(device).manual_seed(job.seed)
-    source, hidden, origin = load_sample(job.model, 2 * case.batch, case.seq, generator)
+    source, hidden, origin = load(job.model, 2 * case.batch, case.seq, generator)
     source, (first, second) = source.to(dtype), hidden.to(dtype).chunk(2)
     if not all(tensor.isfinite().all() for tensor in (first, second, *source.parameters())):
         raise Refusal(

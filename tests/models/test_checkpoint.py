@@ -18,7 +18,7 @@ MODEL_ARGS = {"n_layer": 3, "n_head": 2, "n_embd": 32, "block_size": 40, "vocab_
 
 
 def load_from(path):
-    return load(locate.named(str(path), 1), 2, 40, torch.Generator().manual_seed(0))
+    return load(locate.named(str(path), 1), 2, 40, torch.Generator().manual_seed(0))[:2]
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from gpt2block.models.load import load
 
 
 def load_from(folder, layer=2, batch=2, seq=40):
-    return load(locate.named(str(folder), layer), batch, seq, torch.Generator().manual_seed(0))
+    return load(locate.named(str(folder), layer), batch, seq, torch.Generator().manual_seed(0))[:2]
 
 
 @pytest.mark.parametrize(
@@ -96,3 +96,11 @@ def test_one_block_alone_cannot_be_scaled_by_its_index(save_model):
     torch.save(model.transformer.h[1].state_dict(), folder / "block.pt")
     with pytest.raises(Refusal, match="scale_attn_by_inverse_layer_idx"):
         load_from(folder / "block.pt", layer=None)
+
+
+def test_the_kind_of_input_is_told(save_model):
+    folder, _ = save_model()
+    kinds = [load(locate.named(str(folder), 0), 1, 4, torch.Generator())[2]]
+    (folder / "tokenizer.json").unlink()
+    kinds.append(load(locate.named(str(folder), 0), 1, 4, torch.Generator())[2])
+    assert kinds == ["text", "random tokens"]

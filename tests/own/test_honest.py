@@ -8,7 +8,7 @@ from gpt2block.job import Case, Refusal
 from gpt2block.models import locate
 from gpt2block.models.checkpoint import Checkpoint
 from gpt2block.models.hub import PRETRAINED
-from gpt2block.models.load import load_sample, read_block
+from gpt2block.models.load import load, read_block
 from gpt2block.starters import starter
 from gpt2block.verdict import rule
 from gpt2block.verdict.bench import Bench, inspect
@@ -48,7 +48,7 @@ def gpt2():
         model = locate.named(PRETRAINED, 0)
     except Refusal:
         pytest.skip("GPT-2 is not cached and cannot be downloaded")
-    checkpoint, (_, x, origin) = Checkpoint(model.name, model.folder), load_sample(model, 1, SEQ, torch.Generator())
+    checkpoint, (_, x, origin) = Checkpoint(model.name, model.folder), load(model, 1, SEQ, torch.Generator())
     assert origin == "text"
     layers = []
     for layer in range(12):
