@@ -55,6 +55,9 @@ How
   seed timeout   for random data; seconds before a kernel counts as hung
   sanitize       for task=verify: true also runs it under compute-sanitizer
   stage lang     for task=new: a stage, block or solve; triton, cuda or torch
+  solution arch seeds  for task=judge: the file, the architecture to compile for, how many seeds
+  prompt tokens  for task=generate: the text to continue, and by how many tokens
+  ladder         for task=ladder: which one to climb
   out            a new folder for result.json; default: one under profiles/runs/
   runs           for task=report: runs or sweeps, separated by commas
   hydra/launcher       with -m: submitit_local or submitit_slurm, set up by hydra.launcher.NAME

@@ -64,7 +64,7 @@ def of_tokens(wrong: Tensor, step: str) -> Iterator[str]:
     by_token = wrong.any(-1).cpu()
     (batch, seq), flat = by_token.shape, by_token.flatten()
     rows, positions, count = by_token.any(1), by_token.any(0), int(flat.sum())
-    if 0 < count < seq and flat[-count:].all():
+    if 0 < count <= seq // 2 and flat[-count:].all():
         last = "last token is" if count == 1 else f"last {count} tokens are"
         yield f"Only the {last} wrong, of {batch * seq:,}, as a partial tile gives."
         return
