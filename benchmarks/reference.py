@@ -28,8 +28,9 @@ WORKLOADS = {
 RUNS = {
     **WORKLOADS,
     "counters": "impl=fused model=random vs=none profile=ncu",
+    "tiles": "impl=fused model=random launch=single vs=fused profile=tiles",
 }
-KEPT = ("result.json", "timeline.png")  # the profilers' own files hold paths and the environment
+KEPT = ("result.json", "timeline.png", "tiles.png")  # the profilers' own files hold paths and the environment
 SLOT = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 

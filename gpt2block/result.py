@@ -93,6 +93,20 @@ class Timeline:
 
 
 @dataclass(frozen=True)
+class Tile:
+    """One tile within a single launch. Times count from the end of the block before."""
+
+    stages: tuple[str, ...]
+    sm: int
+    worker: int  # among those of its CTA
+    row: int
+    column: int
+    asked_us: float  # the worker was free for it
+    started_us: float  # its operands had come
+    ended_us: float
+
+
+@dataclass(frozen=True)
 class Counters:
     """One kernel, run alone. A counter that the card lacks is None."""
 
@@ -128,6 +142,7 @@ class Run:
     sm_clock_mhz: int | None = None
     timeline: Timeline | None = None
     counters: tuple[Counters, ...] | None = None
+    tiles: tuple[Tile, ...] | None = None
 
 
 @dataclass(frozen=True)

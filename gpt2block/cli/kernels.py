@@ -9,7 +9,8 @@ from rich.text import Text
 from gpt2block.cli.table import grid_of, legend_of
 from gpt2block.contract import STAGES
 from gpt2block.figures import figure
-from gpt2block.result import Counters, Result, Run, Timeline
+from gpt2block.profiling.tiles import phases
+from gpt2block.result import Counters, Result, Run, Tile, Timeline
 
 LONGEST_NAME = 44
 MODES = {"graph": "of a CUDA graph's replay", "stream": "of plain calls", "cpu": "on the CPU"}
@@ -21,6 +22,10 @@ COUNTERS_LEGEND = {
     "µs": "the kernel alone, with cold caches",
     "shares": "tensor cores, DRAM and L2 of their peak throughput, and warps of the most that an SM can hold",
     "stall": "what warps wait for most, under Nsight Compute's name",
+}
+TILES_LEGEND = {
+    "start end": "µs from the end of the block before to the stage's first start, and to its last end",
+    "wait work": "µs that the median tile waited for its operands, and then took",
 }
 
 
@@ -34,6 +39,9 @@ def render(result: Result) -> Group:
         if run.counters:
             parts += counters(run, run.counters)
             legend = COUNTERS_LEGEND
+        if run.tiles:
+            parts += tiles(run, run.tiles)
+            legend = TILES_LEGEND
     return Group(*parts, *legend_of(legend))
 
 
@@ -69,6 +77,15 @@ def counters(run: Run, seen: Sequence[Counters]) -> Iterator[RenderableType]:
     yield grid
     for kernel in seen:
         yield Text.assemble(indented(kernel.name), (f" ({title(kernel.stages)})", "dim"), f": {kernel.bound}")
+
+
+def tiles(run: Run, seen: Sequence[Tile]) -> Iterator[RenderableType]:
+    yield Text.assemble("\n", (run.name, "bold"), ": the tiles of one launch")
+    grid = grid_of(("", "tiles", "SMs", "start", "end", "wait", "work"), left=("",))
+    for phase in phases(seen):
+        times = phase.start, phase.end, phase.wait, phase.work
+        grid.add_row(title(phase.stages), f"{phase.tiles:,}", str(phase.sms), *(f"{time:.2f}" for time in times))
+    yield grid
 
 
 def title(stages: Sequence[str]) -> str:

@@ -114,7 +114,7 @@ def show(outcome: Outcome, out: Console, err: Console) -> None:
         out.print(ablation.render(result, result.job.ablation, out.width))
     elif result:
         out.print(render(result, out.width))
-    if result and any(run.timeline or run.counters for run in result.runs):
+    if result and any(run.timeline or run.counters or run.tiles for run in result.runs):
         from gpt2block.cli import kernels
 
         out.print(kernels.render(result))

@@ -1,6 +1,7 @@
 """Checks a config and fills in its defaults, giving a job to run or a set of kernels to build."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpt2block import catalog, memory
@@ -8,7 +9,7 @@ from gpt2block.cli import hardware
 from gpt2block.cli.contenders import BASE, ablate, line_up, subject_of
 from gpt2block.cli.schema import Config
 from gpt2block.contract import MATMULS, Spec, default_impl
-from gpt2block.job import Architecture, Case, Job, Model, Refusal
+from gpt2block.job import Architecture, Case, Contender, Job, Model, Refusal
 from gpt2block.models import locate
 
 RANGES = {"batch": 1, "seq": 1, "width": 1, "heads": 1, "layer": 0, "seed": 0}  # the least of each
@@ -67,7 +68,7 @@ def job_of(config: Config, program: str) -> Job:
     case = case_of(config, on_gpu=card is not None)
     timed = config.task.name != "verify"
     peak = hardware.peak_of(card, case.matmul) if card and timed else None
-    profile = profile_of(config, on_gpu=card is not None)
+    profile = profile_of(config, contenders, on_gpu=card is not None)
     if config.sanitize:
         require_sanitizer(on_gpu=card is not None)
     model = model_of(config, needs_weights=True)
@@ -85,13 +86,15 @@ def require_sanitizer(on_gpu: bool) -> None:
     sanitizer.find()
 
 
-def profile_of(config: Config, on_gpu: bool) -> str:
+def profile_of(config: Config, contenders: Sequence[Contender], on_gpu: bool) -> str:
     if (name := config.profile.name) in ("nsys", "ncu"):
         if not on_gpu:
             raise Refusal(f"profile={name} needs an NVIDIA GPU, and this run is on the CPU. Use profile=torch.")
         from gpt2block.profiling import tools
 
         tools.find(name)
+    if name == "tiles" and not (on_gpu and any(contender.launch == "single" for contender in contenders)):
+        raise Refusal("profile=tiles looks inside fused's single launch. Use impl=fused launch=single, on Hopper.")
     return name
 
 

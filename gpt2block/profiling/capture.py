@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpt2block.profiling import ncu, nsys, perfetto, tools
+from gpt2block.profiling import ncu, nsys, perfetto, tiles, tools
 from gpt2block.profiling.script import Act, Order, ProfileError
 from gpt2block.profiling.timeline import timeline
 from gpt2block.result import Result, Run
@@ -52,6 +52,8 @@ def profile(result: Result, folder: Path) -> Profiled:
         log.info("Reading the profile")
         if outcome.status or not acts:
             faults.append(f"The run under profile={job.profile} did not finish. {outcome}")
+        elif job.profile == "tiles" and not any(act.tiles for act in acts):
+            faults.append(f"No contender ran as a single launch, so there are no tiles to show. {tiles.ADVICE}")
         add = reader(order, outcome)
         for act in acts:
             try:
@@ -61,9 +63,9 @@ def profile(result: Result, folder: Path) -> Profiled:
     except ProfileError as error:
         faults.append(str(error))
     seconds = {**result.seconds, "Profiling": time.monotonic() - start}
-    report = folder / REPORTS[job.profile]
+    report = folder / REPORTS[job.profile] if job.profile in REPORTS else None
     result = replace(result, runs=tuple(runs.values()), seconds=seconds)
-    return Profiled(result, report if report.exists() else None, tuple(faults))
+    return Profiled(result, report if report and report.exists() else None, tuple(faults))
 
 
 def record(order: Order) -> tuple[tools.Outcome, list[Act]]:
@@ -77,6 +79,8 @@ def record(order: Order) -> tuple[tools.Outcome, list[Act]]:
 
 
 def reader(order: Order, outcome: tools.Outcome) -> Callable[[Run, Act], Run]:
+    if order.job.profile == "tiles":
+        return lambda run, act: replace(run, tiles=tiles.middle_block(act.tiles, act.calls)) if act.tiles else run
     if order.job.profile == "ncu":
         rows = ncu.read(ncu.export(order.folder, outcome, order.limit))
         return lambda run, act: replace(run, counters=ncu.counters(rows, act))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpt2block.contract import STAGES
+from gpt2block.contract import STAGES, TileRun
 from gpt2block.job import Job
 from gpt2block.result import Method
 
@@ -36,6 +36,7 @@ class Act:
     laps: int
     calls: int  # in a lap
     kernels: Mapping[str, tuple[str, ...]]  # as in `Span`
+    tiles: tuple[TileRun, ...] = ()  # of one lap, under profile=tiles
 
 
 def label(name: str) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gpt2block import ranges
-from gpt2block.contract import STEPS, Span
+from gpt2block.contract import STEPS, Span, TileRun
 from gpt2block.job import Contender, Job
 from gpt2block.models.blocks import HFBlock, duplicate
 from gpt2block.profiling import perfetto
@@ -40,12 +40,14 @@ class Player:
 
 def perform(order: Order, acts: Path) -> None:
     job = order.job
-    ranges.redirected = SCOPES.get(job.profile)
+    ranges.redirected, ranges.tiles_traced = SCOPES.get(job.profile), job.profile == "tiles"
     with torch.no_grad():
         trial = prepare(job, open_device(job)).activations
         sources = [duplicate(trial.source) for _ in range(1 if job.profile == "ncu" else copies(job, STEPS))]
         players = [rehearse(contender, sources, trial.x, job) for contender in job.contenders]
         acts.write_bytes(pickle.dumps([player.act for player in players]))
+        if ranges.tiles_traced:
+            return
         with torch_trace(order) if job.profile == "torch" else torch.cuda.profiler.profile():
             for player in players:
                 play(player)
@@ -61,7 +63,12 @@ def rehearse(contender: Contender, sources: Sequence[HFBlock], x: Tensor, job: J
         lap.run()
         lap.wait()
     kernels = {name: stages for span in spans for name, stages in span.kernels.items()}
-    return Player(Act(contender.name, mode, LAPS, len(blocks), kernels), by_stage, steady)
+    tiles: list[TileRun] = []
+    if steady and (take := blocks[0]._spans[0].tiles):
+        take()  # those of the warm-up
+        steady.run()
+        tiles = take()
+    return Player(Act(contender.name, mode, LAPS, len(blocks), kernels, tuple(tiles)), by_stage, steady)
 
 
 def telling(spans: Sequence[Span]) -> list[Span]:

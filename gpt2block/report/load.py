@@ -110,6 +110,8 @@ def run_of(entry: Mapping[str, Any], where: str) -> Run:
     for kernel in run.timeline.kernels if run.timeline else ():
         figures = (kernel.duration_us, kernel.own_us, kernel.gap_us)
         require(min(figures) >= 0, figures, f"a kernel's time in {where}", "zero or more")
+    for tile in run.tiles or ():
+        require(bool(tile.stages) and min(tile.sm, tile.worker) >= 0, tile, f"a tile of {where}", "a stage's, on an SM")
     if run.verdict == "pass":
         return run
     spans = tuple(replace(span, time=None, rates=None) for span in run.spans)

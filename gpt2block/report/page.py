@@ -10,7 +10,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from gpt2block.report import sweep, tables, words
-from gpt2block.report.charts import ablation, canvas, roofline, scaling, stages, timeline
+from gpt2block.report.charts import ablation, canvas, roofline, scaling, stages, tiles, timeline
 from gpt2block.report.compare import comparisons
 from gpt2block.report.record import Record
 
@@ -32,7 +32,7 @@ def publish(records: Sequence[Record], out: Path) -> Path:
     out.mkdir(parents=True, exist_ok=True)
     tables.write_csv(records, out)
     few, sections, curves = len(records) <= FEW, [], []
-    drawers = {"timeline": timeline.draw, "ablation": ablation.draw}
+    drawers = {"timeline": timeline.draw, "tiles": tiles.draw, "ablation": ablation.draw}
     if few:
         drawers |= {"stages": stages.draw, "roofline": roofline.draw}
     with canvas.style():

@@ -53,6 +53,11 @@ def counters(record: Record) -> Iterator[Row]:
     return (kernel_cells(run.name, kernel) for run in record.runs for kernel in run.counters or ())
 
 
+def tiles(record: Record) -> Iterator[Row]:
+    for run in record.runs:
+        yield from ({"name": run.name, **asdict(tile), "stages": stage_name(tile.stages)} for tile in run.tiles or ())
+
+
 def ablation(record: Record) -> Iterator[Row]:
     for swap in swaps_of(record):
         low, high = swap.interval_us or (None, None)
@@ -70,7 +75,7 @@ def ablation(record: Record) -> Iterator[Row]:
 
 
 TABLES: Mapping[str, Callable[[Record], Iterator[Row]]] = {
-    table.__name__: table for table in (times, stages, kernels, counters, ablation)
+    table.__name__: table for table in (times, stages, kernels, counters, tiles, ablation)
 }
 
 
