@@ -34,7 +34,7 @@ def hopper_covers(stage: str, spec: Spec) -> bool:
 def variant(stage: str, spec: Spec) -> str | None:
     if spec.arch is None or stage == "layernorm" or hopper_covers(stage, spec):
         return None
-    return "cuda_fp32" if spec.dtype == "fp32" else "cuda_mma"
+    return "cuda_mma" if spec.matmul in ("bf16", "fp16") else "cuda_fp32"
 
 
 def check(stage: str, spec: Spec) -> None:

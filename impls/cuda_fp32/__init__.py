@@ -19,5 +19,6 @@ def check(stage: str, spec: Spec) -> None:
     if spec.dtype != "fp32":
         raise Unsupported(f"cuda_fp32 runs in dtype=fp32, not {spec.dtype}. For {spec.dtype}, use cuda_mma.")
     if spec.matmul != "fp32" and stage != "layernorm":
-        raise Unsupported(f"cuda_fp32's {stage} multiplies in exact fp32. For matmul={spec.matmul}, use impl=triton.")
+        other = "cuda_mma" if spec.matmul == "fp16" else "impl=triton"
+        raise Unsupported(f"cuda_fp32's {stage} multiplies in exact fp32. For matmul={spec.matmul}, use {other}.")
     check_shape("cuda_fp32", stage, spec, multiple=4)

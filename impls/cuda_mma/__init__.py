@@ -1,4 +1,4 @@
-"""Hand-written CUDA in bf16 and fp16 for sm_80 and up: `cp.async`, `ldmatrix` and `mma.sync`."""
+"""Hand-written CUDA with bf16 or fp16 operands for sm_80 and up: `cp.async`, `ldmatrix` and `mma.sync`."""
 
 from pathlib import Path
 
@@ -11,11 +11,13 @@ STAGES = stages_in(
     attention_tunables=("block_m", "block_n", "warps"),
 )
 layernorm, qkv, attention, proj, mlp = STAGES.layernorm, STAGES.qkv, STAGES.attention, STAGES.proj, STAGES.mlp
+pack_qkv, pack_proj, pack_mlp = STAGES.pack_qkv, STAGES.pack_proj, STAGES.pack_mlp  # only fp32 storage packs anything
 units = STAGES.units
 
 
 def check(stage: str, spec: Spec) -> None:
     check_card("cuda_mma", stage, spec, oldest=80)
-    if spec.dtype == "fp32":
-        raise Unsupported("cuda_mma runs in dtype=bf16 or dtype=fp16, not fp32. For fp32, use cuda_fp32.")
+    if spec.matmul not in ("bf16", "fp16"):
+        other = "cuda_fp32" if spec.matmul == "fp32" else "impl=triton"
+        raise Unsupported(f"cuda_mma multiplies in bf16 or fp16, not {spec.matmul}. Add matmul=fp16, or use {other}.")
     check_shape("cuda_mma", stage, spec, multiple=8)
