@@ -1,0 +1,3 @@
+name: export
+summary: write our entries for LeetGPU into out=DIR; needs no GPU
+module: gpt2block.cli.exporting
