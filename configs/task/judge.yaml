@@ -1,0 +1,3 @@
+name: judge
+summary: check and time solution=FILE, an entry for LeetGPU
+module: gpt2block.cli.judging

@@ -1,0 +1,73 @@
+"""Loads an entry into this process, as a function of tensors."""
+
+import contextlib
+import ctypes
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from gpt2block.leetgpu.hearing import Entry
+
+Solve = Callable[[Tensor, Tensor, Tensor, int], object]
+SIGNATURE = 'extern "C" void solve(const float* x, float* output, const float* weights, int seq_len)'
+
+
+class Solver:
+    """Calls are made inside `with solver.turn()`."""
+
+    def __init__(self, entry: Entry, interpreted: bool) -> None:
+        self._interpreted, self._tf32 = interpreted, False
+        self.last_error: Callable[[], bytes | None] = lambda: None
+        with self.turn():
+            self.solve = self._from_library(entry) if entry.language == "cuda" else from_source(entry)
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """An entry that turns TF32 on keeps it, and does not pass it on to the next."""
+        if self._tf32 != uses_tf32():
+            torch.set_float32_matmul_precision("high" if self._tf32 else "highest")
+        with interpreter() if self._interpreted else contextlib.nullcontext():
+            yield
+        self._tf32 = uses_tf32()
+
+    def _from_library(self, entry: Entry) -> Solve:
+        library = ctypes.CDLL(str(entry.file))
+        if not hasattr(library, "solve"):
+            raise ValueError(f"It does not define {SIGNATURE}.")
+        function, self.last_error = library.solve, library.gpt2block_last_error
+        function.argtypes, function.restype = [ctypes.c_void_p] * 3 + [ctypes.c_int], None
+        library.gpt2block_last_error.restype = ctypes.c_char_p
+        return lambda x, output, weights, tokens: function(x.data_ptr(), output.data_ptr(), weights.data_ptr(), tokens)
+
+
+def from_source(entry: Entry) -> Solve:
+    """Under a name of its own, since a file may be called torch.py, and with no bytecode left beside it."""
+    spec = importlib.util.spec_from_file_location(f"entry_{len(sys.modules)}", entry.file)
+    assert spec
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(entry.file.read_bytes(), entry.file, "exec"), vars(module))
+    if not callable(getattr(module, "solve", None)):
+        raise ValueError("It does not define solve(x, output, weights, seq_len).")
+    solve: Solve = module.solve
+    return solve
+
+
+def uses_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def interpreter() -> contextlib.AbstractContextManager[Any]:
+    """Sends every Triton launch to the interpreter."""
+    import triton
+
+    from gpt2block.impls.triton.interpreter import interpret
+
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
+        interpret(kernel, grid, args, keywords)
+
+    return mock.patch.object(triton.JITFunction, "run", run)

@@ -1,0 +1,90 @@
+"""task=judge and task=export as they are typed, on a CPU."""
+
+from pathlib import Path
+
+import pytest
+
+from gpt2block.cli.judging import names_of
+from gpt2block.cli.main import main
+from gpt2block.job import Card, Refusal
+from gpt2block.leetgpu import challenge
+from gpt2block.leetgpu.entries import target_of
+from gpt2block.leetgpu.supervise import Supervisor
+from gpt2block.report.load import load
+from tests.leetgpu.samples import FOUR, REUSED, RIGHT, SHORT_TIMED, hear_here, judged, torch_entry, warnings_of
+
+
+@pytest.fixture(autouse=True)
+def short_trials(monkeypatch):
+    for name, short in {"CASES": (FOUR,), "EXTRAS": (REUSED,), "TIMED": SHORT_TIMED}.items():
+        monkeypatch.setattr(challenge, name, short)
+
+
+def test_a_crash_or_a_hang_is_laid_at_its_trial_and_the_rest_still_runs(tmp_path, capfd):
+    body = f"print('chatter', flush=True)\nif seq_len == 3: __import__('os')._exit(7)\n{RIGHT}"
+    subject, other = torch_entry(tmp_path, body), torch_entry(tmp_path, "__import__('time').sleep(99)", "slow.py")
+    status, (ours, theirs) = judged(subject, tmp_path / "out", "gpu=cpu", f"vs={other},none", "timeout=3")
+
+    assert (status, ours["verdict"], ours["median_us"]) == (0, "pass", None)
+    assert warnings_of(ours) == {REUSED.name: "It ended the process with exit status 7."}
+    assert theirs["verdict"] == "error" and "no answer in 3 s" in theirs["reason"]
+    shown = capfd.readouterr()
+    assert f"entry.py: warning. {REUSED.name}" in shown.out
+    assert "chatter" in shown.err and "chatter" not in shown.out
+
+
+@pytest.mark.parametrize(("body", "status", "verdict"), [(RIGHT, 0, "pass"), ("output.copy_(x)", 1, "fail")])
+def test_the_subject_decides_the_status_and_the_report_reads_the_result(
+    tmp_path, monkeypatch, capsys, body, status, verdict
+):
+    monkeypatch.setattr(Supervisor, "run", lambda self: hear_here(self._hearing))
+    subject = torch_entry(tmp_path, body, "[bold] café.py")
+    assert judged(subject, tmp_path / "out", "gpu=cpu")[0] == status
+    found = [(run.name, run.verdict, bool(run.time)) for run in load([tmp_path / "out"])[0].runs]
+    assert found == [(subject.name, verdict, status == 0), ("plain PyTorch", "pass", True)]
+    assert str(tmp_path) not in (tmp_path / "out/result.json").read_text()
+    shown = capsys.readouterr().out
+    assert subject.name in shown and ("speed-up" in shown) == (status == 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("task=judge", "needs solution=FILE"),
+        ("task=judge solution=gone.py", "cannot be read"),
+        ("task=judge solution=broken.py", "not valid Python"),
+        ("task=judge solution=solution.cu", "needs an NVIDIA GPU"),
+        ("task=judge solution=entry.py vs=libs", "vs=libs is not an entry"),
+        ("task=judge solution=entry.py seeds=0", "as in seeds=100"),
+        ("task=judge solution=entry.py seq=64", "no use for seq=64"),
+        ("task=export attention=triton params.qkv.block_n=64", "cannot take attention=triton, params.qkv.block_n=64"),
+        ("task=export out=.", "solution.cu is not an earlier export"),
+        ("task=export out=entry.py", "cannot be written"),
+    ],
+)
+def test_bad_input_says_what_to_type(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    for name, text in {"entry.py": "", "broken.py": "def solve(", "solution.cu": "// mine"}.items():
+        Path(name).write_text(text)
+    assert main([*arguments.split(), "gpu=cpu"]) == 2
+    assert message in capsys.readouterr().err
+    assert Path("solution.cu").read_text() == "// mine" and not list(tmp_path.rglob("result.json*"))
+
+
+def test_export_writes_both_files_and_renews_them(tmp_path):
+    for _ in range(2):
+        assert main(["task=export", "impl=fused", f"out={tmp_path}/new"]) == 0
+    assert {file.name for file in (tmp_path / "new").iterdir()} == {"solution.cu", "solution.py"}
+
+
+def test_arch_is_the_cards_own_unless_it_is_given():
+    h100 = Card("H100", 90, 0, "GPU-0")
+    assert [target_of(arch, h100) for arch in (None, "90", "SM_80", "sm_90a")] == ["sm_90a", "sm_90", "sm_80", "sm_90a"]
+    for arch in ("hopper", "sm_100a"):
+        with pytest.raises(Refusal, match="arch=sm_90a"):
+            target_of(arch, h100)
+
+
+def test_entries_get_unique_names():
+    files = [Path(name) for name in ("old/s.cu", "new/s.cu", "new/s.cu", "new/t.py")]
+    assert names_of(files) == ["old/s.cu", "new/s.cu", "new/s.cu #2", "t.py"]

@@ -1,0 +1,92 @@
+import pytest
+import torch
+
+from gpt2block.leetgpu import challenge, entries
+from gpt2block.leetgpu.examine import Examiner
+from gpt2block.leetgpu.loading import Solver
+from gpt2block.leetgpu.problems import Setter
+from tests.impls.cases import Case
+from tests.impls.reference import assert_block_right
+from tests.leetgpu.samples import STARTERS, judged, torch_entry, warnings_of
+
+pytestmark = pytest.mark.gpu
+# Around the exact path, the edges of tiles, and where qkv and then attention run out of idle SMs.
+LENGTHS = (1, 32, 33, 63, 65, 127, 129, 255, 257, 1000, 1024, 1025, 1280, 1409, 4095, 4096, 100)
+
+
+def check_every_length(file, target):
+    solver = Solver(entries.enter(file.name, file, entries.language_of("solution", file), target), interpreted=False)
+    setter, examiner = Setter(torch.device("cuda")), Examiner()
+    for tokens in LENGTHS:
+        trial = challenge.Trial(f"{tokens} tokens", tokens, biases=True, reused=True, guarded=True)
+        margin = examiner.examine(solver, setter.draw(trial, 0))
+        assert margin.passed and margin.share < 0.85, margin
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_90a"])
+def test_every_path_of_the_cuda_export(exported, target):
+    check_every_length(exported[0], target)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("strips", [0, 12])
+def test_the_conversion_wherever_it_runs(exported, tmp_path, strips):
+    switches = f"#define SOLVE_QKV_STRIPS {strips}\n#define SOLVE_ATTENTION_STRIPS {strips}\n"
+    (file := tmp_path / "switched.cu").write_text(switches + exported[0].read_text())
+    check_every_length(file, "sm_90a")
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("tokens", [64, 1024, 2048])
+def test_calls_in_a_row_never_see_each_others_weights(exported, tokens):
+    """With few tokens the kernels of several calls fit on the card at once."""
+    solver = Solver(entries.enter("ours", exported[0], "cuda", "sm_90a"), interpreted=False)
+    setter, trial = Setter(torch.device("cuda")), challenge.Trial("in a row", tokens, biases=True)
+    problems = [setter.draw(trial, seed) for seed in range(3)] * 20
+    outputs = [torch.full_like(problem.x, torch.nan) for problem in problems]
+    torch.cuda._sleep(20_000_000)  # so that they are all queued before the first starts
+    for problem, output in zip(problems, outputs, strict=True):
+        solver.solve(problem.x, output, problem.weights, tokens)
+    assert all(problem.margin(output).passed for problem, output in zip(problems, outputs, strict=True))
+    assert all(output.equal(outputs[index % 3]) for index, output in enumerate(outputs))
+
+
+def test_the_triton_export(exported):
+    check_every_length(exported[1], None)
+
+
+def test_the_starters_pass_and_are_timed_and_profiled_beside_ours(tmp_path):
+    others = f"vs={STARTERS / 'triton.py'},{STARTERS / 'torch.py'}"
+    status, runs = judged(STARTERS / "cuda.cu", tmp_path, others, "profile=torch")
+    assert status == 0 and [run["name"] for run in runs] == ["cuda.cu", "triton.py", "torch.py", "gpt2block"]
+    assert all(run["median_us"] and run["timeline"] and not warnings_of(run) for run in runs)
+    assert all(run["time"] != run["plain_call"] for run in runs)
+    assert runs[-1]["median_us"] < runs[0]["median_us"]
+
+
+def test_work_on_a_side_stream_is_timed_by_the_wall_clock(tmp_path):
+    body = "with torch.cuda.stream(kept.setdefault(0, torch.cuda.Stream())): right(x, output, weights, seq_len)"
+    status, (run,) = judged(torch_entry(tmp_path, body), tmp_path / "out", "vs=none")
+    assert status == 0 and run["median_us"] and run["time"] == run["plain_call"]
+
+
+@pytest.mark.parametrize(
+    ("launch", "status", "reason"),
+    [("fill<<<1, 4096>>>(output)", 1, "CUDA says: invalid"), ("fill<<<1, 1>>>(nullptr)", 2, "illegal memory access")],
+)
+def test_a_launch_that_fails_is_explained(tmp_path, launch, status, reason):
+    (file := tmp_path / "bad.cu").write_text(
+        "__global__ void fill(float* to) { *to = 0; }\n"
+        f'extern "C" void solve(const float*, float* output, const float*, int) {{ {launch}; }}\n'
+    )
+    found, (run,) = judged(file, tmp_path / "out", "vs=none")
+    assert found == status and reason in run["reason"]
+
+
+@pytest.mark.parametrize("seq", [1, 129, 1024])
+def test_cuda_takes_fp32_storage_with_fp16_products(seq):
+    case = Case("cuda", "fp32", "fp16", "cuda")
+    block, x = case.block(causal=False), case.normal(2, seq, case.width)
+    assert {block.stages[stage] for stage in ("qkv", "proj", "mlp")} == {"cuda_mma"}
+    assert_block_right(block(x), x, case.source(), "fp16", causal=False)
