@@ -3,7 +3,8 @@
 An implementation is a module in `impls/`. Every one of its names is optional:
 
 - `layernorm`, `qkv`, `attention`, `proj`, `mlp`: the stage functions, with the signatures in `impls/eager.py`.
-  A function also gets `matmul` and its entries of `params`, as keywords, if it declares them.
+  A function also gets `matmul` and its entries of `params`, as keywords, if it declares them. An `attention` that
+  does not declare `start` and `length` is refused for padding and caches.
 - `pack_<stage>(*weights)`: runs once, outside the timing. The stage function gets its result as `packed=`.
 - `fuse(steps, weights, spec) -> Span | None`: one piece of work for several consecutive steps.
 - `check(stage, spec)`: raises `Unsupported` for a case that the stage does not cover.
@@ -67,6 +68,7 @@ class Spec:
     arch: int | None  # compute capability as in sm_90; None on a CPU
     launch: str = "auto"
     params: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by stage
+    traced: bool = False  # a launch that holds the whole block keeps a record of its tiles
 
     @property
     def head_dim(self) -> int:
@@ -95,9 +97,32 @@ class Shape(NamedTuple):
     seq: int
 
 
+class Bounds(NamedTuple):
+    """Which keys a call attends to. The counts are int32 `(batch,)` tensors on the device, and any may be None."""
+
+    kv: tuple[Tensor, Tensor] | None = None  # (batch, heads, capacity, head_dim), with a capacity of at least `seq`
+    past: Tensor | None = None  # how many positions of `kv` are filled
+    start: Tensor | None = None  # the first valid key
+    length: Tensor | None = None  # one past the last
+
+
+class TileRun(NamedTuple):
+    """One tile within a launch. Times are nanoseconds on the card's clock."""
+
+    stages: tuple[str, ...]
+    sm: int
+    worker: int  # among those of its CTA
+    row: int
+    column: int
+    asked: int  # the worker was free for it
+    started: int  # its operands had come
+    ended: int
+
+
 # (value, residual, shape) -> (value, residual). Both are (rows, features). They are one tensor at the start of the
-# block, after proj and at the end.
-Run = Callable[["Tensor", "Tensor", Shape], tuple["Tensor", "Tensor"]]
+# block, after proj and at the end. One that covers attention serves padding and caches by declaring a fourth
+# parameter, `bounds: Bounds | None = None`.
+Run = Callable[..., tuple["Tensor", "Tensor"]]
 
 
 @dataclass(frozen=True)
@@ -110,6 +135,7 @@ class Span:
     parts: tuple[Span, ...] = ()  # the same kernels in narrower spans, where they can also run apart
     direct: Callable[[Tensor], Tensor] | None = None  # a whole block's `run` on (batch, seq, width), with no reshaping
     kernels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for profiles: stages by a kernel's bare name
+    tiles: Callable[[], list[TileRun]] | None = None  # under `Spec.traced`: those that ran since the last call
 
     @property
     def stages(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Named ranges around stages, for profilers. Where none is listening, a function is handed back as it came."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -17,6 +18,7 @@ Returned = TypeVar("Returned")
 NVTX_LISTENER = "NVTX_INJECTION64_PATH"  # how a tool asks NVTX to load it
 
 redirected: Scope | None = None  # set by a process that traces in another way
+tiles_traced = False  # set by one that wants the tiles inside a launch
 
 
 def scope() -> Scope | None:
@@ -35,6 +37,7 @@ def within(stages: Iterable[str], function: Callable[Arguments, Returned]) -> Ca
         return function
     name = "+".join(dict.fromkeys(stages))
 
+    @functools.wraps(function)  # a run's signature says whether it takes bounds
     def marked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         if torch.compiler.is_compiling():  # Dynamo cannot trace a range, and would break the graph at it
             return function(*args, **kwargs)
