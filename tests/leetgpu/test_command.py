@@ -20,7 +20,9 @@ def short_trials(monkeypatch):
         monkeypatch.setattr(challenge, name, short)
 
 
-def test_a_crash_or_a_hang_is_laid_at_its_trial_and_the_rest_still_runs(tmp_path, capfd):
+def test_a_crash_or_a_hang_is_laid_at_its_trial_and_the_rest_still_runs(tmp_path, monkeypatch, capfd):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # so the second worker need not compile PyTorch again
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "bytecode"))
     body = f"print('chatter', flush=True)\nif seq_len == 3: __import__('os')._exit(7)\n{RIGHT}"
     subject, other = torch_entry(tmp_path, body), torch_entry(tmp_path, "__import__('time').sleep(99)", "slow.py")
     status, (ours, theirs) = judged(subject, tmp_path / "out", "gpu=cpu", f"vs={other},none", "timeout=3")

@@ -1,20 +1,27 @@
-// LayerNorm of one row by one warp: 16-byte accesses, statistics in fp32.
+// LayerNorm, a warp per row: 16-byte accesses, statistics in fp32.
 //
-// The warp keeps the first kCachedOctets * 256 elements of its row in registers, so a row that fits is read once.
+// A warp keeps the first kCachedOctets * 256 elements of its row in registers, so a row that fits is read once.
 // Longer rows read their tail again for each pass. The variance is taken about the mean, not as a difference of
 // moments, so rows with a large mean lose nothing. Widths must be multiples of 8.
 #pragma once
 
+#include "launch.cuh"
 #include "math.cuh"
 
 namespace gpt2 {
 
-// `args` has the fields of LayernormArgs, and its `out` may be of a narrower type than the rest.
-template <int kCachedOctets, class Args>
-__device__ __forceinline__ void normalise_row(const Args& args, int64_t row, int lane) {
+// The work of the `cta`-th CTA, which has kWarps warps. `args` has the fields of LayernormArgs, and its `out` may be of
+// a narrower type than the rest.
+template <int kCachedOctets, int kWarps, class Args>
+__device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   using Chunk = Octet<std::decay_t<decltype(*args.x)>>;
   using Result = Octet<std::decay_t<decltype(*args.out)>>;
-  const int chunks = args.width / Chunk::kSize;
+  const int lane = threadIdx.x % kWarp, chunks = args.width / Chunk::kSize;
+  const int64_t row = int64_t(cta) * kWarps + threadIdx.x / kWarp;
+  release_dependents();
+  await_inputs();
+  if (row >= args.rows) return;
+
   const Chunk* x = reinterpret_cast<const Chunk*>(args.x) + row * chunks;
   Chunk cached[kCachedOctets];
 #pragma unroll

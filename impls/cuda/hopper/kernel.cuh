@@ -12,13 +12,16 @@ struct StageMemory {
   using Shared = SharedMemory<Control::Stages::kEnd, Control>;
 };
 
-template <class Stage>
+// kWaitsFirst is for weights that an earlier kernel may still be writing. Neither this kernel nor any after it then
+// fetches one until that has finished.
+template <bool kWaitsFirst = false, class Stage>
 __device__ __forceinline__ void run_stage(const Stage& stage) {
   auto& control = StageMemory<Stage>::Shared::control();
   const int warp = warp_index();
   if (warp == 0 && elect_lane()) stage.prefetch_maps();
   if (warp == 1 && elect_lane()) control.init();
   publish_barriers<Stage::Tile::kCluster>();
+  if constexpr (kWaitsFirst) await_inputs();
   release_dependents();
   if (warp < 4) {
     become_producer();

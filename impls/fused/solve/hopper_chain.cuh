@@ -65,8 +65,9 @@ static_assert(SOLVE_QKV_STRIPS >= 0 && SOLVE_QKV_STRIPS <= kHelperWarps, "SOLVE_
 static_assert(SOLVE_ATTENTION_STRIPS >= 0 && SOLVE_ATTENTION_STRIPS <= kHelperWarps,
               "SOLVE_ATTENTION_STRIPS must be 0 to 12");
 
-// A CTA takes one strip, or a row for each warp. Only sm_90a has these kernels' instructions, and only it launches
-// them.
+// The kernels below are empty for every target but sm_90a, and are then never launched.
+
+// A CTA takes one strip, or a row for each warp.
 __global__ void __launch_bounds__(kPrepareWarps* kWarp, 1)
     prepare(const __grid_constant__ Conversion conversion, const Norm<Operand> norm) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarp, 1)
   await_inputs();
   release_dependents();
   if (blockIdx.x < conversion.ctas) return conversion.run(terms);
-  norm.run(blockIdx.x - conversion.ctas);
+  norm.run<kPrepareWarps>(blockIdx.x - conversion.ctas);
 #endif
 }
 

@@ -14,9 +14,7 @@ constexpr int kNormWarps = 4;
 
 template <class Out>
 __global__ void __launch_bounds__(kNormWarps* kWarp) layernorm(const Norm<Out> norm) {
-  release_dependents();
-  await_inputs();
-  norm.run(blockIdx.x);
+  norm.template run<kNormWarps>(blockIdx.x);
 }
 
 // `operands` is the weights as `In`. The tile `Wide` takes the layers that widen a row, and `Narrow` the others.

@@ -32,10 +32,9 @@ struct Norm {
   Out* out;
   int rows;
 
-  // Each warp of the `cta`-th CTA takes a row.
-  __device__ __forceinline__ void run(int cta) const {
-    const int row = (cta * blockDim.x + threadIdx.x) / kWarp;
-    if (row < rows) normalise_row<kWidth / (kWarp * Octet<Out>::kSize)>(*this, row, threadIdx.x % kWarp);
+  template <int kWarps>
+  __device__ __forceinline__ void run(unsigned cta) const {
+    normalise_rows<kWidth / Octet<Out>::kSize / kWarp, kWarps>(*this, cta);
   }
 };
 
