@@ -18,7 +18,7 @@ MODEL_ARGS = {"n_layer": 3, "n_head": 2, "n_embd": 32, "block_size": 40, "vocab_
 
 
 def load_from(path):
-    return load(locate.named(str(path), 1), 2, 40, torch.Generator().manual_seed(0))
+    return load(locate.named(str(path), 1), 2, 40, torch.Generator().manual_seed(0))[:2]
 
 
 @pytest.fixture
@@ -142,6 +142,7 @@ def test_nanogpt_without_biases_passes_and_its_differences_are_said(saved, make_
             parameter.zero_()
     assert_same(file, folder, model)
     assert "erf GELU" in caplog.text
+    assert locate.named(str(file), None).gelu_substituted
     assert "no biases" in caplog.text
     assert run_here(make_job("eager", model=locate.named(str(file), None)))["eager"].verdict == "pass"
 
