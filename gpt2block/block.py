@@ -21,6 +21,7 @@ from gpt2block.contract import (
     default_impl,
     dtype_name,
 )
+from gpt2block.own.files import KernelFile
 from gpt2block.plan import plan, ran_by
 from gpt2block.steps import takes_bounds
 
@@ -119,11 +120,7 @@ class Block(nn.Module):
 
     def _within(self, x: Tensor, bounds: Bounds) -> Tensor:
         check(bounds, x, self._spec)
-        if not self._takes_bounds:
-            raise Unsupported(
-                f"The attention of {self._attending.name} takes no bounds, so it cannot run with padding or a cache. "
-                "Give an attention function the keywords start=None and length=None, or use attention=eager."
-            )
+        self._require_bounds()
         batch, seq, width = x.shape
         if bounds.kv is not None and seq > bounds.kv[0].shape[2]:  # no row has room, whatever its past
             return torch.full_like(x, torch.nan)
@@ -135,6 +132,19 @@ class Block(nn.Module):
             else:
                 value, residual = span.run(value, residual, tokens)
         return value.view(x.shape)
+
+    def _require_bounds(self) -> None:
+        if self._takes_bounds:
+            return
+        if isinstance(name := self._attending.name, KernelFile) and name.whole:
+            raise Unsupported(
+                f"{name} runs the whole block, which is given no bounds, so it cannot run with padding or a cache. "
+                "Run it without them, as in context=0, or swap your kernels in as single stages, as in mlp=FILE."
+            )
+        raise Unsupported(
+            f"The attention of {name} takes no bounds, so it cannot run with padding or a cache. "
+            "Give an attention function the keywords start=None and length=None, or use attention=eager."
+        )
 
     def extra_repr(self) -> str:
         return ", ".join(f"{stage}={name}" for stage, name in self.stages.items())

@@ -10,6 +10,7 @@ An implementation is a module in `impls/`. Every one of its names is optional:
 - `check(stage, spec)`: raises `Unsupported` for a case that the stage does not cover.
 - `variant(stage, spec) -> str | None`: the sibling module that runs this stage for this card or precision.
 - `units(stage, spec) -> list[nvcc.Unit]`: the CUDA sources that the stage needs, so that all can be built at once.
+- `BOUNDED`: the module whose attention kernel serves this one for padding and caches.
 - `FALLBACK`: the module that runs a step which this one has neither fused nor a function for.
 """
 
@@ -136,6 +137,7 @@ class Span:
     direct: Callable[[Tensor], Tensor] | None = None  # a whole block's `run` on (batch, seq, width), with no reshaping
     kernels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for profiles: stages by a kernel's bare name
     tiles: Callable[[], list[TileRun]] | None = None  # under `Spec.traced`: those that ran since the last call
+    bypasses_parts: Callable[[Shape, Bounds], bool] | None = None  # whether such a call has a kernel of its own
 
     @property
     def stages(self) -> tuple[str, ...]:

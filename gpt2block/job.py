@@ -61,6 +61,18 @@ class Case:
     causal: bool
     dtype: str
     matmul: str
+    context: int = 0  # cached positions before the `seq` new tokens. With none, the block gets no cache
+    repack: bool = False  # every timed call converts the weights again
+
+    @property
+    def precision(self) -> str:
+        return self.dtype if self.matmul == self.dtype else f"{self.dtype} with {self.matmul} products"
+
+    def title(self, width: int) -> str:
+        shape = f"batch {self.batch} × seq {self.seq} × width {width}"
+        shape += f" after {self.context} cached" * bool(self.context)
+        mask = "causal" if self.causal else "not causal"
+        return f"{shape}, {self.precision}, {mask}" + ", repacked in every call" * self.repack
 
 
 @dataclass(frozen=True)
@@ -101,3 +113,4 @@ class Job:
     ablation: Ablation | None = None
     thorough: bool = False  # also try what lies beyond the case's shape
     sanitize: bool = False
+    all_layers: bool = False  # verify the whole model in place of one block

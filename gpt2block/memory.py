@@ -7,7 +7,7 @@ from pathlib import Path
 import pynvml
 
 from gpt2block.job import Card, Job, Refusal
-from gpt2block.roofline import ELEMENT_BYTES
+from gpt2block.roofline import ELEMENT_BYTES, cache_bytes
 
 GB = 10**9
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
@@ -15,6 +15,8 @@ CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memo
 ANSWERS = 27  # in fp32
 INPUTS = 40  # in the storage type, with the buffers that they arrive in and one call's tensors
 EXACT_COPIES, STORED_COPIES, TIMED_COPIES = 2, 6, 12  # of the weights
+STORED_CACHES = 5  # those of the three trials, and the buffers that they arrive in
+CACHE_MAKING = 8  # widths a cached token, in fp32
 
 
 def needed(job: Job) -> int:
@@ -23,7 +25,10 @@ def needed(job: Job) -> int:
     weights = model.n_embd * (4 * model.n_embd + 2 * model.inner)
     copies = STORED_COPIES + TIMED_COPIES * bool(job.timed and job.card)
     activations = job.case.batch * job.case.seq * model.n_embd
-    return weights * (8 * EXACT_COPIES + size * copies) + activations * (4 * ANSWERS + size * INPUTS)
+    laps = 2 * TIMED_COPIES if job.card else 1  # a graph's and the plain calls', for each contender
+    caches = cache_bytes(job.case, model.n_embd) * (STORED_CACHES + laps * len(job.contenders) * job.timed)
+    caches += job.case.batch * job.case.context * model.n_embd * 4 * CACHE_MAKING
+    return weights * (8 * EXACT_COPIES + size * copies) + activations * (4 * ANSWERS + size * INPUTS) + caches
 
 
 def capacity(card: Card | None) -> int | None:
@@ -44,8 +49,9 @@ def capacity(card: Card | None) -> int | None:
 def require_room(job: Job) -> None:
     if (room := capacity(job.card)) and (need := needed(job)) > room:
         case, holder = job.case, f"the {job.card.name}" if job.card else "this machine"
+        cached = f" after {case.context} cached" * bool(case.context)
         raise Refusal(
-            f"batch {case.batch} × seq {case.seq} × width {job.model.architecture.n_embd} in {case.dtype} needs about "
-            f"{need / GB:,.1f} GB with its reference answers, and {holder} has {room / GB:,.1f} GB. "
-            "Lower batch=, seq= or width=."
+            f"batch {case.batch} × seq {case.seq} × width {job.model.architecture.n_embd}{cached} in {case.dtype} "
+            f"needs about {need / GB:,.1f} GB with its reference answers, and {holder} has {room / GB:,.1f} GB. "
+            f"Lower batch=, seq={', context=' * bool(cached)} or width=."
         )

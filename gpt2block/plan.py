@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import takewhile
 
 from gpt2block import catalog
-from gpt2block.contract import STAGE_OF, STAGES, STEPS, Span, Spec, Weights
+from gpt2block.contract import STAGE_OF, STAGES, STEPS, Bounds, Shape, Span, Spec, Weights
 from gpt2block.native import nvcc
 from gpt2block.own.files import BLOCK, KernelFile
 from gpt2block.steps import bind
@@ -64,6 +65,20 @@ def widest(name: str, reach: tuple[str, ...], weights: Weights, spec: Spec) -> S
 def narrowest(spans: Iterable[Span]) -> tuple[Span, ...]:
     """The smallest pieces that can be timed and judged alone."""
     return tuple(part for span in spans for part in span.parts or (span,))
+
+
+def serving(spans: Iterable[Span], shape: Shape, bounds: Bounds | None) -> tuple[Span, ...]:
+    """The spans as they run one call: without parts that it bypasses, and under the names of what really runs."""
+
+    def served(span: Span) -> Span:
+        if bounds is None:
+            return span
+        if span.steps == ("attention",):
+            return replace(span, name=getattr(catalog.load(span.name), "BOUNDED", span.name))
+        bypassed = span.bypasses_parts and span.bypasses_parts(shape, bounds)
+        return replace(span, parts=() if bypassed else tuple(map(served, span.parts)))
+
+    return tuple(map(served, spans))
 
 
 def ran_by(spans: Iterable[Span]) -> dict[str, str]:

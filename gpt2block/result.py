@@ -123,6 +123,25 @@ class Counters:
 
 
 @dataclass(frozen=True)
+class Closeness:
+    """Of one version of the model to float64, over the bundled text. A figure that is not finite is None."""
+
+    logits_error: float | None  # rms, once each token's mean logit is taken out
+    perplexity: float | None
+
+
+@dataclass(frozen=True)
+class ModelCheck:
+    tokens: int
+    blocks: tuple[Check, ...]  # each alone, on the float64 model's hidden state
+    logits: Check
+    perplexity: Check
+    ours: Closeness
+    stock: Closeness  # Hugging Face at the same precision
+    exact_perplexity: float | None
+
+
+@dataclass(frozen=True)
 class Run:
     """One contender's outcome. It has times only if it passed."""
 
@@ -143,6 +162,7 @@ class Run:
     timeline: Timeline | None = None
     counters: tuple[Counters, ...] | None = None
     tiles: tuple[Tile, ...] | None = None
+    all_layers: ModelCheck | None = None
 
 
 @dataclass(frozen=True)
@@ -175,7 +195,7 @@ def to_json(result: Result) -> str:
         "case": asdict(job.case),
         "model": {
             "name": model.name,
-            "layer": model.layer if model.folder else None,
+            "layer": "all" if job.all_layers else model.layer if model.folder else None,
             **asdict(model.architecture),
             "gelu_substituted": model.gelu_substituted,
         },

@@ -8,6 +8,8 @@ half of the block, and that product accumulates into it:
 
 The first and the last kernel of a half cannot run apart, so each half is one span without parts. Where a swap cuts a
 half, the single stages run, and the residual costs a launch of its own.
+
+PyTorch's cuDNN attention takes no lengths from the device, so a cache goes to its FlashAttention, which does.
 """
 
 from typing import Any
@@ -20,12 +22,13 @@ from torch import Tensor
 
 from gpt2block import catalog
 from gpt2block.contract import STEPS, Bounds, Shape, Span, Spec, Unsupported, Weights, dtype_name
-from gpt2block.impls import _pytorch, eager
+from gpt2block.impls import _flash, _pytorch, eager
 from gpt2block.impls._pytorch import BACKENDS, attention_backends, operand_dtype, operands, reject_params, tf32_flags
 from gpt2block.impls.triton.launch import cross_compile, launch, stand_in_weights
 from gpt2block.steps import bind
 
 ATTENTION_HALF, MLP_HALF = STEPS[:4], STEPS[4:]
+FAST_BACKENDS = ("cudnn", "flash")  # under the others, a cache is masked like any padding
 
 
 def check(stage: str, spec: Spec) -> None:
@@ -43,17 +46,20 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
     norm, closing_bias = weights.of(steps[0]), weights.of(steps[-1])[-1]
     opening, closing = operands(steps[1], weights, spec)[:2], weights.of(steps[-1])[-2].to(operand_dtype(spec.matmul))
     attend = bind("attention", attention, weights, spec) if steps == ATTENTION_HALF else None
+    attend_to_cache = attend and bind("attention", cached_attention, weights, spec)
 
     def run(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
         normed, out = value.new_empty(value.shape, dtype=closing.dtype), value.new_empty(value.shape)
         normalise(value, norm, spec.eps, normed, closing_bias, out)
         with tf32_flags(spec.matmul):
-            if attend:
+            if attend and attend_to_cache:
                 mixed = eager.qkv(normed, *opening)
                 if bounds is None:
                     inner, _ = attend(mixed, out, shape)
                 else:  # a cache has the storage type
-                    inner = attend(mixed.to(out.dtype), out, shape, bounds)[0].to(closing.dtype)
+                    padded = bounds.start is not None or bounds.length is not None
+                    inner = (attend if padded else attend_to_cache)(mixed.to(out.dtype), out, shape, bounds)[0]
+                    inner = inner.to(closing.dtype)
             else:
                 inner = gelu_product(normed, opening, spec.matmul)
             if out.dtype == closing.dtype:
@@ -86,8 +92,33 @@ def attention(
     matmul: str | None = None,
     backend: str = "cudnn",
 ) -> Tensor:
+    ignores_positions = q.shape[1] == 1 or not causal
+    if start is None and length is not None and ignores_positions and flash_fits(q, k, v, backend):
+        return _flash.attention(q, k, v, False, scale, length.clamp(0, k.shape[1]))
     with attention_backends(q.device, backend):
         return eager.attention(q, k, v, causal, scale, start=start, length=length, matmul=matmul)
+
+
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float,
+    *,
+    start: Tensor | None = None,
+    length: Tensor | None = None,
+    matmul: str | None = None,
+    backend: str = "cudnn",
+) -> Tensor:
+    """Without padding, `length` comes from the cache write. It then holds all the queries and fits, or is 0."""
+    if length is not None and flash_fits(q, k, v, backend):
+        return _flash.attention(q, k, v, causal, scale, length)
+    return attention(q, k, v, causal, scale, start=start, length=length, matmul=matmul, backend=backend)
+
+
+def flash_fits(q: Tensor, k: Tensor, v: Tensor, backend: str) -> bool:
+    return backend in FAST_BACKENDS and _flash.covers(q, k, v)
 
 
 def mlp(

@@ -10,12 +10,13 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpt2block import catalog
 from gpt2block.build import listing
 from gpt2block.build.binaries import cuda_kernels, exports, triton_kernel
+from gpt2block.build.cached import cached_attention
 from gpt2block.build.report import Kernel, Listing, Refusal, Report, Row
 from gpt2block.contract import STAGES, Shape, Spec, Unsupported
 from gpt2block.native import nvcc
@@ -36,7 +37,7 @@ class Part:
     named: Mapping[str, tuple[str, ...]]  # stages by a kernel's bare name, where one source serves several
 
 
-def survey(impl: str | None, swaps: Mapping[str, str], spec: Spec, shape: Shape) -> Report:
+def survey(impl: str | None, swaps: Mapping[str, str], spec: Spec, shape: Shape, context: int = 0) -> Report:
     """`impl` with its swaps, or every implementation if it is None."""
     impls = catalog.names() if impl is None else [impl]
     choices = dict.fromkeys((swaps.get(stage, name), stage) for name in impls for stage in STAGES)
@@ -44,7 +45,7 @@ def survey(impl: str | None, swaps: Mapping[str, str], spec: Spec, shape: Shape)
     refused: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, stage in choices:
         try:
-            for part in parts_of(name, stage, spec, shape, cut=bool(swaps)):
+            for part in parts_of(name, stage, spec, shape, context, cut=bool(swaps)):
                 parts.setdefault((part.impl, stage), part)
         except Unsupported as reason:
             refused[name, str(reason)].append(stage)
@@ -54,20 +55,26 @@ def survey(impl: str | None, swaps: Mapping[str, str], spec: Spec, shape: Shape)
     return Report(spec, rows, refusals, tuple(listings))
 
 
-def parts_of(name: str, stage: str, spec: Spec, shape: Shape, cut: bool) -> Iterator[Part]:
+def parts_of(name: str, stage: str, spec: Spec, shape: Shape, context: int, cut: bool) -> Iterator[Part]:
     """A fusing module's FALLBACK counts too, where it has no kernel for the stage or a swap may cut its fusions."""
     name = owner(name, stage, spec)
     module = catalog.load(name)
+    if context and stage == "attention" and hasattr(module, "BOUNDED"):  # which takes no params
+        yield from parts_of(module.BOUNDED, stage, replace(spec, params={}), shape, context, cut)
+        return
     units = module.units(stage, spec) if hasattr(module, "units") else []
     try:
-        triton = module.compiled_kernels(stage, spec, *shape) if hasattr(module, "compiled_kernels") else []
+        if context and stage == "attention":
+            triton = cached_attention(name, spec, shape, context)
+        else:
+            triton = module.compiled_kernels(stage, spec, *shape) if hasattr(module, "compiled_kernels") else []
     except Exception as error:  # Triton's passes raise many types, down to bare assertions
         if isinstance(error, ValueError) or isinstance(name, KernelFile):
             raise
         raise nvcc.BuildError(f"Triton could not compile {name}'s {stage}:\n{error}") from error
     yield Part(name, stage, units, triton, {WHOLE_BLOCK: STAGES, **getattr(module, "KERNELS", {})})
     if not hasattr(module, stage) and hasattr(module, "FALLBACK") and (cut or not (units or triton)):
-        yield from parts_of(module.FALLBACK, stage, spec, shape, cut)
+        yield from parts_of(module.FALLBACK, stage, spec, shape, context, cut)
 
 
 def rows_of(parts: list[Part]) -> tuple[Row, ...]:

@@ -18,7 +18,16 @@ CLEAN, FAULTY, COULD_NOT_BUILD = 0, 1, 2
 PIPE_WIDTH = 160  # a log has no width of its own, and 80 columns would fold every kernel's name
 
 
-def run(impl: str | None, swaps: Mapping[str, str], spec: Spec, *, batch: int, seq: int, folder: Path = Path()) -> int:
+def run(
+    impl: str | None,
+    swaps: Mapping[str, str],
+    spec: Spec,
+    *,
+    batch: int,
+    seq: int,
+    context: int = 0,
+    folder: Path = Path(),
+) -> int:
     """Builds `impl`, or every implementation if it is None, prints the table and returns the exit status.
 
     The machine code of a user's kernels goes into `folder`.
@@ -28,7 +37,7 @@ def run(impl: str | None, swaps: Mapping[str, str], spec: Spec, *, batch: int, s
         return refuse("task=build compiles for a card, and this is a CPU. Name one, as in task=build gpu=h100.")
     try:
         with console.status(f"Compiling for sm_{spec.arch}"):
-            report = survey(impl, swaps, spec, Shape(batch, seq))
+            report = survey(impl, swaps, spec, Shape(batch, seq), context)
     except Exception as error:
         files = [name for name in (impl, *swaps.values()) if isinstance(name, KernelFile)]
         if not (in_file := traced(error, files)) and not (files or isinstance(error, BuildError | ValueError)):

@@ -16,7 +16,7 @@ from gpt2block.job import Refusal
 from gpt2block.own.files import BLOCK, is_path
 
 KEYS = tuple(field.name for field in fields(Config))
-NAMES = (*GROUPS, "launch", "dtype", "matmul", "stage", "lang", "ladder")  # from a list, in any case
+NAMES = (*GROUPS, "launch", "dtype", "matmul", "layer", "stage", "lang", "ladder")  # from a list, in any case
 VERBATIM = ("model", "out", "solution", "prompt")
 SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 TUNABLE = re.compile(r"params\.\w+\.\w+", re.ASCII)

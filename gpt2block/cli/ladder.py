@@ -72,6 +72,8 @@ def dtypes_of(config: Config) -> dict[str, str]:
         catalog.require("ladder", config.ladder, LADDERS)
         names = [config.ladder]
     case = case_of(config, on_gpu=True)
+    if case.context or case.repack:
+        raise Refusal(f"The rungs have no cache and repack once, so leave workload={config.workload.name} out.")
     if config.matmul not in (None, case.dtype):
         raise Refusal(f"The rungs multiply in the storage type, so leave matmul={config.matmul} out.")
     choices = {name: LADDERS[name].dtypes for name in names}

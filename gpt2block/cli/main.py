@@ -112,6 +112,10 @@ def show(outcome: Outcome, out: Console, err: Console) -> None:
         from gpt2block.cli import ablation
 
         out.print(ablation.render(result, result.job.ablation, out.width))
+    elif result and result.job.all_layers:
+        from gpt2block.cli import layers
+
+        out.print(layers.render(result))
     elif result:
         out.print(render(result, out.width))
     if result and any(run.timeline or run.counters or run.tiles for run in result.runs):
@@ -146,7 +150,9 @@ def build(request: Build, folder: Path) -> int:
     from gpt2block.build import task  # imports PyTorch, which every other task leaves to its worker
 
     case = request.case
-    return task.run(request.impl, request.swaps, request.spec, batch=case.batch, seq=case.seq, folder=folder)
+    return task.run(
+        request.impl, request.swaps, request.spec, batch=case.batch, seq=case.seq, context=case.context, folder=folder
+    )
 
 
 def refuse(error: ValueError | str, err: Console) -> int:

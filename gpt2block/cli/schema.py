@@ -50,6 +50,9 @@ class Workload:
     width: int = MISSING
     dtype: str = MISSING
     causal: bool = MISSING
+    context: int = 0
+    matmul: str | None = None  # where it goes with the storage type
+    repack: bool = False
 
 
 @dataclass
@@ -72,12 +75,13 @@ class Config:
 
     batch: int | None = None
     seq: int | None = None
+    context: int | None = None
     causal: bool | None = None
     dtype: str | None = None
     matmul: str | None = None
 
     model: str = MISSING
-    layer: int | None = None
+    layer: int | str | None = None
     width: int | None = None
     heads: int | None = None
 

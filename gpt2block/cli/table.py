@@ -56,10 +56,9 @@ def legend_of(meanings: Mapping[str, str]) -> list[Text]:
 def heading(result: Result) -> Text:
     case, model = result.job.case, result.job.model
     weights = f"{model.name}, block {model.layer}" if model.folder else f"random weights, seed {result.job.seed}"
-    precision = case.dtype if case.matmul == case.dtype else f"{case.dtype} with {case.matmul} products"
-    shape = f"batch {case.batch} × seq {case.seq} × width {model.architecture.n_embd}"
-    mask = "causal" if case.causal else "not causal"
-    return Text.assemble((f"{shape}, {precision}, {mask}\n", "bold"), f"{weights}, on {result.machine.device}")
+    return Text.assemble(
+        (f"{case.title(model.architecture.n_embd)}\n", "bold"), f"{weights}, on {result.machine.device}"
+    )
 
 
 def rows_of(result: Result) -> list[Row]:
@@ -124,16 +123,20 @@ def notes(result: Result) -> Iterator[Text]:
         if result.job.thorough and subject.verdict == "pass":
             causality = "causality, " * result.job.case.causal
             legend["tried"] = f"this shape, odd lengths, outliers, huge scores, {causality}repeated calls"
+            legend["tried"] += ", uneven and full caches" * bool(result.job.case.context)
             legend["tried"] += ", compute-sanitizer" * subject.sanitized
     if timed := next((run for run in result.runs if run.timing), None):
         clock = f", SM clock {timed.sm_clock_mhz} MHz" if timed.sm_clock_mhz else ""
         legend["µs ±"] = f"{METHODS[str(timed.timing)]}: median, 95% interval{clock}"
         if subject.time and len(subject.spans) > 1:
             legend["stages"] = "each is timed alone, back to back, so they need not add up to the block"
+            legend["stages"] += ". They leave the repacking out" * result.job.case.repack
         if any(speed_up(subject, run) for run in result.runs[1:]):
             legend["speed-up"] = f"how many times as fast {subject.name} is as that row"
         if timed.timing != "cpu":
             legend["plain µs"] = "wall time per block without a graph, host overhead included"
+        if result.job.case.repack:
+            legend["repacked"] = "by block.refresh(), whose Python counts in any wall time. task=judge times our entry"
         if peak:
             legend["roofline"] = f"share of the speed that {peak.tflops:g} TFLOP/s and {peak.gb_per_s:g} GB/s allow"
     yield from legend_of(legend)

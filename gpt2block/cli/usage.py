@@ -2,6 +2,7 @@
 
 from gpt2block.cli import groups
 from gpt2block.cli.schema import Impl, Profile, Task, Workload
+from gpt2block.job import Case
 
 
 def usage(program: str) -> str:
@@ -9,7 +10,9 @@ def usage(program: str) -> str:
         return "\n".join(f"    {option.name:13}{option.summary}" for option in options)
 
     impls = sorted(groups.options("impl", Impl), key=lambda impl: impl.variant)
-    workloads = ", ".join(f"{w.name} {w.batch}×{w.seq}×{w.width}" for w in groups.options("workload", Workload))
+    presets = groups.options("workload", Workload)
+    cases = ((w, Case(w.batch, w.seq, w.causal, w.dtype, w.matmul or w.dtype, w.context, w.repack)) for w in presets)
+    workloads = "\n".join(f"    {workload.name:13}{case.title(workload.width)}" for workload, case in cases)
     examples = {
         "": "the best block for this machine, against the libraries",
         "impl=fused gpu=h100 vs=all": "against every implementation",
@@ -18,6 +21,8 @@ def usage(program: str) -> str:
         "attention=mine/attention.py": "verify it, and see what the block gains",
         "-m impl=eager,cuda seq=128,1000": "sweep every combination",
         "impl=fused vs=eager profile=nsys": "every kernel under its stage, and a report",
+        "workload=decode batch=8": "one new token a row, behind a cache",
+        "task=verify layer=all": "every block, the logits and the perplexity",
         "task=ablate impl=cuda": "what each stage buys the block",
         "task=report runs=old,new": "faster, slower or no change",
         "gpu=cpu impl=triton seq=33 task=verify": "check Triton kernels without a GPU",
@@ -41,10 +46,12 @@ What runs
 
 On what
   gpu            {", ".join(groups.names("gpu"))}
-  workload       {workloads}
-  batch seq causal     override the workload, which is prefill unless set
+  workload       default: prefill
+{workloads}
+  batch seq causal     override the workload
+  context        how many cached positions come before the seq new tokens; 0 for no cache
   dtype matmul   storage: bf16, fp16, fp32. Operands: with fp32, also tf32 or fp16
-  model layer    auto, random, a hub name, a folder or a weights file; which block
+  model layer    auto, random, a hub name, a folder or a weights file; which block, or all for task=verify
   width heads    the size of a random model
 
 How

@@ -8,19 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from gpt2block import ranges
 from gpt2block.contract import STEPS, Span, TileRun
 from gpt2block.job import Contender, Job
 from gpt2block.models.blocks import HFBlock, duplicate
+from gpt2block.plan import narrowest
 from gpt2block.profiling import perfetto
 from gpt2block.profiling.script import BY_STAGE, STEADY, Act, Order, label
 from gpt2block.steps import chain
+from gpt2block.timing.calls import block_call, repacking, with_caches
 from gpt2block.timing.laps import GraphLap, Lap
 from gpt2block.timing.race import copies, method
-from gpt2block.verdict.bench import build, whole_block
-from gpt2block.verdict.trials import prepare
+from gpt2block.verdict.bench import build, spans_for
+from gpt2block.verdict.trials import Trial, prepare
 from gpt2block.worker.contest import open_device
 
 LAPS = 5
@@ -44,7 +45,7 @@ def perform(order: Order, acts: Path) -> None:
     with torch.no_grad():
         trial = prepare(job, open_device(job)).activations
         sources = [duplicate(trial.source) for _ in range(1 if job.profile == "ncu" else copies(job, STEPS))]
-        players = [rehearse(contender, sources, trial.x, job) for contender in job.contenders]
+        players = [rehearse(contender, sources, trial, job) for contender in job.contenders]
         acts.write_bytes(pickle.dumps([player.act for player in players]))
         if ranges.tiles_traced:
             return
@@ -53,16 +54,19 @@ def perform(order: Order, acts: Path) -> None:
                 play(player)
 
 
-def rehearse(contender: Contender, sources: Sequence[HFBlock], x: Tensor, job: Job) -> Player:
+def rehearse(contender: Contender, sources: Sequence[HFBlock], trial: Trial, job: Job) -> Player:
     blocks = [build(contender, source, job.case) for source in sources]
-    spans, mode = telling(blocks[0]._spans), method(job, contender)
-    by_stage, steady = Lap([chain([span.run for span in spans])], x, x), None
+    x, spans, mode = trial.x, spans_for(blocks[0], trial), method(job, contender)
+    once = chain([span.run for span in telling(spans, cached=trial.history is not None)])
+    calls, _ = with_caches([repacking(blocks[0], once) if job.case.repack else once], trial, STEPS)
+    by_stage, steady = Lap(calls, x, x), None
     if job.profile != "ncu":
-        steady = (GraphLap if mode == "graph" else Lap)([whole_block(block) for block in blocks], x, x)
+        calls, _ = with_caches([block_call(block, job.case) for block in blocks], trial, STEPS)
+        steady = (GraphLap if mode == "graph" else Lap)(calls, x, x)
     for lap in filter(None, (by_stage, steady)):
         lap.run()
         lap.wait()
-    kernels = {name: stages for span in spans for name, stages in span.kernels.items()}
+    kernels = {name: stages for span in (*spans, *narrowest(spans)) for name, stages in span.kernels.items()}
     tiles: list[TileRun] = []
     if steady and (take := blocks[0]._spans[0].tiles):
         take()  # those of the warm-up
@@ -71,9 +75,12 @@ def rehearse(contender: Contender, sources: Sequence[HFBlock], x: Tensor, job: J
     return Player(Act(contender.name, mode, LAPS, len(blocks), kernels, tuple(tiles)), by_stage, steady)
 
 
-def telling(spans: Sequence[Span]) -> list[Span]:
-    """The spans themselves where their kernels' names tell the stages, and otherwise their parts."""
-    return [part for span in spans for part in ((span,) if span.kernels else span.parts or (span,))]
+def telling(spans: Sequence[Span], cached: bool) -> list[Span]:
+    """The spans themselves where their kernels' names tell the stages, and otherwise their parts.
+
+    No span lists the kernels that write a cache.
+    """
+    return [part for span in spans for part in ((span,) if span.kernels and not cached else span.parts or (span,))]
 
 
 def play(player: Player) -> None:

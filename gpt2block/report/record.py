@@ -21,7 +21,7 @@ class Source:
     """Where the weights came from."""
 
     name: str
-    layer: int | None
+    layer: Any  # a number, "all", or None for one random block
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ class Record:
         """The case under the command line's keys. A key whose value follows from another's is None."""
         case, model = self.case, self.architecture
         return {
-            **asdict(case),
+            **{key: value for key, value in asdict(case).items() if key != "repack"},
+            "workload": "leetgpu" if case.repack else None,
             "matmul": None if case.matmul == case.dtype else case.matmul,
             "width": model.n_embd,
             "heads": None if model.n_embd == HEAD_DIM * model.n_head else model.n_head,
@@ -87,10 +88,7 @@ class Record:
 
     @property
     def title(self) -> str:
-        case = self.case
-        precision = case.dtype if case.matmul == case.dtype else f"{case.dtype} with {case.matmul} products"
-        mask = "causal" if case.causal else "not causal"
-        return f"batch {case.batch} × seq {case.seq} × width {self.architecture.n_embd}, {precision}, {mask}"
+        return self.case.title(self.architecture.n_embd)
 
     @property
     def conditions(self) -> str:

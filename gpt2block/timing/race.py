@@ -10,21 +10,22 @@ import torch
 
 from gpt2block import cards, contract, roofline
 from gpt2block.block import Block
-from gpt2block.contract import STEPS
+from gpt2block.contract import STEPS, Bounds
 from gpt2block.job import Contender, Job
-from gpt2block.models.blocks import duplicate
+from gpt2block.models.blocks import HFBlock, duplicate
 from gpt2block.plan import narrowest
 from gpt2block.result import Method, Rates, Run, Time
+from gpt2block.timing.calls import block_call, with_caches
 from gpt2block.timing.estimate import estimate
 from gpt2block.timing.laps import GraphLap, Lap
-from gpt2block.verdict.bench import Announce, Finding, build, inspect, whole_block
+from gpt2block.verdict.bench import Announce, Finding, build, inspect, spans_for
 from gpt2block.verdict.judge import stage_name
 from gpt2block.verdict.trials import Trial, Trials
 
 LAYERS = 12  # the fewest calls in a lap on a GPU
 SHORT_SPAN_CALLS, SHORT_SPAN_TOKENS = 48, 2048  # spans of a few microseconds need more, to dwarf the graph's launch
 MOST_COPIES = 96
-CACHE_FACTOR = 2  # a lap's weights are this many times the L2 cache, so none is still there when its turn returns
+CACHE_FACTOR = 2  # a lap's weights and keys are this many times the L2 cache, so none is there when its turn returns
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Entry:
     contender: Contender
     steps: tuple[str, ...]
     lap: Lap
+    caches: list[Bounds]  # one for each copy of the weights, or none
     samples: list[float] = field(default_factory=list)
     clocks: list[int | None] = field(default_factory=list)
 
@@ -52,12 +54,13 @@ class Race:
     def __init__(self, job: Job, trials: Trials, announce: Announce) -> None:
         self._job, self._trials, self._announce = job, trials, announce
         self._clock = cards.clock_reader(job.card) if job.card else lambda: None
+        self._sources: list[HFBlock] = []
 
     def run(self, contenders: Sequence[Contender], verified: Mapping[str, Run]) -> dict[str, Run]:
         """The verified runs with their times, or with the fault that timing exposed."""
         needs = {name: max(copies(self._job, span.steps) for span in run.spans) for name, run in verified.items()}
         self._announce("Copying the weights", None)
-        sources = [duplicate(self._trials.activations.source) for _ in range(max(needs.values()))]
+        sources = self._sources = [duplicate(self._trials.activations.source) for _ in range(max(needs.values()))]
         blocks = {}
         for contender in contenders:
             self._announce(f"Preparing to time {contender.name}", contender)
@@ -72,7 +75,8 @@ class Race:
         self, contenders: Sequence[Contender], blocks: Mapping[str, list[Block]], verified: Mapping[str, Run]
     ) -> dict[str, Run]:
         def enter(contender: Contender, graph: bool) -> Entry:
-            return self._enter(contender, STEPS, [whole_block(block) for block in blocks[contender.name]], graph)
+            calls = [block_call(block, self._job.case) for block in blocks[contender.name]]
+            return self._enter(contender, STEPS, calls, graph)
 
         entries = [enter(contender, method(self._job, contender) == "graph") for contender in contenders]
         self._take_turns(entries, BLOCKS, "Timing the block")
@@ -99,9 +103,12 @@ class Race:
     def _time_spans(self, contender: Contender, blocks: Sequence[Block], run: Run) -> Run:
         if len(run.spans) == 1:
             return replace(run, spans=(replace(run.spans[0], time=run.time, rates=run.rates),))
+        if self._job.case.repack:  # the audit left them with other weights
+            for block in blocks:
+                block.refresh()
         entries = [
             self._enter(contender, alike[0].steps, [span.run for span in alike], run.timing == "graph")
-            for alike in zip(*(narrowest(block._spans) for block in blocks), strict=True)
+            for alike in zip(*(narrowest(spans_for(block, self._trials.activations)) for block in blocks), strict=True)
         ]
         self._take_turns(entries, SPANS, "Timing the stages")
         spans = []
@@ -114,15 +121,17 @@ class Race:
 
     def _enter(self, contender: Contender, steps: tuple[str, ...], runs: list[contract.Run], graph: bool) -> Entry:
         self._announce(f"Preparing to time {contender.name}", contender)
-        case, calls = self._job.case, runs[: copies(self._job, steps)]
+        case, trial = self._job.case, self._trials.activations
+        calls, caches = with_caches(runs[: copies(self._job, steps)], trial, steps)
         if self._job.card and steps != STEPS and case.batch * case.seq <= SHORT_SPAN_TOKENS:
             calls *= math.ceil(SHORT_SPAN_CALLS / len(calls))
-        expected = self._trials.activations.expect(steps)
+        expected = trial.expect(steps)
         lap = (GraphLap if graph else Lap)(calls, expected.value, expected.residual)
         lap.run()
         lap.poison()
+        restock(caches, trial)
         lap.wait()
-        return Entry(contender, steps, lap)
+        return Entry(contender, steps, lap, caches)
 
     def _take_turns(self, entries: list[Entry], schedule: Schedule, doing: str) -> None:
         schedule = schedule if self._job.card else ON_CPU
@@ -140,16 +149,29 @@ class Race:
         untimed = Run(run.name, "fail", None, stage, run.stages, run.check, run.spans)
 
         def fault_against(trial: Trial) -> Finding | None:
-            findings = (inspect(output, trial, steps) for output in lap.outputs)
+            caches = (entry.caches[0], entry.caches[-1]) if entry.caches else (None, None)
+            findings = (inspect(out, trial, steps, cache) for out, cache in zip(lap.outputs, caches, strict=False))
             return next((finding for finding in findings if finding.fault), None)
+
+        def rerun(trial: Trial) -> Finding | None:
+            lap.value.copy_(trial.x.flatten(0, 1))
+            lap.poison()
+            restock(entry.caches, trial)
+            lap.run()
+            lap.wait()
+            return fault_against(trial)
 
         found = fault_against(self._trials.activations)
         if not found and steps == STEPS:
-            lap.value.copy_(self._trials.refill.x.flatten(0, 1))
-            lap.poison()
-            lap.run()
-            lap.wait()
-            found = fault_against(self._trials.refill)
+            found = rerun(self._trials.refill)
+        if not found and steps == STEPS and self._job.case.repack:
+            probe = self._trials.probes[0]
+            self._overwrite_weights(probe.source)
+            found = rerun(probe)
+            self._overwrite_weights(self._trials.activations.source)
+            if found:
+                reason = f"With new weights at the same address, {found.fault}. Keep nothing of them between calls."
+                return replace(untimed, reason=reason, diagnosis=found.diagnosis)
         if found:
             hint = " A CUDA graph replays only what was launched on the current stream." * isinstance(lap, GraphLap)
             reason = f"In the timed calls of {stage or 'the block'}, {found.fault}.{hint}"
@@ -163,6 +185,11 @@ class Race:
             return replace(untimed, verdict="error", reason=f"{reason} Some of its work escaped the timing.")
         return None
 
+    def _overwrite_weights(self, new: HFBlock) -> None:
+        for source in self._sources:
+            for parameter, values in zip(source.parameters(), new.parameters(), strict=True):
+                parameter.copy_(values)
+
     def _work(self, steps: tuple[str, ...]) -> roofline.Work:
         return roofline.work(steps, self._job.case, self._job.model.architecture)
 
@@ -172,15 +199,22 @@ class Race:
         return Rates(work.flops / us / 1e6, work.bytes / us / 1e3, best, best and best / us)
 
 
+def restock(caches: Sequence[Bounds], trial: Trial) -> None:
+    """Fills them with the trial's cache, which lacks the new tokens."""
+    for cache in caches:
+        assert trial.history
+        trial.history.bounds(reuse=cache)
+
+
 def copies(job: Job, steps: tuple[str, ...]) -> int:
-    """How many copies of the weights a lap of these steps goes through."""
+    """How many copies of the weights and the cache a lap of these steps goes through."""
     if not job.card:
         return 1
-    if not {"qkv", "proj", "mlp"} & set(steps):
+    if not {"qkv", "proj", "mlp"} & set(steps) and not (job.case.context and "attention" in steps):
         return LAYERS
     cache = torch.cuda.get_device_properties(job.card.ordinal).L2_cache_size
-    weight_bytes = roofline.work(steps, job.case, job.model.architecture).weight_bytes
-    return min(max(math.ceil(CACHE_FACTOR * cache / weight_bytes), LAYERS), MOST_COPIES)
+    streamed = roofline.work(steps, job.case, job.model.architecture).streamed_bytes
+    return min(max(math.ceil(CACHE_FACTOR * cache / streamed), LAYERS), MOST_COPIES)
 
 
 def method(job: Job, contender: Contender) -> Method:

@@ -7,10 +7,10 @@ import torch
 
 from gpt2block.contract import STAGE_OF, STEPS
 from gpt2block.job import Contender, Job
-from gpt2block.plan import narrowest
+from gpt2block.plan import narrowest, ran_by
 from gpt2block.result import Check, Run, SpanResult
 from gpt2block.verdict import wider
-from gpt2block.verdict.bench import Announce, Bench, Finding
+from gpt2block.verdict.bench import Announce, Bench, Finding, spans_for
 from gpt2block.verdict.trials import Trial, Trials
 
 log = logging.getLogger(__name__)
@@ -40,11 +40,9 @@ class Judge:
         if self._extremes and not any(finding.fault for finding in findings):
             findings += until_fatal(self._wider_trials(contender, probe, self._extremes))
 
-        spans = tuple(
-            SpanResult(span.steps, str(span.name), closest(findings, span.steps))
-            for span in narrowest(real.block._spans)
-        )
-        check, stages = closest(findings, STEPS), real.block.stages
+        ran = narrowest(spans_for(real.block, trials.activations))
+        spans = tuple(SpanResult(span.steps, str(span.name), closest(findings, span.steps)) for span in ran)
+        check, stages = closest(findings, STEPS), ran_by(ran)
         faults = [finding for finding in findings if finding.fault]
         if not faults:
             return Run(contender.name, "pass", stages=stages, check=check, spans=spans)

@@ -3,88 +3,81 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt2block.block import from_hf
 from gpt2block.contract import STEPS, torch_dtype
 from gpt2block.job import Case, Contender, Model, Refusal
 from gpt2block.patching import patch
-from gpt2block.result import Check
+from gpt2block.result import Check, Closeness, ModelCheck, Run
 from gpt2block.verdict import rule
-from gpt2block.verdict.reference import Reference
+from gpt2block.verdict.bench import Announce, build
+from gpt2block.verdict.trials import Trial
 from gpt2block.whole.load import HFModel, load_model, load_vocabulary
 
 PERPLEXITY_ALLOWANCE = 3  # in units of the mean of Hugging Face's own errors in a token's loss, plus one rounding
 
 
-@dataclass(frozen=True)
-class Closeness:
-    """Of one version of the model to float64, over the bundled text."""
-
-    logits_error: float  # rms, once each token's mean logit is taken out
-    perplexity: float
-
-
-@dataclass(frozen=True)
-class ModelCheck:
-    blocks: tuple[Check, ...]  # each alone, on the float64 model's hidden state
-    logits: Check
-    perplexity: Check
-    ours: Closeness
-    stock: Closeness  # Hugging Face at the same precision
-    exact_perplexity: float
-
-    @property
-    def reason(self) -> str | None:
-        """The first fault, if there is one."""
-        named = {f"Block {layer}": check for layer, check in enumerate(self.blocks)} | {"Logits": self.logits}
-        for name, check in named.items():
-            if check.share > 1:
-                return f"{name}: {rule.explain(check)}."
-        if self.perplexity.share > 1:
-            return f"The perplexity is {self.ours.perplexity:.6g}, and {self.exact_perplexity:.6g} in float64."
-        return None
-
-
 @torch.no_grad()
-def check_model(model: Model, contender: Contender, case: Case, generator: torch.Generator) -> ModelCheck:
+def check_model(
+    model: Model,
+    contender: Contender,
+    case: Case,
+    generator: torch.Generator,
+    announce: Announce = lambda doing, contender: None,
+) -> Run:
     """Every block, the logits and the perplexity, on up to `case.seq` tokens of the bundled text.
 
     Runs on the generator's device. Raises Unsupported for a case that the contender does not cover.
     """
+    announce("Loading every block", None)
     whole = load_model(model, generator).to(torch_dtype(case.dtype))
     text = load_vocabulary(model, whole.config.vocab_size).bundled_text()[: min(case.seq, whole.config.n_positions)]
     if len(text) < 2 or not case.causal:
         raise Refusal("A whole model predicts each token from those before it. Use causal=true, and seq=2 or more.")
-    tokens, options = torch.tensor([text], device=generator.device), options_of(contender, case.matmul)
+    tokens = torch.tensor([text], device=generator.device)
+    announce("Computing the float64 reference", None)
     exact, own, hidden = reference_logits(whole, tokens, case.matmul)
-    blocks = tuple(check_block(block, x, options) for block, x in zip(whole.transformer.h, hidden, strict=False))
-    got = centred(patch(whole, **options)(tokens, use_cache=False).logits)
+    blocks, doing = [], f"Verifying {contender.name}"
+    for source, state in zip(whole.transformer.h, hidden, strict=False):
+        announce("Computing the float64 reference", None)
+        trial = Trial("bundled text", source, state.to(whole.dtype), rule.ACTIVATIONS, case)
+        wanted = trial.expect(STEPS).value_out
+        announce(doing, contender)
+        block = build(contender, source, case)
+        blocks.append(rule.compare(block(trial.x), wanted, trial.allowance, trial.name))
+    announce(doing, contender)
+    got = centred(patch(whole, **options_of(contender, case.matmul))(tokens, use_cache=False).logits)
 
     losses = [F.cross_entropy(logits[0, :-1], tokens[0, 1:], reduction="none").double() for logits in (got, own, exact)]
     got_loss, own_loss, exact_loss = (loss.mean().item() for loss in losses)
     unit = (losses[1] - losses[2]).abs().nan_to_num(0, 0).mean().item() + rule.U[case.matmul] * max(exact_loss, 1)
-    error = abs(got_loss - exact_loss) / unit
-    return ModelCheck(
-        blocks,
+    found = ModelCheck(
+        len(text),
+        tuple(blocks),
         rule.compare(got, rule.answer(exact, own, None, case.matmul), rule.ACTIVATIONS, "bundled text"),
-        Check("bundled text", "rms", error if math.isfinite(error) else None, PERPLEXITY_ALLOWANCE, "all tokens"),
-        Closeness(rule.rms((got - exact).flatten()).item(), perplexity(got_loss)),
-        Closeness(rule.rms((own - exact).flatten()).item(), perplexity(own_loss)),
+        Check("bundled text", "rms", finite(abs(got_loss - exact_loss) / unit), PERPLEXITY_ALLOWANCE, "all tokens"),
+        Closeness(finite(rule.rms((got - exact).flatten()).item()), perplexity(got_loss)),
+        Closeness(finite(rule.rms((own - exact).flatten()).item()), perplexity(own_loss)),
         perplexity(exact_loss),
     )
+    worst = max((*blocks, found.logits, found.perplexity), key=lambda check: check.share)
+    reason = first_fault(found)
+    return Run(contender.name, "fail" if reason else "pass", reason, None, block.stages, worst, all_layers=found)
 
 
-def check_block(source: Any, hidden: Tensor, options: dict[str, Any]) -> Check:
-    x = hidden.to(source.ln_1.weight.dtype)
-    exact, own = (Reference(source, dtype, causal=True).run(STEPS, x, x)[0] for dtype in (torch.float64, x.dtype))
-    wanted = rule.answer(exact, own, x, options["matmul"])
-    return rule.compare(from_hf(source, **options)(x), wanted, rule.ACTIVATIONS, "bundled text")
+def first_fault(found: ModelCheck) -> str | None:
+    named = {f"Block {layer}": check for layer, check in enumerate(found.blocks)} | {"Logits": found.logits}
+    for name, check in named.items():
+        if check.share > 1:
+            return f"{name}: {rule.explain(check)}."
+    if found.perplexity.share > 1:
+        ours, exact = (value or math.inf for value in (found.ours.perplexity, found.exact_perplexity))
+        return f"The perplexity is {ours:.6g}, and {exact:.6g} in float64."
+    return None
 
 
 @torch.no_grad()
@@ -112,11 +105,15 @@ def centred(logits: Tensor) -> Tensor:
     return (logits - logits.mean(-1, keepdim=True)).float()
 
 
-def perplexity(loss: float) -> float:
-    return torch.tensor(loss, dtype=torch.float64).exp().item()  # math.exp would raise where this is infinite
+def perplexity(loss: float) -> float | None:
+    return finite(torch.tensor(loss, dtype=torch.float64).exp().item())  # math.exp would raise where this is infinite
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 def options_of(contender: Contender, matmul: str) -> dict[str, Any]:
-    """For `from_hf` and `patch`."""
+    """For `patch`."""
     settings = {"impl": contender.impl, "matmul": matmul, "launch": contender.launch, "params": contender.params}
     return {**settings, **contender.swaps}

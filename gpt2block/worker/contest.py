@@ -47,6 +47,8 @@ def compete(job: Job, send: Callable[[Message], None]) -> None:
 
     announce("Opening the device", None)
     device = open_device(job)
+    if job.all_layers:
+        return verify_all_layers(job, device, send, announce)
     announce(f"Loading {job.model.name}" if job.model.folder else "Making random weights", None)
     trials = prepare(job, device)
     send(Started(machine(job), trials.input))
@@ -55,7 +57,7 @@ def compete(job: Job, send: Callable[[Message], None]) -> None:
 
     passed = {}
     for contender in job.contenders:
-        run = verify(contender, judge, job, announce)
+        run = verify(contender, judge.verdict, job, announce)
         if run.verdict == "pass" and job.timed:
             passed[run.name] = run
         else:
@@ -66,9 +68,22 @@ def compete(job: Job, send: Callable[[Message], None]) -> None:
             send(Settled(run))
 
 
-def verify(contender: Contender, judge: Judge, job: Job, announce: Announce) -> Run:
+def verify_all_layers(job: Job, device: torch.device, send: Callable[[Message], None], announce: Announce) -> None:
+    from gpt2block.whole.check import check_model  # imports more of transformers than a block needs
+
+    def verdict(contender: Contender) -> Run:
+        return check_model(job.model, contender, job.case, torch.Generator(device).manual_seed(job.seed), announce)
+
+    send(Started(machine(job), "text"))
+    for contender in job.contenders:
+        send(Settled(verify(contender, verdict, job, announce)))
+
+
+def verify(contender: Contender, verdict: Callable[[Contender], Run], job: Job, announce: Announce) -> Run:
     try:
-        return judge.verdict(contender)
+        return verdict(contender)
+    except Refusal:
+        raise
     except Unsupported as error:
         return Run(contender.name, "unsupported", str(error))
     except Exception as error:

@@ -107,4 +107,9 @@ def watched(order: str) -> None:
     with torch.no_grad():
         block = build(job.contenders[0], random_block(job.model, generator, output_gain=1).to(dtype), job.case)
         for batch, seq in ((job.case.batch, job.case.seq), *SHAPES):
-            block(random_input(job.model, batch, seq, generator).to(dtype)).cpu()
+            x, cache = random_input(job.model, batch, seq, generator).to(dtype), {}
+            if context := job.case.context:  # which the new tokens fill to its last position
+                heads = job.model.architecture.n_head
+                kv = tuple(x.new_zeros(batch, heads, context + seq, x.shape[2] // heads) for _ in range(2))
+                cache = {"kv": kv, "past": x.new_full((batch,), context, dtype=torch.int32)}
+            block(x, **cache).cpu()

@@ -17,7 +17,7 @@ from gpt2block.native.library import Entry, defines, dense
 from gpt2block.native.nvcc import Unit
 from gpt2block.steps import bind, chain, reject_unknown
 
-NAME, FALLBACK = "fused", "cuda"
+NAME, FALLBACK, BOUNDED = "fused", "cuda", "cuda_mma"
 HERE = Path(__file__).parent
 FOLDED = {  # by stage: its files and tunables
     "qkv": ([HERE / "norm_qkv.cu"], cuda.GEMM_TUNABLES),
@@ -90,10 +90,13 @@ def whole(weights: Weights, spec: Spec) -> Span:
         function(args, x.device, None)
         return out
 
+    def decodes(shape: Shape, bounds: Bounds) -> bool:
+        return shape.seq == 1 and spec.launch != "chain" and decode.covers(bounds)
+
     def run(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
         if bounds is None:
             out = direct(value.reshape(*shape, -1)).flatten(0, 1)
-        elif shape.seq == 1 and spec.launch != "chain" and decode.covers(bounds):
+        elif decodes(shape, bounds):
             out = decode.step(one_token, (qkv, proj, mlp), spec, value, bounds)
         else:
             out, _ = in_parts(value, residual, shape, bounds)
@@ -103,7 +106,7 @@ def whole(weights: Weights, spec: Spec) -> Span:
         return trace.take(for_block) + trace.take(for_decode)
 
     own_parts = () if spec.launch == "single" else parts
-    return Span(STEPS, NAME, run, own_parts, direct, KERNELS, tiles if spec.traced else None)
+    return Span(STEPS, NAME, run, own_parts, direct, KERNELS, tiles if spec.traced else None, decodes)
 
 
 def part(steps: tuple[str, ...], weights: Weights, spec: Spec) -> tuple[Span, Tensor | None]:
