@@ -76,8 +76,8 @@ def attend(
 
 
 def spoil(out: Tensor, overflows: Tensor) -> Tensor:
-    """`out` with NaN in the rows that found no room in the cache."""
-    return out.masked_fill(overflows.view(-1, *[1] * (out.dim() - 1)), torch.nan)
+    """Writes NaN to the rows that found no room in the cache. In place, since a copy would cost a launch."""
+    return out.masked_fill_(overflows.view(-1, *[1] * (out.dim() - 1)), torch.nan)
 
 
 def valid_keys(keys: int, start: Tensor | None, length: Tensor | None, device: torch.device) -> Tensor:

@@ -4,8 +4,6 @@ Its variable-length form takes one run of keys, and where each row starts in it.
 of a row's keys, puts the last query at the last of those, and gives zeros where there are none.
 """
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -13,6 +11,8 @@ from gpt2block.native.stages import has_vector_strides
 
 LARGEST_HEAD = 256
 MOST_ROWS = 65535  # a grid's second dimension
+
+_row_starts: dict[tuple[int, int, torch.device], Tensor] = {}  # kept for good, since a CUDA graph may read them
 
 
 def covers(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -34,7 +34,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, lengt
     return out.unflatten(0, (batch, seq))
 
 
-@functools.cache
 def row_starts(batch: int, pitch: int, device: torch.device) -> Tensor:
-    """Kept for good, since a CUDA graph may read it."""
-    return torch.arange(batch + 1, dtype=torch.int32, device=device) * pitch
+    if (starts := _row_starts.get((batch, pitch, device))) is None:
+        starts = torch.arange(batch + 1, dtype=torch.int32, device=device) * pitch
+        if not (starts.is_cuda and torch.cuda.is_current_stream_capturing()):  # or only a replay would fill it
+            _row_starts[batch, pitch, device] = starts
+    return starts

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gpt2block.contract import STAGE_OF, Spec, Unsupported, Weights, torch_dtype
+from gpt2block.halves import fp16_products
 from gpt2block.steps import reject_unknown
 
 # Fastest first. cuDNN turns down some cases, such as one token or fp32, and the next backend then takes them.
@@ -86,7 +87,11 @@ def takes_matmul(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def call(x: Tensor, *args: Any, matmul: str | None = None, **keywords: Any) -> Tensor:
         if matmul is None or x.dtype != torch.float32:
             return function(x, *args, **keywords)
-        with tf32_flags(matmul), torch.autocast(x.device.type, torch.float16, matmul == "fp16", cache_enabled=False):
+        with (
+            tf32_flags(matmul),
+            torch.autocast(x.device.type, torch.float16, matmul == "fp16", cache_enabled=False),
+            fp16_products(x.device, matmul == "fp16"),
+        ):
             return function(x, *args, **keywords).float()
 
     signature = inspect.signature(function)

@@ -160,3 +160,8 @@ def test_the_block_is_for_inference_only(source, x, impl):
     assert not out.requires_grad
     with torch.inference_mode():
         assert torch.equal(block(x), out)
+
+
+def test_params_for_a_whole_block_need_a_file_that_is_one():
+    with pytest.raises(ValueError, match=r"params\.block tunes a file that runs the whole block"):
+        gpt2block.from_hf(hf_block(128, 2), "eager", params={"block": {"tile": 32}})

@@ -88,7 +88,7 @@ def job_of(config: Config, program: str) -> Job:
     case = case_of(config, on_gpu=card is not None)
     timed = config.task.name != "verify"
     peak = hardware.peak_of(card, case.matmul) if card and timed else None
-    profile = profile_of(config, contenders, case, on_gpu=card is not None)
+    profile = profile_of(config, contenders, on_gpu=card is not None, case=case)
     if config.sanitize:
         require_sanitizer(on_gpu=card is not None)
     model = model_of(config, needs_weights=True)
@@ -108,15 +108,15 @@ def require_sanitizer(on_gpu: bool) -> None:
     sanitizer.find()
 
 
-def profile_of(config: Config, contenders: Sequence[Contender], case: Case, on_gpu: bool) -> str:
+def profile_of(config: Config, contenders: Sequence[Contender], on_gpu: bool, case: Case | None = None) -> str:
     if (name := config.profile.name) in ("nsys", "ncu"):
         if not on_gpu:
             raise Refusal(f"profile={name} needs an NVIDIA GPU, and this run is on the CPU. Use profile=torch.")
         from gpt2block.profiling import tools
 
         tools.find(name)
-    launches = {contender.launch for contender in contenders}
-    single = case.seq == 1 and launches != {"chain"} if case.context else "single" in launches
+    launches = {contender.launch for contender in contenders if contender.impl == "fused"}
+    single = case.seq == 1 and launches - {"chain"} if case and case.context else "single" in launches
     if name == "tiles" and not (on_gpu and single):
         raise Refusal(
             "profile=tiles looks inside fused's single launch, on Hopper. Use impl=fused launch=single with no "

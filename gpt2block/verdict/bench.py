@@ -59,7 +59,7 @@ class Bench:
         earlier, copy = self.last_output, self._last_copy
         finding, output = self._try(trial, STEPS, whole_block(self.block))
         self.last_output, self._last_copy = output, None if output is None else output.clone()
-        if not finding.fault and earlier is not None and copy is not None and not torch.equal(earlier, copy):
+        if not finding.fault and earlier is not None and copy is not None and not same(earlier, copy):
             return Finding(STEPS, finding.check, "a call overwrote the tensor that the call before it returned")
         return finding
 
@@ -181,6 +181,11 @@ def excusing(rows: list[int], got: Tensor, wanted: rule.Answer) -> Tensor:
     got = got.reshape(wanted.exact.shape).to(torch.float32, copy=True)
     got[rows] = wanted.exact[rows]
     return got
+
+
+def same(first: Tensor, second: Tensor) -> bool:
+    """A row without room in its cache is rightly NaN."""
+    return torch.equal(first.nan_to_num(), second.nan_to_num())
 
 
 def restore(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, DynamicCache
 from transformers.models.gpt2.modeling_gpt2 import eager_attention_forward
 
 from gpt2block.contract import STEPS
+from gpt2block.halves import fp16_products
 from gpt2block.models.blocks import HFBlock
 from gpt2block.verdict.history import History
 
@@ -60,7 +61,8 @@ class Reference:
                 k, v = (tensor[rows, :, :past].to(self._dtype) for tensor in (history.k, history.v))
                 cache.update(k, v, self._block.attn.layer_idx)
             inputs = value[rows].to(self._dtype), residual[rows].to(self._dtype)
-            part_value, part_residual = self._steps(steps, *inputs, cache)
+            with fp16_products(value.device, self._dtype == torch.float16):
+                part_value, part_residual = self._steps(steps, *inputs, cache)
             values.append(part_value.float())
             residuals.append(part_residual.float())
         value = torch.cat(values)

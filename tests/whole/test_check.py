@@ -23,8 +23,9 @@ def test_a_checkpoint_gives_hugging_faces_own_perplexity(folder):
     model = locate.named(str(folder), None)
     tokens = torch.tensor([load_vocabulary(model, 300).bundled_text()[:48]])
     loss = transformers.GPT2LMHeadModel.from_pretrained(folder)(tokens, labels=tokens).loss.item()
-    found = checked(model, seq=1024)
-    assert found.reason is None and len(found.blocks) == 2
+    run = checked(model, seq=1024)
+    found = run.all_layers
+    assert run.reason is None and len(found.blocks) == 2
     for perplexity in (found.ours.perplexity, found.stock.perplexity, found.exact_perplexity):
         assert perplexity == pytest.approx(math.exp(loss), rel=1e-5)
 
@@ -33,9 +34,9 @@ def test_a_checkpoint_gives_hugging_faces_own_perplexity(folder):
     ("impl", "dtype", "matmul"), [("eager", "bf16", None), ("hf", "fp32", "fp16"), ("fused", "fp16", None)]
 )
 def test_an_honest_model_passes(small_random, impl, dtype, matmul):
-    found = checked(small_random, impl, dtype, matmul)
-    assert found.reason is None
-    assert 0 < found.ours.logits_error < 2 * found.stock.logits_error
+    run = checked(small_random, impl, dtype, matmul)
+    assert run.reason is None
+    assert 0 < run.all_layers.ours.logits_error < 2 * run.all_layers.stock.logits_error
 
 
 @pytest.mark.parametrize(
@@ -77,6 +78,6 @@ def test_what_cannot_be_checked_is_refused(folder, small_random):
 
 @pytest.mark.gpu
 def test_fused_is_as_close_to_float64_as_stock_bf16():
-    found = checked(locate.pretrained_or_random(None), "fused", "bf16", seq=1024, device="cuda")
-    assert found.reason is None
-    assert found.ours.logits_error <= 1.1 * found.stock.logits_error
+    run = checked(locate.pretrained_or_random(None), "fused", "bf16", seq=1024, device="cuda")
+    assert run.reason is None
+    assert run.all_layers.ours.logits_error <= 1.1 * run.all_layers.stock.logits_error
