@@ -162,6 +162,6 @@ def test_the_block_is_for_inference_only(source, x, impl):
         assert torch.equal(block(x), out)
 
 
-def test_params_for_a_whole_block_need_a_file_that_is_one():
+def test_params_for_a_whole_block_need_a_file_that_is_one(source):
     with pytest.raises(ValueError, match=r"params\.block tunes a file that runs the whole block"):
-        gpt2block.from_hf(hf_block(128, 2), "eager", params={"block": {"tile": 32}})
+        gpt2block.from_hf(source, "eager", params={"block": {"tile": 32}})

@@ -7,12 +7,14 @@ import pytest
 from rich.console import Console
 
 from gpt2block import memory, roofline
+from gpt2block.build.cached import cached_attention
 from gpt2block.cli import arguments, compose, layers
 from gpt2block.cli.main import main
 from gpt2block.cli.resolve import resolve
-from gpt2block.contract import STEPS
+from gpt2block.contract import STEPS, Shape, Unsupported
 from gpt2block.impls import eager
 from gpt2block.job import Architecture, Case
+from gpt2block.own.files import locate
 from gpt2block.report.load import load, record_of
 from gpt2block.result import Machine, Result, to_json
 from gpt2block.whole import load as whole
@@ -107,3 +109,12 @@ def test_all_layers_give_a_table_and_a_result(run_here, own_kernels, make_job, m
 def test_decode_is_profiled(profile, field, tmp_path):
     assert main(["workload=decode", "model=random", f"profile={profile}", f"out={tmp_path}"]) == 0
     assert getattr(load([tmp_path])[0].subject, field)
+
+
+def test_a_build_for_decode_compiles_the_cache_write_and_refuses_a_whole_block(tmp_path):
+    request = job_of("task=build gpu=h100 workload=decode impl=triton width=64")
+    kernels = cached_attention("triton", request.spec, Shape(1, 1), request.case.context)
+    assert [kernel.name for kernel in kernels] == ["append_to_cache", "attention"]
+    (tmp_path / "mine.py").touch()
+    with pytest.raises(Unsupported, match="context=0"):
+        cached_attention(locate("block", str(tmp_path / "mine.py")), request.spec, Shape(1, 1), 9)
