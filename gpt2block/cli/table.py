@@ -136,9 +136,7 @@ def notes(result: Result) -> Iterator[Text]:
         if timed.timing != "cpu":
             legend["plain µs"] = "wall time per block without a graph, host overhead included"
         if result.job.case.repack:
-            legend["repacked"] = (
-                "by block.refresh(), whose Python counts in wall times. For the exported entry: task=judge"
-            )
+            legend["repacked"] = "by block.refresh(), whose Python counts in wall times. See also task=judge"
         if peak:
             legend["roofline"] = f"share of the speed that {peak.tflops:g} TFLOP/s and {peak.gb_per_s:g} GB/s allow"
     yield from legend_of(legend)
