@@ -62,5 +62,6 @@ def test_those_cases_compile_every_cuda_file():
             for stage in STAGES:
                 units = [unit for part in parts_of(impl, stage, spec, PREFILL, cut=False) for unit in part.units]
                 compiled.update(path for unit in units for path in nvcc.dependencies(unit.source))
-    compiled.update(path.resolve() for path in IMPLS.glob("ladder/**/*.cu*"))  # tests/ladder compiles these
+    for elsewhere in ("ladder", "fused/solve"):  # tests/ladder and tests/leetgpu compile these
+        compiled.update(path.resolve() for path in (IMPLS / elsewhere).rglob("*.cu*"))
     assert {path.resolve() for path in IMPLS.rglob("*.cu*")} - compiled == set()
