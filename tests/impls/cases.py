@@ -77,7 +77,7 @@ ALL = [
     *cases("cuda", "cuda", "bf16", "fp16"),
     *cases("cuda", "fused", "bf16", "fp16"),
     *(Case("fused", dtype, dtype, "cuda", "single") for dtype in ("bf16", "fp16")),
-    *cases("cuda", "cuda_mma", "bf16", "fp16"),
+    *cases("cuda", "cuda_mma", "bf16", "fp16", "fp32-fp16"),
     *cases("cuda", "cuda_fp32", "fp32"),
     *cases("cuda", "triton", *EVERY_PRECISION),
     *cases("cuda", "fused_triton", *EVERY_PRECISION),
