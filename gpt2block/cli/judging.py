@@ -36,7 +36,7 @@ PLAIN_FILE = Path(entries.__file__).with_name("starters") / "torch.py"
 def run(config: Config, program: str, out: Console, err: Console) -> int:
     files = files_of(config, program)
     card = hardware.choose_card(config.gpu, program)
-    profiler = profile_of(config, on_gpu=card is not None)
+    profiler = profile_of(config, (), on_gpu=card is not None)
     with tempfile.TemporaryDirectory() as scratch, folders.claimed(config.out, 1, False) as (folder,):
         with progress(err):
             entered = line_up(files, config, card, Path(scratch))
