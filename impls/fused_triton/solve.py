@@ -47,8 +47,7 @@ def solve(x: Tensor, output: Tensor, weights: Tensor, seq_len: int) -> None:
     attended = attend(q, k, v, False, (WIDTH // HEADS) ** -0.5, matmul).view(seq_len, WIDTH)
     stream = linear(attended, proj, x, **closing_tile(card, proj))
     hidden = linear(normalised(stream, ln_2), fc, gelu=True)
-    result = linear(hidden, out, stream, **closing_tile(card, out))
-    launch(copy, (seq_len,), x.device, result, output, WIDTH, triton.next_power_of_2(WIDTH), **overlap(card))
+    linear(hidden, out, stream, into=output.view(seq_len, WIDTH), **closing_tile(card, out))
 
 
 def overlap(card: Card) -> dict[str, bool]:
@@ -93,14 +92,3 @@ def round_and_transpose(
             values = load_tile(sources[i], row, column, rows, columns, SIDE, SIDE, False)
             store_tile(targets[i], column, row, columns, rows, values.to(tl.float16).T, False)
         square -= squares
-
-
-@triton.jit
-def copy(
-    source: tl.tensor, target: tl.tensor, COLUMNS: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr
-) -> None:
-    """A program takes one row. `linear` allocates its result, and the challenge brings its own buffer."""
-    await_previous_kernel(OVERLAP)
-    columns = tl.arange(0, PADDED)
-    at, inside = tl.program_id(0) * COLUMNS + columns, columns < COLUMNS
-    tl.store(target + at, tl.load(source + at, inside), inside)

@@ -33,6 +33,7 @@ def linear(
     residual: Tensor | None = None,
     gelu: bool = False,
     statistics: Tensor | None = None,
+    into: Tensor | None = None,
     **tunables: Any,
 ) -> Tensor:
     """`statistics` has each row's mean and reciprocal deviation, for a layer with a LayerNorm folded in."""
@@ -40,7 +41,7 @@ def linear(
     card, x = card_of(x.device), dense(x)
     # A GELU's result feeds only the next product, so it is stored as an operand.
     dtype = layer.weight.dtype if gelu else (x if residual is None else residual).dtype
-    out = x.new_empty(rows, outputs, dtype=dtype)
+    out = x.new_empty(rows, outputs, dtype=dtype) if into is None else into
     precision = layer.matmul if layer.matmul != "fp16" or torch.float32 not in (x.dtype, dtype) else "mixed"
     tile = tiles.for_gemm(card, precision, rows, inputs, outputs, residual is not None)._replace(**tunables)
     m, (left, right), k = tile.block_m, tiles.halves(tile.block_n), tile.block_k
