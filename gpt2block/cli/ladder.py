@@ -14,8 +14,8 @@ from gpt2block.cli.contenders import subject_of
 from gpt2block.cli.execute import COULD_NOT_RUN, Outcome, execute
 from gpt2block.cli.main import refuse
 from gpt2block.cli.progress import progress
-from gpt2block.cli.resolve import case_of, check, job_of
-from gpt2block.cli.schema import Config, Profile
+from gpt2block.cli.resolve import case_of, job_of
+from gpt2block.cli.schema import Config
 from gpt2block.job import Job, Refusal
 from gpt2block.ladder import table
 from gpt2block.ladder.climb import Climb, climb_of
@@ -54,7 +54,6 @@ def jobs_of(config: Config, program: str) -> dict[str, Job]:
             "task=ladder picks its own kernels, so leave out impl, vs, launch, params and the stages. "
             "To try one rung in the block, leave task out and type, for instance, qkv=ladder.naive."
         )
-    check(replace(config, profile=Profile("none", "")))  # it allows a profile only for the tasks that are one job
     dtypes = dtypes_of(config)
     if hardware.choose_card(config.gpu, program) is None:
         raise Refusal(

@@ -16,6 +16,7 @@ RANGES = {"batch": 1, "seq": 1, "context": 0, "width": 1, "heads": 1, "layer": 0
 ALL = "all"  # for `layer`
 LARGEST = 2**31 - 1
 MEASURING = ("bench", "verify", "ablate")  # the tasks that become a Job
+PROFILED = (*MEASURING, "ladder", "judge")
 TASK_OF = {  # the keys that only one task uses
     **dict.fromkeys(("solution", "arch", "seeds"), "judge"),
     **dict.fromkeys(("prompt", "tokens"), "generate"),
@@ -58,7 +59,7 @@ def check(config: Config) -> None:
         raise Refusal(f"task={task} takes no context=. Leave it out.")
     if config.sanitize and task != "verify":
         raise Refusal(f"sanitize=true belongs to task=verify, and this is task={task}. Type task=verify.")
-    if config.profile.name != "none" and task not in MEASURING:
+    if config.profile.name != "none" and task not in PROFILED:
         raise Refusal(f"task={task} runs no kernel for profile={config.profile.name} to watch. Leave one of them out.")
     subject_of(config, default_impl="")
 

@@ -58,7 +58,7 @@ def passing(job):
         ("gpu=h100", "task=build gpu=h100"),
         ("task=build", "gpu=h100"),
         ("out=/dev/null/x", "out="),
-        ("profile=nsight", "ncu, none, nsys, torch"),
+        ("profile=nsight", "ncu, none, nsys, tiles, torch"),
         ("profile=nsys", "profile=torch"),
         ("profile=torch task=build gpu=h100", "runs no kernel"),
         ("task=ablate", "impl=cuda"),
