@@ -15,7 +15,7 @@ from gpt2block import lock
 from gpt2block.cli import folders, hardware
 from gpt2block.cli.contenders import subject_of
 from gpt2block.cli.progress import progress
-from gpt2block.cli.resolve import case_of, check, model_of
+from gpt2block.cli.resolve import case_of, model_of
 from gpt2block.cli.schema import Config
 from gpt2block.cli.table import error_cell, figure, grid_of, legend_of
 from gpt2block.contract import default_impl
@@ -31,7 +31,6 @@ CORRECT, WRONG = 0, 1
 
 
 def run(config: Config, program: str, out: Console, err: Console) -> int:
-    check(config)
     check_keys(config)
     with progress(err):
         card = hardware.choose_card(config.gpu, program)

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
@@ -15,8 +14,8 @@ from gpt2block.cli import folders, hardware, kernels, margins, reporting
 from gpt2block.cli.execute import Outcome
 from gpt2block.cli.main import refuse
 from gpt2block.cli.progress import progress
-from gpt2block.cli.resolve import check, profile_of
-from gpt2block.cli.schema import Config, Profile
+from gpt2block.cli.resolve import profile_of
+from gpt2block.cli.schema import Config
 from gpt2block.cli.unread import unread
 from gpt2block.job import Architecture, Card, Case, Contender, Job, Model, Refusal
 from gpt2block.leetgpu import challenge, entries, export
@@ -54,7 +53,6 @@ def run(config: Config, program: str, out: Console, err: Console) -> int:
 
 def files_of(config: Config, program: str) -> list[tuple[str, Path]]:
     """The user's entries with the keys that named them, the subject first."""
-    check(replace(config, profile=Profile("none")))
     if ignored := unread(config, KEYS):
         raise Refusal(f"task=judge keeps to the challenge's rules, and has no use for {ignored[0]}. Leave it out.")
     if not config.solution:

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 import time
 
 from gpt2block import lock
@@ -10,9 +9,8 @@ from gpt2block.contract import torch_dtype
 from gpt2block.job import Job, Refusal
 from gpt2block.result import Time
 from gpt2block.timing.estimate import estimate
-from gpt2block.worker.supervise import environment
+from gpt2block.worker.process import environment, python
 
-BOOT = "import sys; sys.path[:] = sys.argv[2:]; from gpt2block.ladder.copying import main; main(sys.argv[1])"
 IMPORT_SECONDS = 120
 
 
@@ -20,7 +18,7 @@ def time_copy(job: Job) -> Time:
     """In a process of its own, since the caller never touches CUDA. Raises Refusal if that fails."""
     assert job.card
     shape = job.case.batch, job.case.seq, job.model.architecture.n_embd
-    command = [sys.executable, "-c", BOOT, json.dumps([shape, job.case.dtype, job.card.ordinal]), *sys.path]
+    command = python(__name__, "main", json.dumps([shape, job.case.dtype, job.card.ordinal]))
     limit = IMPORT_SECONDS + job.timeout
     try:
         with lock.exclusive(job.card.uuid, job.card.name):

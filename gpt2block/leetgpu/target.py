@@ -17,8 +17,9 @@ from gpt2block.worker.contest import open_device
 
 
 @torch.no_grad()
-def perform(order: Order, hearing: Hearing, acts: Path) -> None:
+def perform(order: Order, acts: Path) -> None:
     job = order.job
+    hearing: Hearing = order.cast
     ranges.redirected = SCOPES.get(job.profile)
     problem = Setter(open_device(job)).draw(hearing.timed, job.seed)
     players = [rehearse(entry, problem, order) for entry in hearing.entries]

@@ -1,10 +1,10 @@
 """Runs the contenders that passed under a profiler, and adds what it saw to their results."""
 
+import importlib
 import logging
 import math
 import pickle
 import signal
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,11 +16,10 @@ from gpt2block.profiling.script import Act, Order, ProfileError
 from gpt2block.profiling.timeline import timeline
 from gpt2block.result import Result, Run
 from gpt2block.worker.main import import_libraries
-from gpt2block.worker.supervise import environment
+from gpt2block.worker.process import environment, python
 
 log = logging.getLogger(__name__)
 
-BOOT = "import sys; sys.path[:] = sys.argv[2:]; from gpt2block.profiling.capture import watched; watched(sys.argv[1])"
 ORDER, ACTS = "order.pickle", "acts.pickle"
 REPORTS = {"nsys": nsys.REPORT, "ncu": ncu.REPORT, "torch": perfetto.REPORT}
 LAUNCHERS = {"nsys": nsys.launcher, "ncu": ncu.launcher}
@@ -36,8 +35,7 @@ class Profiled:
 
 
 def profile(result: Result, folder: Path) -> Profiled:
-    """Whatever goes wrong, the result keeps its times and the folder keeps what the profiler wrote."""
-    job, runs, faults, start = result.job, {run.name: run for run in result.runs}, [], time.monotonic()
+    job = result.job
     passed = tuple(
         replace(contender, capturable=run.timing != "stream")
         for contender, run in zip(job.contenders, result.runs, strict=True)
@@ -45,7 +43,13 @@ def profile(result: Result, folder: Path) -> Profiled:
     )
     if not passed:
         return Profiled(result, None, ("No contender passed, so there is nothing to profile.",))
-    order = Order(replace(job, contenders=passed), folder, OVERHEAD_SECONDS + job.timeout * len(passed))
+    limit = OVERHEAD_SECONDS + job.timeout * len(passed)
+    return observe(Order(replace(job, contenders=passed), folder, limit), result)
+
+
+def observe(order: Order, result: Result) -> Profiled:
+    """Whatever goes wrong, the result keeps its times and the folder keeps what the profiler wrote."""
+    job, runs, faults, start = order.job, {run.name: run for run in result.runs}, [], time.monotonic()
     try:
         log.info("Profiling with %s", job.profile)
         outcome, acts = record(order)
@@ -63,7 +67,7 @@ def profile(result: Result, folder: Path) -> Profiled:
     except ProfileError as error:
         faults.append(str(error))
     seconds = {**result.seconds, "Profiling": time.monotonic() - start}
-    report = folder / REPORTS[job.profile] if job.profile in REPORTS else None
+    report = order.folder / REPORTS[job.profile] if job.profile in REPORTS else None
     result = replace(result, runs=tuple(runs.values()), seconds=seconds)
     return Profiled(result, report if report and report.exists() else None, tuple(faults))
 
@@ -72,7 +76,7 @@ def record(order: Order) -> tuple[tools.Outcome, list[Act]]:
     launcher = LAUNCHERS[order.job.profile](order.folder) if order.job.profile in LAUNCHERS else []
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / ORDER).write_bytes(pickle.dumps(order))
-        command = [*launcher, sys.executable, "-c", BOOT, scratch, *(entry or "." for entry in sys.path)]
+        command = [*launcher, *python(__name__, "watched", scratch)]
         outcome = tools.execute(command, order.limit + OVERHEAD_SECONDS, environment(order.job))
         acts = Path(scratch) / ACTS
         return outcome, pickle.loads(acts.read_bytes()) if acts.exists() else []
@@ -96,6 +100,4 @@ def watched(scratch: str) -> None:
     order: Order = pickle.loads((Path(scratch) / ORDER).read_bytes())
     signal.alarm(min(math.ceil(order.limit), LONGEST_ALARM))  # under nsys it is a daemon's child, out of our reach
     import_libraries(lambda message: None)
-    from gpt2block.profiling.target import perform
-
-    perform(order, Path(scratch) / ACTS)
+    importlib.import_module(order.target).perform(order, Path(scratch) / ACTS)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gpt2block.contract import STAGES, TileRun
 from gpt2block.job import Job
@@ -25,6 +26,8 @@ class Order:
     job: Job  # with only the contenders that passed
     folder: Path
     limit: float  # seconds
+    target: str = "gpt2block.profiling.target"  # the module whose `perform(order, acts)` the profiler watches
+    cast: Any = None  # who performs, where the job does not say
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The worker's entry point: takes one job from a pipe, reports on it, and exits."""
 
+import contextlib
 import ctypes
 import gc
 import logging
@@ -7,10 +8,10 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from typing import Any
 
-from gpt2block.job import Job
 from gpt2block.worker.messages import Crashed, Doing, Logged, Message
 
 PR_SET_PDEATHSIG = 1
@@ -27,20 +28,26 @@ class Forward(logging.Handler):
         self._send(Logged(record.levelno, record.getMessage()))
 
 
-def main(descriptor: int) -> None:
-    if sys.platform == "linux":  # a hung kernel must not outlive a supervisor that was killed
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    pipe = Connection(descriptor)
-    job: Job = pipe.recv()
-    logger = logging.getLogger("gpt2block")
-    logger.addHandler(Forward(pipe.send))
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    try:
-        import_libraries(pipe.send)
+def main(descriptor: str) -> None:
+    with serving(descriptor) as (job, send):
+        logger = logging.getLogger("gpt2block")
+        logger.addHandler(Forward(send))
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        import_libraries(send)
         from gpt2block.worker.contest import contest
 
-        contest(job, pipe.send)
+        contest(job, send)
+
+
+@contextlib.contextmanager
+def serving(descriptor: str) -> Iterator[tuple[Any, Callable[[Any], None]]]:
+    """The supervisor's request, and how to answer it. Leaving ends the process."""
+    if sys.platform == "linux":  # a hung kernel must not outlive a supervisor that was killed
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    pipe = Connection(int(descriptor))
+    try:
+        yield pipe.recv(), pipe.send
     except Exception:
         pipe.send(Crashed(traceback.format_exc()))
     sys.stdout.flush()

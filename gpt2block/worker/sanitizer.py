@@ -5,7 +5,6 @@ import os
 import pickle
 import re
 import shutil
-import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -17,7 +16,7 @@ from gpt2block.profiling import tools
 from gpt2block.profiling.script import ProfileError
 from gpt2block.result import Result, Run
 from gpt2block.worker.main import import_libraries
-from gpt2block.worker.supervise import environment
+from gpt2block.worker.process import environment, python
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,6 @@ OPTIONS = (
     "--error-exitcode=1",
 )
 UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # the tool only knows the bounds of what cudaMalloc returned
-BOOT = "import sys; sys.path[:] = sys.argv[2:]; from gpt2block.worker.sanitizer import watched; watched(sys.argv[1])"
 PREFIX = "========="
 OVERHEAD_SECONDS = 120
 SHAPES = ((3, 1), (2, 131))  # besides the case's own
@@ -80,7 +78,7 @@ def examined(run: Run, contender: Contender, job: Job) -> Run:
 def record(job: Job) -> tools.Outcome:
     with tempfile.TemporaryDirectory() as scratch:
         (order := Path(scratch) / "job.pickle").write_bytes(pickle.dumps(job))
-        command = [str(find()), *OPTIONS, sys.executable, "-c", BOOT, str(order), *(entry or "." for entry in sys.path)]
+        command = [str(find()), *OPTIONS, *python(__name__, "watched", order)]
         return tools.execute(command, OVERHEAD_SECONDS + job.timeout, environment(job) | UNCACHED)
 
 

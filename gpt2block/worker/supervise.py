@@ -1,28 +1,16 @@
 """Runs a job in a worker, and restarts that without any contender that kills or hangs it. Never touches CUDA."""
 
-import contextlib
 import logging
-import os
-import signal
-import subprocess
-import sys
-import time
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 
 from gpt2block.job import Job, Refusal
 from gpt2block.result import Input, Machine, Result, Run
 from gpt2block.worker.messages import Crashed, Doing, Ending, Logged, Refused, Settled, Started, Uncapturable
+from gpt2block.worker.process import Steps, Worker, started
 
 log = logging.getLogger(__name__)
 
-BOOT = "import sys; sys.path[:] = sys.argv[2:]; from gpt2block.worker.main import main; main(int(sys.argv[1]))"
 BUILD_SECONDS = 900  # the time limit once a contender has logged that it is compiling
-EXIT_SECONDS = 5
-POLL_SECONDS = 0.2
 
 
 def run_job(job: Job) -> Result:
@@ -37,14 +25,13 @@ class Supervisor:
         self._settled: dict[str, Run] = {}
         self._machine: Machine | None = None
         self._input: Input | None = None
-        self._seconds: dict[str, float] = defaultdict(float)
-        self._doing, self._since = Doing("Starting"), time.monotonic()
+        self._steps, self._doing = Steps(), Doing("Starting")
 
     def run(self) -> Result:
         while left := tuple(c for name, c in self._contenders.items() if name not in self._settled):
             self._begin(Doing("Importing PyTorch"))
-            with worker(replace(self._job, contenders=left)) as (process, pipe):
-                ending = self._follow(process, pipe)
+            with started("gpt2block.worker.main", replace(self._job, contenders=left), self._job) as worker:
+                ending = self._follow(worker)
                 last = self._doing
                 self._begin(Doing("Finishing"))
             if isinstance(ending, Refused):
@@ -54,7 +41,7 @@ class Supervisor:
         self._begin(self._doing)
         assert self._machine
         runs = tuple(self._settled[name] for name in self._contenders)
-        return Result(self._job, self._machine, runs, self._seconds, self._input)
+        return Result(self._job, self._machine, runs, self._steps.seconds, self._input)
 
     def _blame(self, last: Doing, ending: Crashed | Uncapturable) -> None:
         if (name := last.contender) is None:
@@ -65,23 +52,10 @@ class Supervisor:
         else:
             self._settled[name] = Run(name, "error", ending.reason)
 
-    def _follow(self, process: subprocess.Popen[bytes], pipe: Connection) -> Ending:
+    def _follow(self, worker: Worker) -> Ending:
         limit = self._job.timeout
         while True:
-            if not pipe.poll(POLL_SECONDS):
-                if process.poll() is not None and not pipe.poll():  # a child of its own still holds the pipe
-                    return Crashed(cause_of_death(process.returncode))
-                if self._doing.contender and time.monotonic() - self._since > limit:
-                    process.kill()
-                    return Crashed(
-                        f"It gave no answer in {limit:g} s and was stopped. If it is just slow, raise timeout=."
-                    )
-                continue
-            try:
-                message = pipe.recv()
-            except (EOFError, OSError):
-                return Crashed(cause_of_death(process.wait()))
-            match message:
+            match message := worker.receive(self._steps, limit if self._doing.contender else None):
                 case Doing():
                     self._begin(message)
                     limit = self._job.timeout
@@ -97,46 +71,5 @@ class Supervisor:
                     return ending
 
     def _begin(self, doing: Doing) -> None:
-        now = time.monotonic()
-        self._seconds[self._doing.text] += now - self._since
-        if doing.text != self._doing.text:
-            log.info("%s", doing.text)
-        self._doing, self._since = doing, now
-
-
-@contextlib.contextmanager
-def worker(job: Job) -> Iterator[tuple[subprocess.Popen[bytes], Connection]]:
-    """A started worker. On leaving, it and every process that it started are gone."""
-    ours, theirs = Pipe()
-    with ours:
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-c", BOOT, str(theirs.fileno()), *sys.path],
-                env=environment(job),
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # what a kernel prints stays out of the table
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        try:
-            ours.send(job)
-            yield process, ours
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(EXIT_SECONDS)
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-
-
-def environment(job: Job) -> dict[str, str]:
-    if job.card:
-        return {**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "TRITON_INTERPRET": "0"}
-    return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-
-
-def cause_of_death(status: int) -> str:
-    if status >= 0:
-        return f"It ended the process with exit status {status}."
-    hint = " That usually means that the host ran out of memory." if -status == signal.SIGKILL else ""
-    return f"The process was killed by signal {-status} ({signal.strsignal(-status)}).{hint}"
+        self._doing = doing
+        self._steps.begin(doing.text)

@@ -7,6 +7,7 @@ from gpt2block.impls._portable_cuda import LAYERNORM, check_card, check_shape
 from gpt2block.impls.cuda.bounded import with_bounds
 from gpt2block.native.stages import NativeStages, Source
 
+BOUNDED = "cuda_mma"
 HERE = Path(__file__).parent
 HOPPER, SLAB = 90, 64  # the Hopper kernels take sums and heads in slabs of 64
 GEMM_TUNABLES = ("block_m", "block_n", "teams", "multicast")
