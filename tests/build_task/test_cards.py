@@ -62,7 +62,9 @@ def test_those_cases_compile_every_cuda_file():
     for spec in (gpt2(*case) for case in CASES):
         for impl in DEFAULTS:
             for stage in STAGES:
-                units = [unit for part in parts_of(impl, stage, spec, PREFILL, cut=False) for unit in part.units]
+                units = [
+                    unit for part in parts_of(impl, stage, spec, PREFILL, context=0, cut=False) for unit in part.units
+                ]
                 compiled.update(path for unit in units for path in nvcc.dependencies(unit.source))
     for elsewhere in ("ladder", "fused/solve"):  # tests/ladder and tests/leetgpu compile these
         compiled.update(path.resolve() for path in (IMPLS / elsewhere).rglob("*.cu*"))

@@ -56,7 +56,7 @@ def test_the_family_is_not_an_implementation():
     with pytest.raises(Unsupported, match=r"as in qkv=ladder\.naive"):
         gpt2block.from_hf(hf_block(128, 2), "eager", qkv="ladder")
     with pytest.raises(Unsupported):  # so task=build without impl builds no rung
-        list(parts_of("ladder", "qkv", H100, PREFILL, cut=False))
+        list(parts_of("ladder", "qkv", H100, PREFILL, context=0, cut=False))
 
 
 @each(RUNGS)
