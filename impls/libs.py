@@ -6,12 +6,14 @@ half of the block, and that product accumulates into it:
 
     norm, qkv + bias, cuDNN attention, += proj        norm, fc + bias + GELU, += out
 
-The first and the last kernel of a half cannot run apart, so each half is one span without parts. Where a swap cuts a
-half, the single stages run, and the residual costs a launch of its own.
+The first and the last kernel of a half cannot run apart, so each half is one span without parts, though a profile
+shows every kernel under its own stage. Where a swap cuts a half, the single stages run, and the residual costs a launch
+of its own.
 
 PyTorch's cuDNN attention takes no lengths from the device, so a cache goes to its FlashAttention, which does.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,8 +22,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt2block import catalog
-from gpt2block.contract import STEPS, Bounds, Shape, Span, Spec, Unsupported, Weights, dtype_name
+from gpt2block import catalog, ranges
+from gpt2block.contract import STEPS, Bounds, Shape, Span, Spec, Unsupported, Weights, dtype_name, torch_dtype
 from gpt2block.impls import _flash, _pytorch, eager
 from gpt2block.impls._pytorch import BACKENDS, attention_backends, operand_dtype, operands, reject_params, tf32_flags
 from gpt2block.impls.triton.launch import cross_compile, launch, stand_in_weights
@@ -45,30 +47,47 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
     reject_params(tuple(step for step in steps if step != "attention"), spec)
     norm, closing_bias = weights.of(steps[0]), weights.of(steps[-1])[-1]
     opening, closing = operands(steps[1], weights, spec)[:2], weights.of(steps[-1])[-2].to(operand_dtype(spec.matmul))
-    attend = bind("attention", attention, weights, spec) if steps == ATTENTION_HALF else None
-    attend_to_cache = attend and bind("attention", cached_attention, weights, spec)
 
-    def run(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
+    def norm_ahead(value: Tensor) -> tuple[Tensor, Tensor]:
         normed, out = value.new_empty(value.shape, dtype=closing.dtype), value.new_empty(value.shape)
         normalise(value, norm, spec.eps, normed, closing_bias, out)
+        return normed, out
+
+    def close(inner: Tensor, out: Tensor) -> None:
+        if out.dtype == closing.dtype:
+            out.addmm_(inner, closing)
+        else:
+            torch.addmm(out, inner, closing, out_dtype=out.dtype, out=out)
+
+    first, last = ranges.within(["layernorm"], norm_ahead), ranges.within([steps[-1]], close)
+    project, activate = ranges.within(["qkv"], eager.qkv), ranges.within(["mlp"], gelu_product)
+    attend = ranges.within(["attention"], attending(weights, spec)) if steps == ATTENTION_HALF else None
+
+    def run(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
+        normed, out = first(value)
         with tf32_flags(spec.matmul):
-            if attend and attend_to_cache:
-                mixed = eager.qkv(normed, *opening)
-                if bounds is None:
-                    inner, _ = attend(mixed, out, shape)
-                else:  # a cache has the storage type
-                    padded = bounds.start is not None or bounds.length is not None
-                    inner = (attend if padded else attend_to_cache)(mixed.to(out.dtype), out, shape, bounds)[0]
-                    inner = inner.to(closing.dtype)
+            if attend:
+                last(attend(project(normed, *opening), shape, bounds), out)
             else:
-                inner = gelu_product(normed, opening, spec.matmul)
-            if out.dtype == closing.dtype:
-                out.addmm_(inner, closing)
-            else:
-                torch.addmm(out, inner, closing, out_dtype=out.dtype, out=out)
+                last(activate(normed, opening, spec.matmul), out)
         return out, out
 
     return Span(steps, "libs", run)
+
+
+def attending(weights: Weights, spec: Spec) -> Callable[[Tensor, Shape, Bounds | None], Tensor]:
+    """Attention between two products, and so from and to their operand type."""
+    plain, cached = (bind("attention", kernel, weights, spec) for kernel in (attention, cached_attention))
+    storage = torch_dtype(spec.dtype)
+
+    def attend(mixed: Tensor, shape: Shape, bounds: Bounds | None) -> Tensor:
+        if bounds is None:
+            return plain(mixed, mixed, shape)[0]
+        padded = bounds.start is not None or bounds.length is not None
+        stored = mixed.to(storage)  # as a cache is
+        return (plain if padded else cached)(stored, stored, shape, bounds)[0].to(mixed.dtype)
+
+    return attend
 
 
 def layernorm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

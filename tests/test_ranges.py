@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from gpt2block import from_hf, ranges
-from gpt2block.contract import STEPS, Span
+from gpt2block.block import read_spec, read_weights
+from gpt2block.contract import STEPS, Shape, Span
+from gpt2block.impls import libs
 from gpt2block.job import Architecture, Model
 from gpt2block.models.blocks import random_block
 
@@ -39,6 +41,13 @@ def test_a_fused_span_and_its_parts_are_named_after_their_stages(opened):
     (span,) = ranges.annotated((Span(STEPS, "f", tuple, (Span(("ln_2", "mlp"), "f", list),), abs),))
     assert (span.direct(-1), span.parts[0].run()) == (1, [])
     assert opened == ["layernorm+qkv+attention+proj+mlp", "layernorm+mlp"]
+
+
+def test_libs_names_the_stages_inside_its_halves(source, opened):
+    spec, x = read_spec(source, causal=True, matmul=None, launch="auto", params={}), torch.randn(4, 64)
+    for steps in (libs.ATTENTION_HALF, libs.MLP_HALF):
+        libs.fuse(steps, read_weights(source), spec).run(x, x, Shape(1, 4))
+    assert opened == ["layernorm", "qkv", "attention", "proj", "layernorm", "mlp", "mlp"]
 
 
 def test_without_a_tool_nothing_is_wrapped(monkeypatch):
