@@ -11,6 +11,7 @@ An implementation is a module in `impls/`. Every one of its names is optional:
 - `variant(stage, spec) -> str | None`: the sibling module that runs this stage for this card or precision.
 - `units(stage, spec) -> list[nvcc.Unit]`: the CUDA sources that the stage needs, so that all can be built at once.
 - `BOUNDED`: the module whose attention kernel serves this one for padding and caches.
+- `SINGLE_LAUNCH`: present if `fuse` serves `launch=single`, which is refused for any other.
 - `FALLBACK`: the module that runs a step which this one has neither fused nor a function for.
 """
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from gpt2block import catalog
-from gpt2block.contract import STAGE_OF, STAGES, STEPS, Bounds, Shape, Span, Spec, Weights
+from gpt2block.contract import STAGE_OF, STAGES, STEPS, Bounds, Shape, Span, Spec, Unsupported, Weights
 from gpt2block.native import nvcc
 from gpt2block.own.files import BLOCK, KernelFile
 from gpt2block.steps import bind
@@ -19,6 +19,8 @@ def plan(choices: Mapping[str, str], weights: Weights, spec: Spec) -> tuple[Span
     if spec.params.get(BLOCK) and not any(isinstance(name, KernelFile) and name.whole for name in choices.values()):
         raise ValueError("params.block tunes a file that runs the whole block, and there is none. Name a stage.")
     owners = {step: owner(choices[stage], stage, spec) for step, stage in STAGE_OF.items()}
+    if spec.launch == "single" and not any(hasattr(catalog.load(name), "SINGLE_LAUNCH") for name in owners.values()):
+        raise Unsupported("launch=single belongs to fused, which runs no stage here. Use impl=fused, or launch=auto.")
     build_together(owners, spec)
     spans: list[Span] = []
     left: tuple[str, ...] = STEPS

@@ -121,6 +121,8 @@ def test_float64_and_mixed_parameters_are_refused(source):
         ({"atention": "eager"}, "Did you mean stage=attention"),
         ({"params": {"ffn": {}}}, "stage=ffn is not known"),
         ({"launch": "one"}, "Choose from auto, chain, single"),
+        ({"impl": "eager", "launch": "single"}, "launch=single belongs to fused"),
+        ({"impl": "triton", "mlp": "hf", "launch": "single"}, "launch=single belongs to fused"),
         ({"matmul": "bf16"}, "Choose from fp32, tf32, fp16"),
     ],
 )

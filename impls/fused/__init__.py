@@ -18,6 +18,7 @@ from gpt2block.native.nvcc import Unit
 from gpt2block.steps import bind, chain, reject_unknown
 
 NAME, FALLBACK, BOUNDED = "fused", "cuda", "cuda_mma"
+SINGLE_LAUNCH = True
 HERE = Path(__file__).parent
 FOLDED = {  # by stage: its files and tunables
     "qkv": ([HERE / "norm_qkv.cu"], cuda.GEMM_TUNABLES),
