@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpt2block import catalog, memory
-from gpt2block.cli import hardware
+from gpt2block.cli import hardware, interpreted
 from gpt2block.cli.contenders import BASE, ablate, line_up, subject_of
 from gpt2block.cli.schema import Config
 from gpt2block.contract import MATMULS, Spec, default_impl
@@ -98,6 +98,7 @@ def job_of(config: Config, program: str) -> Job:
     checks = not (timed or all_layers), config.sanitize, all_layers
     job = Job(contenders, case, model, card, peak, timed, *settings, *checks)
     memory.require_room(job)
+    interpreted.warn(job)
     return job
 
 

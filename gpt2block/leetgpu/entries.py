@@ -1,6 +1,5 @@
 """From a file as it would be submitted to something that a worker can load. Never touches CUDA."""
 
-import ast
 import hashlib
 import logging
 import re
@@ -9,6 +8,7 @@ from pathlib import Path
 from gpt2block.job import Card, Refusal
 from gpt2block.leetgpu.hearing import Entry, Language
 from gpt2block.native import nvcc
+from gpt2block.own.files import imports_triton
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,9 @@ def language_of(key: str, file: Path) -> Language:
     if file.suffix == ".cu":
         return "cuda"
     try:
-        nodes = list(ast.walk(ast.parse(source)))
+        return "triton" if imports_triton(source) else "torch"
     except (SyntaxError, ValueError) as error:
         raise Refusal(f"{key}={file} is not valid Python: {error}.") from error
-    imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    imported += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-    return "triton" if any(name.partition(".")[0] == "triton" for name in imported) else "torch"
 
 
 def target_of(arch: str | None, card: Card) -> str:

@@ -1,5 +1,6 @@
 """Finds a user's kernel file and fixes its version. Runs none of its code, and does not import PyTorch."""
 
+import ast
 import hashlib
 import os
 from collections.abc import Iterable
@@ -50,6 +51,14 @@ def locate(key: str, name: str | os.PathLike[str]) -> KernelFile:
 
 def version_of(path: Path) -> str:
     return nvcc.digest(part.read_bytes() for part in (nvcc.dependencies(path) if path.suffix == ".cu" else [path]))
+
+
+def imports_triton(source: bytes) -> bool:
+    """Raises what `ast.parse` does."""
+    nodes = list(ast.walk(ast.parse(source)))
+    imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    imported += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    return any(name.partition(".")[0] == "triton" for name in imported)
 
 
 def shortened(text: str, files: Iterable[KernelFile]) -> str:

@@ -55,6 +55,28 @@ def test_the_case(command, case, jobs):
     assert jobs(command)[0].case == case
 
 
+@pytest.mark.parametrize(
+    ("command", "warns"),
+    [
+        ("gpu=cpu impl=fused", True),
+        ("gpu=cpu mlp=triton seq=8", True),
+        ("gpu=cpu vs=fused_triton task=verify", True),
+        ("gpu=cpu attention=in_triton.py", True),
+        ("gpu=cpu impl=fused task=verify seq=33", False),
+        ("gpu=cpu attention=in_torch.py", False),
+        ("gpu=cpu attention=broken.py", False),
+        ("gpu=cpu", False),
+        ("impl=triton", False),
+    ],
+)
+def test_a_slow_or_timed_interpreter_is_announced(command, warns, jobs, caplog, tmp_path, monkeypatch):
+    for name, text in {"in_triton": "import triton.language", "in_torch": "import torch", "broken": "def"}.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    monkeypatch.chdir(tmp_path)
+    jobs(command)
+    assert ("run in its interpreter" in caplog.text) == warns
+
+
 @pytest.mark.parametrize(("command", "size"), [("workload=xl", (1600, 25)), ("width=256 heads=2", (256, 2))])
 def test_another_size_means_random_weights(command, size, jobs):
     model = jobs(f"model=auto {command}")[0].model
