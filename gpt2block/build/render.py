@@ -32,7 +32,8 @@ def show(report: Report, console: Console) -> None:
         console.print(Text(f"Fault: {fault}", "red"))
     if report.rows and not report.faults:
         limit = report.shared_limit // KB
-        console.print(Text(f"No kernel spills, and all fit the card's {limit} KB of shared memory.", "green"))
+        unknown = ", without what + ? adds at launch" * any(row.kernel.dynamic_shared is None for row in report.rows)
+        console.print(Text(f"No kernel spills, and all fit the card's {limit} KB of shared memory{unknown}.", "green"))
     if not report.rows and not report.refusals:
         console.print("Nothing to build: these stages have no CUDA or Triton kernels of their own. Try impl=cuda.")
 
