@@ -41,6 +41,11 @@ def default_impl(arch: int | None) -> str:
     return "fused" if arch is not None and arch >= 80 else "eager"
 
 
+def stock_dtype(matmul: str) -> str:
+    """The type in which Hugging Face's own error is taken. tf32 has fp16's mantissa."""
+    return "fp16" if matmul == "tf32" else matmul
+
+
 def torch_dtype(name: str) -> torch.dtype:
     import torch
 

@@ -89,6 +89,10 @@ class Contender:
         """By stage, or under `block`."""
         return {key: name for key, name in {BLOCK: self.impl, **self.swaps}.items() if isinstance(name, KernelFile)}
 
+    def options(self, matmul: str) -> dict[str, Any]:
+        """For `from_hf` or `patch`."""
+        return {"impl": self.impl, "matmul": matmul, "launch": self.launch, "params": self.params, **self.swaps}
+
 
 @dataclass(frozen=True)
 class Ablation:

@@ -43,7 +43,7 @@ def bind(step: str, kernel: Kernel, weights: Weights, spec: Spec, pack: Kernel |
         out = call(value, *tensors, residual)
         return out, out
 
-    if stage == "attention" and {"start", "length"} <= inspect.signature(kernel).parameters.keys():
+    if stage == "attention" and declares_bounds(kernel):
         return bounded
     return {"layernorm": layernorm, "qkv": qkv, "attention": attention, "proj": added, "mlp": added}[stage]
 
@@ -65,6 +65,10 @@ def chain(runs: Sequence[Run]) -> Run:
     if len(runs) == 1:
         return runs[0]
     return bounded if any(takers) else run
+
+
+def declares_bounds(attention: Kernel) -> bool:
+    return {"start", "length"} <= inspect.signature(attention).parameters.keys()
 
 
 def takes_bounds(run: Run) -> bool:

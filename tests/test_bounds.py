@@ -15,8 +15,8 @@ from gpt2block.impls import cuda_mma, eager, libs
 from gpt2block.impls.triton import flash
 from gpt2block.impls.triton.launch import cross_compile, launch
 from gpt2block.native import nvcc
-from gpt2block.native.library import defines
-from gpt2block.native.stages import NativeStages, Source, declares_bounds
+from gpt2block.native.library import Entry, defines
+from gpt2block.native.stages import NativeStages, Source
 from gpt2block.steps import chain
 from tests.impls.cases import GPU, Case, cases, each, either_mask
 from tests.impls.reference import EPS, assert_right, hf_block, parameters
@@ -261,8 +261,9 @@ def test_a_kernel_without_the_keywords_is_refused_for_bounds_only(own_kernels):
 
 @pytest.mark.parametrize("declaration", ["", 'extern "C" int attention_takes_bounds() { return 1; }'])
 def test_a_cuda_file_declares_bounds_by_a_function(tmp_path, declaration):
-    (tmp_path / "mine.cu").write_text(declaration)
-    assert declares_bounds([nvcc.Unit(tmp_path / "mine.cu", 80, defines("bf16", "bf16"))]) == bool(declaration)
+    (tmp_path / "mine.cu").write_text(f'extern "C" int attention(const void*) {{ return 0; }} {declaration}')
+    entry = Entry([nvcc.Unit(tmp_path / "mine.cu", 80, defines("bf16", "bf16"))], "attention")
+    assert entry.takes_bounds == bool(declaration)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,5 @@
 """The Triton kernels of the attention stage when there is a cache: the one that writes it, and the bounded variant."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from gpt2block import catalog
 from gpt2block.contract import Shape, Spec, Unsupported, torch_dtype
 from gpt2block.own.files import KernelFile
-from gpt2block.steps import declared
+from gpt2block.steps import declared, declares_bounds
 
 OLDEST_TRITON = 80  # before it, PyTorch writes the cache
 
@@ -25,7 +24,7 @@ def cached_attention(name: str, spec: Spec, shape: Shape, context: int) -> list[
     kernel = None
     if compiles:
         kernel = module.attention if hasattr(module, "attention") else catalog.load(module.FALLBACK).attention
-        if not {"start", "length"} <= inspect.signature(kernel).parameters.keys():
+        if not declares_bounds(kernel):
             raise Unsupported(f"{name} takes no bounds. Add the keywords start and length, or build it with context=0.")
     mixed = torch.empty(*shape, 3, spec.heads, spec.head_dim, dtype=torch_dtype(spec.dtype), device="meta")
     (q, k, v), cache = mixed.unbind(2), mixed.new_empty(shape.batch, spec.heads, context + shape.seq, spec.head_dim)

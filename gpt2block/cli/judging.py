@@ -1,18 +1,16 @@
 """task=judge: from its keys to an exit status."""
 
-import contextlib
+import functools
 import logging
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
-from rich.text import Text
 
-from gpt2block import lock
 from gpt2block.cli import folders, hardware, kernels, margins, reporting
-from gpt2block.cli.execute import Outcome
-from gpt2block.cli.main import refuse
+from gpt2block.cli.execute import Outcome, holding, published
+from gpt2block.cli.main import show_faults_and_files
 from gpt2block.cli.progress import progress
 from gpt2block.cli.resolve import profile_of
 from gpt2block.cli.schema import Config
@@ -23,7 +21,6 @@ from gpt2block.leetgpu.hearing import Entry, Hearing
 from gpt2block.leetgpu.profile import profile
 from gpt2block.leetgpu.supervise import Supervisor
 from gpt2block.native.nvcc import BuildError
-from gpt2block.result import to_json
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +41,8 @@ def run(config: Config, program: str, out: Console, err: Console) -> int:
             model = Model("random", Architecture())
             job = Job(contenders, case, model, card, None, True, config.seed, config.timeout, profiler)
             hearing = Hearing(job, entered, challenge.CASES + challenge.EXTRAS, challenge.TIMED, config.seeds or 1)
-            outcome = execute(hearing, folder)
+            with holding(card):
+                outcome = published(Supervisor(hearing).run(), folder, functools.partial(profile, hearing))
         show(hearing, outcome, out, err)
         if profiler != "none":
             reporting.write([folder], folder, out)
@@ -100,25 +98,9 @@ def ours(target: str | None, scratch: Path) -> Entry:
         return entries.enter(f"{OURS} in Triton", triton, "triton", None)
 
 
-def execute(hearing: Hearing, folder: Path) -> Outcome:
-    """The result is written before any profiler starts, and again with what that saw."""
-    card = hearing.job.card
-    with lock.exclusive(card.uuid, card.name) if card else contextlib.nullcontext():
-        result = Supervisor(hearing).run()
-        file = folders.publish(folder, to_json(result))
-        if hearing.job.profile == "none":
-            return Outcome(result, (file,))
-        profiled = profile(hearing, result, folder)
-    folders.publish(folder, to_json(profiled.result))
-    return Outcome(profiled.result, (file, profiled.report) if profiled.report else (file,), profiled.faults)
-
-
 def show(hearing: Hearing, outcome: Outcome, out: Console, err: Console) -> None:
     assert outcome.result
     out.print(margins.render(hearing, outcome.result))
     if any(run.timeline or run.counters for run in outcome.result.runs):
         out.print(kernels.render(outcome.result))
-    for fault in outcome.faults:
-        refuse(fault, err)
-    for file in outcome.written:
-        out.print(Text(f"Wrote {file}"), soft_wrap=True)
+    show_faults_and_files(outcome, out, err)

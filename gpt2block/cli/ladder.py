@@ -6,13 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
-from rich.text import Text
 
 from gpt2block import catalog
 from gpt2block.cli import folders, hardware, kernels
 from gpt2block.cli.contenders import subject_of
 from gpt2block.cli.execute import COULD_NOT_RUN, Outcome, execute
-from gpt2block.cli.main import refuse
+from gpt2block.cli.main import refuse, show_faults_and_files
 from gpt2block.cli.progress import progress
 from gpt2block.cli.resolve import case_of, job_of
 from gpt2block.cli.schema import Config
@@ -100,18 +99,15 @@ def measure(ladder: Ladder, job: Job, folder: Path) -> tuple[Climb | None, Outco
 
 
 def show(climb: Climb | None, outcome: Outcome, folder: Path, out: Console, err: Console) -> None:
-    written: list[Path | None] = [*outcome.written]
     if climb:
         from gpt2block.ladder import chart  # matplotlib is slow to import
 
         out.print(table.render(climb, out.width))
         if any(run.timeline for run in climb.result.runs):
             out.print(kernels.render(climb.result))
-        written += [table.write_csv(climb, folder / CSV), chart.write(climb, folder)]
-    for fault in outcome.faults:
-        refuse(fault, err)
-    for file in filter(None, written):
-        out.print(Text(f"Wrote {file}"), soft_wrap=True)
+        drawn = filter(None, (table.write_csv(climb, folder / CSV), chart.write(climb, folder)))
+        outcome = replace(outcome, written=(*outcome.written, *drawn))
+    show_faults_and_files(outcome, out, err)
 
 
 def status_of(climb: Climb | None, outcome: Outcome) -> int | None:

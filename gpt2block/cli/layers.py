@@ -4,6 +4,7 @@ from rich.console import Group
 from rich.text import Text
 
 from gpt2block.cli.table import COLOURS, error_cell, grid_of, legend_of
+from gpt2block.contract import stock_dtype
 from gpt2block.result import Closeness, ModelCheck, Result
 
 LEGEND = {
@@ -34,7 +35,7 @@ def render(result: Result) -> Group:
 
     figures = grid_of(("", "perplexity", "rms error of the logits"), left=("",))
     versions = {name: found.ours for name, found in checked.items()}
-    versions[f"stock, in {'fp16' if job.case.matmul == 'tf32' else job.case.matmul}"] = first.stock
+    versions[f"stock, in {stock_dtype(job.case.matmul)}"] = first.stock
     for name, closeness in versions.items():
         figures.add_row(Text(name), *figure_cells(closeness))
     figures.add_row("stock, in float64", figure_cells(Closeness(None, first.exact_perplexity))[0])

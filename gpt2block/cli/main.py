@@ -122,6 +122,10 @@ def show(outcome: Outcome, out: Console, err: Console) -> None:
         from gpt2block.cli import kernels
 
         out.print(kernels.render(result))
+    show_faults_and_files(outcome, out, err)
+
+
+def show_faults_and_files(outcome: Outcome, out: Console, err: Console) -> None:
     for fault in outcome.faults:
         refuse(fault, err)
     for file in outcome.written:

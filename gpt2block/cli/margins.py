@@ -6,7 +6,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from gpt2block.cli.table import COLOURS, figure, gain_cell, grid_of, legend_of, time_cells
+from gpt2block.cli.table import COLOURS, grid_of, legend_of, run_row
 from gpt2block.leetgpu.challenge import TOLERANCE
 from gpt2block.leetgpu.hearing import Hearing, Margin
 from gpt2block.leetgpu.ruling import account
@@ -47,13 +47,8 @@ def verdict_cell(margin: Margin) -> Text:
 def times(result: Result) -> Table:
     subject, rows = result.runs[0], []
     for run in result.runs:
-        row = {"": Text(run.name, "bold"), "verdict": Text(run.verdict, COLOURS[run.verdict])}
-        row |= {"error": Text(share_cell(run.check.error if run.check else None)), **time_cells(run.time, run.rates)}
-        if run is not subject:
-            row["speed-up"] = gain_cell(subject, run)
-        if run.plain_call and run.timing != "cpu":
-            row["plain µs"] = Text(figure(run.plain_call.median_us))
-        rows.append(row)
+        error = Text(share_cell(run.check.error if run.check else None))
+        rows.append(run_row(run, None if run is subject else subject) | {"error": error})
     wanted = ("", "verdict", "error", "µs", "±", "speed-up", "plain µs", "TFLOP/s")
     columns = [column for column in wanted if any(row.get(column) for row in rows)]
     grid = grid_of(columns, left=("", "verdict"))

@@ -1,6 +1,6 @@
 """Renders a result for the terminal. Names and reasons go in as `Text`, so that none is read as markup."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from rich import box
 from rich.console import Group
@@ -28,18 +28,25 @@ Row = dict[str, Text]
 
 def render(result: Result, width: int) -> Group:
     rows = rows_of(result)
-    widths = {column: max(len(row.get(column, "")) for row in rows) for column in COLUMNS}
+    columns, hint = fitting(rows, COLUMNS, DISPENSABLE, width)
+    grid = grid_of(columns, left=("", "verdict"))
+    for row in rows:
+        grid.add_row(*(row.get(column, "") for column in columns))
+    return Group(heading(result), grid, *hint, *notes(result))
+
+
+def fitting(
+    rows: Sequence[Row], columns: Iterable[str], dispensable: Iterable[str], width: int
+) -> tuple[list[str], list[Text]]:
+    """The columns that hold anything and fit `width`, and a line that names any left out."""
+    widths = {column: max(len(row.get(column, "")) for row in rows) for column in columns}
     widths = {column: GAP + max(longest, len(column)) for column, longest in widths.items() if longest}
     dropped = []
-    for column in DISPENSABLE:
+    for column in dispensable:
         if sum(widths.values()) > width and column in widths:
             del widths[column]
             dropped.append(column)
-    grid = grid_of(widths, left=("", "verdict"))
-    for row in rows:
-        grid.add_row(*(row.get(column, "") for column in widths))
-    hint = [Text(f"A wider terminal also shows {', '.join(dropped)}.", "dim")] if dropped else []
-    return Group(heading(result), grid, *hint, *notes(result))
+    return list(widths), [Text(f"A wider terminal also shows {', '.join(dropped)}.", "dim")] if dropped else []
 
 
 def grid_of(columns: Iterable[str], left: Container[str], wrapping: Container[str] = ("",)) -> Table:
@@ -104,15 +111,18 @@ def error_cell(check: Check | None) -> Text:
 def time_cells(time: Time | None, rates: Rates | None) -> Row:
     if time is None or rates is None:
         return {}
-    spread = max(abs(end - time.median_us) for end in time.interval_us) / time.median_us
     cells = {
         "µs": figure(time.median_us),
-        "±": f"{spread:.1%}",
+        "±": spread(time),
         "TFLOP/s": figure(rates.tflops) if rates.tflops else "",
         "GB/s": figure(rates.gb_per_s),
         "roofline": f"{rates.roofline_share:.0%}" if rates.roofline_share else "",
     }
     return {column: Text(text) for column, text in cells.items()}
+
+
+def spread(time: Time) -> str:
+    return f"{max(abs(end - time.median_us) for end in time.interval_us) / time.median_us:.1%}"
 
 
 def notes(result: Result) -> Iterator[Text]:

@@ -9,7 +9,7 @@ from gpt2block.ladder import counters
 from gpt2block.ladder.ladders import COPY, Ladder, Step
 from gpt2block.profiling import ncu
 from gpt2block.result import Result, Run, Time, Verdict
-from gpt2block.timing.estimate import SpeedUp, speed_up
+from gpt2block.timing.estimate import SpeedUp, between
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def climb_of(ladder: Ladder, result: Result, copy: Time | None = None, table: Se
         for below, step in zip((None, *ladder.steps), ladder.steps, strict=False):
             run = runs[step.contender.name]
             time = run.plain_call if step.plain_calls else time_of(run, steps)
-            gain = compare(time, marks[-1].time) if below else None
+            gain = between(time, marks[-1].time) if below else None
             marks.append(Mark(step.name, step.idea, run.verdict, time, gain, moved(step, below, stage)))
         if ladder.library:
             run = runs[ladder.library.name]
@@ -102,7 +102,3 @@ def time_of(run: Run, steps: tuple[str, ...]) -> Time | None:
     if run.timing != "graph":
         return None
     return run.time if steps == STEPS else next((span.time for span in run.spans if span.steps == steps), None)
-
-
-def compare(time: Time | None, below: Time | None) -> SpeedUp | None:
-    return speed_up(Run("", "pass", time=time), Run("", "pass", time=below))

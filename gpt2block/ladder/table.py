@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Group
 from rich.text import Text
 
-from gpt2block.cli.table import COLOURS, GAP, grid_of, heading, legend_of
+from gpt2block.cli.table import COLOURS, fitting, grid_of, heading, legend_of, spread
 from gpt2block.ladder.climb import Climb, Mark, Moved, Panel
 from gpt2block.report.words import change, figure
 
@@ -21,14 +21,7 @@ def render(climb: Climb, width: int) -> Group:
         rows.append({"": Text(panel.title, "bold")})
         rows += [cells(panel, mark) for mark in (*panel.rungs, panel.library)]
     wanted = ("", "adds", "verdict", "µs", "±", "step", first.unit, "library", "roofline", "counter")
-    longest = {column: max(len(row.get(column, "")) for row in rows) for column in wanted}
-    columns = {column: GAP + max(size, len(column)) for column, size in longest.items() if size}
-    dropped = []
-    for column in ("adds", "±", first.unit, "roofline"):
-        if sum(columns.values()) > width and column in columns:
-            del columns[column]
-            dropped.append(column)
-    hint = [Text(f"A wider terminal also shows {', '.join(dropped)}.", "dim")] if dropped else []
+    columns, hint = fitting(rows, wanted, ("adds", "±", first.unit, "roofline"), width)
     grid = grid_of(columns, left=("", "adds", "verdict", "counter"), wrapping=("counter",))
     for row in rows:
         grid.add_row(*(row.get(column, "") for column in columns))
@@ -48,10 +41,9 @@ def render(climb: Climb, width: int) -> Group:
 def cells(panel: Panel, mark: Mark) -> dict[str, Text]:
     texts = {"adds": mark.idea, "step": change(mark.gain) if mark.gain else ""}
     if time := mark.time:
-        spread = max(abs(end - time.median_us) for end in time.interval_us) / time.median_us
         texts |= {
             "µs": figure(time.median_us),
-            "±": f"{spread:.1%}",
+            "±": spread(time),
             panel.unit: figure(panel.rate(time.median_us)),
             "library": percent(panel.of_library(time)),
             "roofline": percent(panel.of_roofline(time)),

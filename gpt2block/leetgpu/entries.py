@@ -35,7 +35,7 @@ def language_of(key: str, file: Path) -> Language:
 
 def target_of(arch: str | None, card: Card) -> str:
     """nvcc's -arch. Unless one is asked for, that is the card's own, with the instructions that only it has."""
-    own = f"sm_{card.arch}{'a' * (card.arch in (90, 100))}"
+    own = f"sm_{nvcc.own_target(card.arch)}"
     if arch is None:
         return own
     if not (found := TARGET.fullmatch(arch.lower())):

@@ -1,6 +1,8 @@
 """The tokens whose hidden state is a block's input: the bundled text wherever a tokenizer can be found."""
 
 import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -20,9 +22,8 @@ RANDOM_TOKENS = 4096
 
 
 def input_tokens(name: str, folder: Path, vocabulary: int, generator: torch.Generator) -> tuple[Tensor, Input]:
-    for names in ((TOKENIZER,), BPE_FILES):
-        if all((folder / file).is_file() for file in names):
-            return text_tokens(name, [folder / file for file in names], vocabulary), "text"
+    if files := tokenizer_in(folder):
+        return text_tokens(name, files, vocabulary), "text"
     if GPT2_VOCABULARY <= vocabulary <= PADDED_VOCABULARY:
         if vocabulary > GPT2_VOCABULARY:
             log.warning(
@@ -37,15 +38,40 @@ def input_tokens(name: str, folder: Path, vocabulary: int, generator: torch.Gene
     return tokens.cpu(), "random tokens"
 
 
+def tokenizer_in(folder: Path) -> list[Path]:
+    """Its files, or none."""
+    choices = ([folder / name for name in names] for names in ((TOKENIZER,), BPE_FILES))
+    return next((files for files in choices if all(file.is_file() for file in files)), [])
+
+
 def text_tokens(name: str, files: list[Path], vocabulary: int) -> Tensor:
-    paths, source = [str(file) for file in files], " and ".join(file.name for file in files)
+    source = " and ".join(file.name for file in files)
+    return torch.tensor(read_vocabulary(name, files, vocabulary, source).bundled_text())
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    encode: Callable[[str], list[int]]
+    decode: Callable[[Sequence[int]], str]
+
+    def bundled_text(self) -> list[int]:
+        return self.encode(TEXT.read_text(encoding="utf-8"))
+
+
+def read_vocabulary(name: str, files: list[Path], size: int, source: str) -> Vocabulary:
+    """`source` is what a refusal calls the files."""
+    paths = [str(file) for file in files]
     try:
         tokenizer = Tokenizer.from_file(*paths) if len(paths) == 1 else ByteLevelBPETokenizer.from_file(*paths)
     except Exception as error:  # the library raises no narrower type
         raise Refusal(f"model={name} has a {source} that cannot be read ({error}). Replace or remove it.") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    tokens = torch.tensor(tokenizer.encode(TEXT.read_text(encoding="utf-8")).ids)
-    if tokens.max() >= vocabulary:
-        raise Refusal(f"model={name} has {vocabulary} embeddings, too few for its {source}. Replace or remove that.")
-    return tokens
+
+    def encode(text: str) -> list[int]:
+        ids: list[int] = tokenizer.encode(text).ids
+        if max(ids, default=0) >= size:
+            raise Refusal(f"model={name} has {size} embeddings, too few for its {source}. Replace or remove that.")
+        return ids
+
+    return Vocabulary(encode, lambda ids: tokenizer.decode(list(ids), skip_special_tokens=False))

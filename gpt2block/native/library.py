@@ -35,7 +35,7 @@ class Entry:
     """One function of a library, with its optional workspace and repacking companions."""
 
     def __init__(self, units: Sequence[nvcc.Unit], name: str) -> None:
-        library = ctypes.CDLL(str(nvcc.build([*units, nvcc.Unit(ERRORS, units[0].arch)])))
+        self.library = library = ctypes.CDLL(str(nvcc.build([*units, nvcc.Unit(ERRORS, units[0].arch)])))
 
         def find(symbol: str, returns: Any) -> Any:
             function = getattr(library, symbol, None)
@@ -48,6 +48,8 @@ class Entry:
         self._workspace_bytes = find(f"{name}_workspace_bytes", ctypes.c_size_t)
         self._packed_bytes = find(f"{name}_packed_bytes", ctypes.c_size_t)
         self._describe = find("gpt2block_describe_error", ctypes.c_char_p)
+        declares = find(f"{name}_takes_bounds", ctypes.c_int)
+        self.takes_bounds = bool(declares and declares())
         if not self._run:
             raise nvcc.BuildError(f'{units[0].source.name} does not define extern "C" int {name}(...).')
 

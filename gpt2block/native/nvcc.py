@@ -44,7 +44,7 @@ class Unit:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        target = f"{self.arch}a" if self.arch in (90, 100) else str(self.arch)  # with the card's own instructions
+        target = own_target(self.arch)
         macros = (f"-D{define}" for define in self.defines)
         return (*FLAGS, f"-gencode=arch=compute_{target},code=sm_{target}", *flags.in_source(self.source), *macros)
 
@@ -101,6 +101,11 @@ def compile_all(units: Sequence[Unit]) -> list[Path]:
 
 def report(compiled: Path) -> str:
     return compiled.with_suffix(".log").read_text()
+
+
+def own_target(arch: int) -> str:
+    """What follows `sm_`, with the instructions that only that card has."""
+    return f"{arch}a" if arch in (90, 100) else str(arch)
 
 
 def object_path(unit: Unit) -> Path:

@@ -1,6 +1,5 @@
 """Presents CUDA sources in the `extern "C"` form as Python stage functions."""
 
-import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +10,8 @@ from torch import Tensor
 
 from gpt2block.contract import Spec, Unsupported, dtype_name
 from gpt2block.native import abi
-from gpt2block.native.library import ALIGNMENT, ERRORS, Entry, defines, dense
-from gpt2block.native.nvcc import Unit, build
+from gpt2block.native.library import ALIGNMENT, Entry, defines, dense
+from gpt2block.native.nvcc import Unit
 from gpt2block.steps import reject_unknown
 
 
@@ -30,7 +29,6 @@ class NativeStages:
     def __init__(self, **sources: Source) -> None:
         self._sources = sources
         self._entries: dict[tuple[Any, ...], Entry] = {}
-        self._take_bounds: set[Entry] = set()
 
     def units(self, stage: str, spec: Spec) -> list[Unit]:
         """What has to be compiled to run `stage`. Needs no GPU."""
@@ -112,7 +110,7 @@ class NativeStages:
         return self._entry(stage, weight, **options).pack(args, weight.device)
 
     def _require_bounds(self, like: Tensor, packed: Tensor | None = None, **options: Any) -> None:
-        if self._entry("attention", like, **options) not in self._take_bounds:
+        if not self._entry("attention", like, **options).takes_bounds:
             raise Unsupported(
                 f"{self._sources['attention'].files[0].name} takes no bounds, so it cannot run with padding or a "
                 'cache. Honour keys, start and length, and export extern "C" int attention_takes_bounds() { return 1; }'
@@ -127,21 +125,13 @@ class NativeStages:
         if key not in self._entries:
             major, minor = torch.cuda.get_device_capability(like.device)
             dtype = dtype_name(like.dtype)
-            units = self._units(stage, 10 * major + minor, dtype, matmul or dtype, params)
-            self._entries[key] = Entry(units, stage)
-            if stage == "attention" and declares_bounds(units):
-                self._take_bounds.add(self._entries[key])
+            self._entries[key] = Entry(self._units(stage, 10 * major + minor, dtype, matmul or dtype, params), stage)
         return self._entries[key]
 
     def _units(self, stage: str, arch: int, dtype: str, matmul: str, params: Mapping[str, Any]) -> list[Unit]:
         source = self._sources[stage]
         reject_unknown(stage, params, source.tunables)
         return [Unit(file, arch, defines(dtype, matmul, params)) for file in source.files]
-
-
-def declares_bounds(units: Sequence[Unit]) -> bool:
-    library = ctypes.CDLL(str(build([*units, Unit(ERRORS, units[0].arch)])))  # the file that their Entry loads
-    return hasattr(library, "attention_takes_bounds") and bool(library.attention_takes_bounds())
 
 
 def pointers(tensors: Sequence[Tensor | None]) -> list[int | None]:

@@ -30,9 +30,12 @@ def estimate(samples: Sequence[float]) -> Time:
 
 def speed_up(subject: Run, other: Run) -> SpeedUp | None:
     """How many times as fast the subject is. If only one of the two ran in a graph, compares their plain calls."""
-    ours, theirs = (
-        (subject.time, other.time) if subject.timing == other.timing else (subject.plain_call, other.plain_call)
-    )
+    if subject.timing == other.timing:
+        return between(subject.time, other.time)
+    return between(subject.plain_call, other.plain_call)
+
+
+def between(ours: Time | None, theirs: Time | None) -> SpeedUp | None:
     if ours is None or theirs is None:
         return None
     least, most = theirs.interval_us[0] - ours.interval_us[1], theirs.interval_us[1] - ours.interval_us[0]

@@ -36,8 +36,7 @@ class Finding:
 
 
 def build(contender: Contender, source: HFBlock, case: Case) -> Block:
-    options: dict[str, Any] = {"launch": contender.launch, "params": contender.params, **contender.swaps}
-    return from_hf(source, contender.impl, causal=case.causal, matmul=case.matmul, **options)
+    return from_hf(source, causal=case.causal, **contender.options(case.matmul))
 
 
 class Bench:

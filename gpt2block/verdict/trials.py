@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpt2block.contract import STEPS, torch_dtype
+from gpt2block.contract import STEPS, stock_dtype, torch_dtype
 from gpt2block.job import Case, Job, Refusal
 from gpt2block.models.blocks import HFBlock, random_block, random_input
 from gpt2block.models.load import load
@@ -45,7 +45,7 @@ class Trial:
         self.history = history
         self.name, self.source, self.x, self.allowance, self._matmul = name, source, x, allowance, case.matmul
         self._exact = Reference(source, torch.float64, case.causal)
-        self._own = Reference(source, torch_dtype("fp16" if case.matmul == "tf32" else case.matmul), case.causal)
+        self._own = Reference(source, torch_dtype(stock_dtype(case.matmul)), case.causal)
         self._known: dict[tuple[str, ...], Expected] = {}
 
     def with_input(self, name: str, x: Tensor, allowance: rule.Allowance, history: History | None = None) -> "Trial":

@@ -3,13 +3,12 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt2block.contract import STEPS, torch_dtype
+from gpt2block.contract import STEPS, stock_dtype, torch_dtype
 from gpt2block.job import Case, Contender, Model, Refusal
 from gpt2block.patching import patch
 from gpt2block.result import Check, Closeness, ModelCheck, Run
@@ -50,7 +49,7 @@ def check_model(
         block = build(contender, source, case)
         blocks.append(rule.compare(block(trial.x), wanted, trial.allowance, trial.name))
     announce(doing, contender)
-    got = centred(patch(whole, **options_of(contender, case.matmul))(tokens, use_cache=False).logits)
+    got = centred(patch(whole, **contender.options(case.matmul))(tokens, use_cache=False).logits)
 
     losses = [F.cross_entropy(logits[0, :-1], tokens[0, 1:], reduction="none").double() for logits in (got, own, exact)]
     got_loss, own_loss, exact_loss = (loss.mean().item() for loss in losses)
@@ -88,14 +87,14 @@ def check_choices(whole: HFModel, prompt: Sequence[int], chosen: Sequence[int], 
     shortfall = exact.amax(-1) - exact.gather(-1, tokens[:, -len(chosen) :, None])[..., 0]
     units = (shortfall / rule.answer(exact, own, None, matmul).unit)[0]
     worst = int(units.argmax())
-    error = float(units[worst]) if units[worst].isfinite() else None
+    error = finite(float(units[worst]))
     return Check("generated text", "element", error, rule.ACTIVATIONS.rms, f"token {worst}")
 
 
 def reference_logits(whole: HFModel, tokens: Tensor, matmul: str) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
     """The logits in float64, those at the operands' precision, and the float64 input of each block."""
     exact = copy.deepcopy(whole).double()(tokens, use_cache=False, output_hidden_states=True)
-    own = copy.deepcopy(whole).to(torch_dtype("fp16" if matmul == "tf32" else matmul))(tokens, use_cache=False)
+    own = copy.deepcopy(whole).to(torch_dtype(stock_dtype(matmul)))(tokens, use_cache=False)
     return centred(exact.logits), centred(own.logits), exact.hidden_states
 
 
@@ -111,9 +110,3 @@ def perplexity(loss: float) -> float | None:
 
 def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
-
-
-def options_of(contender: Contender, matmul: str) -> dict[str, Any]:
-    """For `patch`."""
-    settings = {"impl": contender.impl, "matmul": matmul, "launch": contender.launch, "params": contender.params}
-    return {**settings, **contender.swaps}

@@ -1,13 +1,11 @@
 """A whole GPT-2 with its vocabulary, from what `model=` names."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from torch import Tensor
 from transformers.models.gpt2.configuration_gpt2 import GPT2Config
 from transformers.models.gpt2.modeling_gpt2 import GPT2LMHeadModel
@@ -16,10 +14,10 @@ from gpt2block.job import Model, Refusal
 from gpt2block.models.blocks import random_block
 from gpt2block.models.checkpoint import EMBEDDINGS, Checkpoint
 from gpt2block.models.config import read_config
-from gpt2block.models.files import BPE_FILES, TOKENIZER, folder_of
+from gpt2block.models.files import folder_of
 from gpt2block.models.hub import pretrained_tokenizer
 from gpt2block.models.load import read_block
-from gpt2block.models.tokens import GPT2_VOCABULARY, PADDED_VOCABULARY, TEXT
+from gpt2block.models.tokens import GPT2_VOCABULARY, PADDED_VOCABULARY, Vocabulary, read_vocabulary, tokenizer_in
 
 log = logging.getLogger(__name__)
 
@@ -74,48 +72,20 @@ def saved_parts(model: Model, path: Path, device: torch.device) -> tuple[list[An
     return blocks, {key: tensor.to(device, torch.float32, copy=True) for key, tensor in outer.items()}
 
 
-@dataclass(frozen=True)
-class Vocabulary:
-    encode: Callable[[str], list[int]]
-    decode: Callable[[Sequence[int]], str]
-
-    def bundled_text(self) -> list[int]:
-        return self.encode(TEXT.read_text(encoding="utf-8"))
-
-
 def load_vocabulary(model: Model, size: int) -> Vocabulary:
     """The model's tokenizer, else GPT-2's if the size is that one's, else a stand-in."""
-    if not (paths := [str(file) for file in tokenizer_files(model, size)]):
+    if not (files := tokenizer_files(model, size)):
         log.warning(
             "%s has no tokenizer, so a text's bytes stand for tokens, and tokens are shown as numbers.", model.name
         )
         return Vocabulary(
             lambda text: [byte % size for byte in text.encode()], lambda ids: "".join(f" {i}" for i in ids)
         )
-    try:
-        tokenizer = Tokenizer.from_file(*paths) if len(paths) == 1 else ByteLevelBPETokenizer.from_file(*paths)
-    except Exception as error:  # the library raises no narrower type
-        raise Refusal(
-            f"model={model.name} has a tokenizer that cannot be read ({error}). Replace or remove it."
-        ) from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-
-    def encode(text: str) -> list[int]:
-        ids: list[int] = tokenizer.encode(text).ids
-        if max(ids, default=0) >= size:
-            raise Refusal(
-                f"model={model.name} has {size} embeddings, too few for its tokenizer. Replace or remove that."
-            )
-        return ids
-
-    return Vocabulary(encode, lambda ids: tokenizer.decode(list(ids), skip_special_tokens=False))
+    return read_vocabulary(model.name, files, size, "tokenizer")
 
 
 def tokenizer_files(model: Model, size: int) -> list[Path]:
-    for names in ((TOKENIZER,), BPE_FILES):
-        files = [folder_of(model.folder) / name for name in names] if model.folder else []
-        if files and all(file.is_file() for file in files):
-            return files
+    if model.folder and (files := tokenizer_in(folder_of(model.folder))):
+        return files
     standard = GPT2_VOCABULARY <= size <= PADDED_VOCABULARY and pretrained_tokenizer()
     return [standard] if standard else []

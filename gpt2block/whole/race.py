@@ -12,7 +12,7 @@ from torch import Tensor
 from gpt2block.contract import torch_dtype
 from gpt2block.job import Case, Contender, Model, Refusal
 from gpt2block.result import Check
-from gpt2block.whole.check import check_choices, options_of
+from gpt2block.whole.check import check_choices
 from gpt2block.whole.decoder import Decoder
 from gpt2block.whole.load import HFModel, load_model, load_vocabulary
 
@@ -85,7 +85,7 @@ class Race:
             )
         self.prompt = vocabulary.decode(self._prompt) if prompt is None else prompt
         log.info("Building %s", contender.name)
-        self._decoder = Decoder(whole, known + count, **options_of(contender, case.matmul))
+        self._decoder = Decoder(whole, known + count, **contender.options(case.matmul))
         self._ours(min(count, WARM_UP))
 
     def write(self, show: Callable[[str], None]) -> Lap:

@@ -104,7 +104,7 @@ def whole(weights: Weights, spec: Spec) -> Span:
         return out, out
 
     def tiles() -> list[TileRun]:
-        return trace.take(for_block) + trace.take(for_decode)
+        return trace.take(function.library) + trace.take(one_token.library)
 
     own_parts = () if spec.launch == "single" else parts
     return Span(STEPS, NAME, run, own_parts, direct, KERNELS, tiles if spec.traced else None, decodes)

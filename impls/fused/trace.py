@@ -1,12 +1,10 @@
 """Reads the records that a library built with `trace.cuh` switched on keeps of its tiles."""
 
 import ctypes
-from collections.abc import Sequence
 
 from gpt2block.contract import Spec, TileRun
-from gpt2block.native import nvcc
 from gpt2block.native.abi import fields
-from gpt2block.native.library import ERRORS, LaunchError
+from gpt2block.native.library import LaunchError
 
 MOST_RECORDS = 1 << 18
 STAGES = (("layernorm", "qkv"), ("attention",), ("proj",), ("layernorm", "mlp"), ("mlp",))  # by a record's number
@@ -20,9 +18,8 @@ def defines(spec: Spec) -> tuple[str, ...]:
     return ("GPT2_TRACE=1",) * spec.traced
 
 
-def take(units: Sequence[nvcc.Unit]) -> list[TileRun]:
+def take(library: ctypes.CDLL) -> list[TileRun]:
     """Waits for the device, and gives the tiles that ran since the last call."""
-    library = ctypes.CDLL(str(nvcc.build([*units, nvcc.Unit(ERRORS, units[0].arch)])))
     records, count = (TileRecord * MOST_RECORDS)(), ctypes.c_uint()
     if status := library.take_trace(records, MOST_RECORDS, ctypes.byref(count)):
         raise LaunchError(f"The trace of the tiles could not be read (CUDA error {status}).")
