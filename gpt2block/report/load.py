@@ -11,7 +11,7 @@ from gpt2block.contract import STEPS
 from gpt2block.job import Ablation, Architecture, Case
 from gpt2block.report.record import Device, Record, Request, Source
 from gpt2block.report.typed import require, typed
-from gpt2block.result import FOLDERS, FORMAT, Run
+from gpt2block.result import FOLDERS, FORMAT, MARKS, Run
 
 RESULT = "result.json"
 HINT = f"Name a run's folder, a sweep's folder or a {RESULT} in runs=."
@@ -112,8 +112,13 @@ def run_of(entry: Mapping[str, Any], where: str) -> Run:
         require(min(figures) >= 0, figures, f"a kernel's time in {where}", "zero or more")
     for tile in run.tiles or ():
         require(bool(tile.stages) and min(tile.sm, tile.worker) >= 0, tile, f"a tile of {where}", "a stage's, on an SM")
+    if found := run.diagnosis:
+        sizes = (*found.shape, *found.cell)
+        require(min(sizes) > 0, sizes, f"a size in {where}.diagnosis", "above zero")
+        drawn = bool(found.picture) and set("".join(found.picture)) <= set(MARKS.values())
+        require(drawn, found.picture, f"{where}.diagnosis.picture", f"lines of {' '.join(MARKS.values())}")
     if run.verdict == "pass":
         return run
     spans = tuple(replace(span, time=None, rates=None) for span in run.spans)
     reason = run.reason and FOLDERS.sub("", run.reason)
-    return Run(run.name, run.verdict, reason, run.failed_stage, run.stages, run.check, spans)
+    return Run(run.name, run.verdict, reason, run.failed_stage, run.stages, run.check, spans, run.diagnosis)

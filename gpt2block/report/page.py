@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from gpt2block.report import sweep, tables, words
+from gpt2block.report import diagnosis, sweep, tables, words
 from gpt2block.report.charts import ablation, canvas, roofline, scaling, stages, tiles, timeline
 from gpt2block.report.compare import comparisons
 from gpt2block.report.record import Record
@@ -74,5 +74,6 @@ def template() -> jinja2.Template:
     )
     environment.filters["figure"] = lambda value: "" if value is None else words.figure(value)
     environment.filters["fine"] = words.fine
+    environment.filters["diagnosis"] = diagnosis.plain
     environment.globals["colours"] = canvas.STAGE_COLOURS
     return environment.get_template("page.html")

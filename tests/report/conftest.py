@@ -48,9 +48,14 @@ def timeline(*kernels):
     return {"source": "nsys", "mode": "graph", "kernels": entries}
 
 
+def diagnosis(**changes):
+    worst = {"trial": "probe", "shape": [1, 64, 128], "worst": [0, 63, 5], "got": None, "expected": 0.25}
+    return {**worst, "patterns": ["Only <tokens> 32 to 63."], "cell": [32, 32], "picture": ["....", "N+##"], **changes}
+
+
 @pytest.fixture
 def synthetic():
-    return SimpleNamespace(run=run, timeline=timeline)
+    return SimpleNamespace(run=run, timeline=timeline, diagnosis=diagnosis)
 
 
 @pytest.fixture

@@ -75,3 +75,10 @@ def test_names_the_field_that_is_malformed(save, synthetic, damage, message):
     file.write_text(json.dumps(document))
     with pytest.raises(ValueError, match=message):
         load([file])
+
+
+@pytest.mark.parametrize("damage", [{"shape": [1, 0, 8]}, {"cell": [0, 1]}, {"picture": []}, {"picture": ["?"]}])
+def test_names_a_diagnosis_that_cannot_be_drawn(save, synthetic, damage):
+    folder = save("run", synthetic.run("a", 10, verdict="fail", diagnosis=synthetic.diagnosis(**damage)))
+    with pytest.raises(ValueError, match=r"\.runs\[0\]\.diagnosis"):
+        load([folder])

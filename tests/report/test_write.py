@@ -101,3 +101,11 @@ def test_says_when_out_cannot_be_written(save, synthetic):
     run = save("run", synthetic.run("a", 10))
     with pytest.raises(ValueError, match="cannot be written"):
         report.write([run], run / "result.json")
+
+
+def test_a_failure_shows_its_worst_element_and_its_picture(save, synthetic, tmp_path):
+    folder = save("run", synthetic.run("a", 10, verdict="fail", reason="Wrong.", diagnosis=synthetic.diagnosis()))
+    page = report.write([folder], tmp_path / "out").read_text()
+    assert "row 0, token 63, feature 5. Got NaN or infinity, expected 0.25." in page
+    assert "Only &lt;tokens&gt; 32 to 63." in page
+    assert "   token 0 ....\n  token 32 N+##\n" in page

@@ -1,4 +1,4 @@
-"""Renders what is known about a wrong output."""
+"""Renders what is known about a wrong output, for the terminal and for the page."""
 
 from collections.abc import Iterator
 
@@ -23,3 +23,7 @@ def render(diagnosis: Diagnosis) -> Iterator[Text]:
     for label, line in zip(labels, diagnosis.picture, strict=True):
         yield Text.assemble((f"{label:>{margin}} ", "dim"), *((mark, STYLES[mark]) for mark in line))
     yield Text(f"{'':{margin}} {LEGEND}\n", "dim")
+
+
+def plain(diagnosis: Diagnosis) -> str:
+    return "\n".join(line.plain for line in render(diagnosis)).rstrip()
