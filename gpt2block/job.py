@@ -52,6 +52,7 @@ class Model:
     layer: int = 0
     folder: Path | None = None  # None for random weights
     gelu_substituted: bool = False  # trained with the erf GELU, and run with the tanh one
+    depth: int = 12  # the blocks of the whole model
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console, Group
 from rich.text import Text
 
-from gpt2block import lock
+from gpt2block import lock, memory
 from gpt2block.cli import folders, hardware
 from gpt2block.cli.contenders import subject_of
 from gpt2block.cli.progress import progress
@@ -37,6 +37,7 @@ def run(config: Config, program: str, out: Console, err: Console) -> int:
         subject = subject_of(config, default_impl(card.arch if card else None))
         case = replace(case_of(config, on_gpu=card is not None), batch=1, seq=config.seq or PROMPT_TOKENS, causal=True)
         model = model_of(config, needs_weights=True)
+        memory.require_room_for_whole(model, case.dtype, card)
     with folders.claimed(config.out, 1, sweep=False) as (folder,):
         if (folder / FILE).exists():
             raise Refusal(f"out={config.out} holds another run. Name a new folder, or remove that one.")

@@ -87,7 +87,7 @@ def describe(name: str, path: Path, layer: int | None) -> Model:
         )
     if config.get("reorder_and_upcast_attn"):
         log.warning("%s sets reorder_and_upcast_attn, which changes only rounding. Here dtype= decides that.", name)
-    return Model(name, architecture, chosen_layer(name, layers, layer), path, substituted)
+    return Model(name, architecture, chosen_layer(name, layers, layer), path, substituted, len(layers))
 
 
 def completed(config: dict[str, Any], checkpoint: "Checkpoint") -> dict[str, Any]:

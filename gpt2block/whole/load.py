@@ -22,7 +22,7 @@ from gpt2block.models.tokens import GPT2_VOCABULARY, PADDED_VOCABULARY, Vocabula
 log = logging.getLogger(__name__)
 
 HFModel = Any  # a GPT2LMHeadModel: transformers is not type-checked
-LAYERS, POSITIONS = 12, 1024  # of a random model, as in GPT-2
+LAYERS, POSITIONS = Model.depth, 1024  # of a random model, as in GPT-2
 EMBEDDING_DEVIATION = 0.1  # small beside what the blocks add, or the tied head would only ever repeat its input
 
 

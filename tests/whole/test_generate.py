@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from gpt2block import memory
 from gpt2block.cli.main import main
 from gpt2block.impls import eager
 from gpt2block.models import locate
@@ -69,3 +70,13 @@ def test_a_kernel_that_raises_exits_2(generate, folder, own_kernels):
 def test_bad_input_exits_2_and_says_what_to_type(generate, folder, arguments, message):
     status, printed, record = generate(f"model={folder}", *arguments)
     assert (status, record) == (2, None) and message in printed
+
+
+@pytest.mark.parametrize("task", [["task=generate"], ["task=verify", "layer=all", "seq=8"]])
+def test_a_model_too_deep_for_the_memory_is_refused_before_it_is_loaded(task, folder, monkeypatch, tmp_path, capsys):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"n_layer": 48, "n_embd": 1600, "n_head": 25}))
+    monkeypatch.setattr(memory, "capacity", lambda card: 16 * memory.GB)
+    assert main([*task, "gpu=cpu", f"model={folder}", f"out={tmp_path / 'out'}"]) == 2
+    assert "48 blocks of width 1600 in fp32 needs about 17.7 GB" in " ".join(capsys.readouterr().err.split())
+    assert not (tmp_path / "out").exists()
