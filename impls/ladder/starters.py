@@ -1,14 +1,12 @@
 """A rung as one file that a user can edit and swap in."""
 
-import re
 from pathlib import Path
 
 from gpt2block.contract import STAGES
 from gpt2block.impls.ladder import rungs
+from gpt2block.native.bundle import bundle
 
 HERE = Path(__file__).parent
-LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"\n', re.MULTILINE)
-PRAGMA_ONCE = re.compile(r"^#pragma once\n", re.MULTILINE)
 
 
 def starter(rung: str, stage: str) -> str:
@@ -22,18 +20,4 @@ def starter(rung: str, stage: str) -> str:
         raise ValueError(f"ladder.{found.name} is a way to run the whole block, not one kernel. Start from {choices}.")
     if (found.impl, stage) == ("cuda", "mlp"):
         raise ValueError(f"ladder.{found.name}'s mlp is two sources. Start from its qkv, or from ladder.wgmma's mlp.")
-    return inlined(HERE / found.source if found.source else HERE.parent / f"{found.impl}/{stage}.cu", set())
-
-
-def inlined(source: Path, seen: set[Path]) -> str:
-    """The file with each of our headers in the place of the first line that includes it."""
-
-    def expand(line: re.Match[str]) -> str:
-        header = (source.parent / line[1]).resolve()
-        if header in seen:
-            return ""
-        seen.add(header)
-        return f"\n{inlined(header, seen)}\n"
-
-    text = LOCAL_INCLUDE.sub(expand, PRAGMA_ONCE.sub("", source.read_text(encoding="utf-8")))
-    return re.sub(r"\n{3,}", "\n\n", text)
+    return bundle(HERE / found.source if found.source else HERE.parent / f"{found.impl}/{stage}.cu")

@@ -7,8 +7,9 @@ import subprocess
 import pytest
 
 from gpt2block.build.binaries import instructions
-from gpt2block.leetgpu import bundle_cuda, entries
+from gpt2block.leetgpu import entries
 from gpt2block.native import nvcc
+from gpt2block.native.bundle import bundle
 from tests.leetgpu.samples import STARTERS
 
 TARGETS = {
@@ -41,4 +42,4 @@ def test_a_header_under_a_condition_is_refused(tmp_path):
     (tmp_path / "a.cuh").write_text("#pragma once\n")
     (file := tmp_path / "a.cu").write_text('#ifdef A\n#include "a.cuh"\n#endif\n')
     with pytest.raises(ValueError, match=r"a\.cuh under an #if"):
-        bundle_cuda.bundle(file)
+        bundle(file)
