@@ -5,8 +5,6 @@ import ctypes
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -61,13 +59,7 @@ def uses_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def interpreter() -> contextlib.AbstractContextManager[Any]:
-    """Sends every Triton launch to the interpreter."""
-    import triton
+def interpreter() -> contextlib.AbstractContextManager[None]:
+    from gpt2block.own.triton import redirected  # Triton is slow to import
 
-    from gpt2block.impls.triton.interpreter import interpret
-
-    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
-        interpret(kernel, grid, args, keywords)
-
-    return mock.patch.object(triton.JITFunction, "run", run)
+    return redirected(torch.device("cpu"))

@@ -9,6 +9,17 @@ from gpt2block.leetgpu.loading import Solver, uses_tf32
 from gpt2block.leetgpu.problems import Setter
 from tests.leetgpu.samples import BIASES, FOUR, GUARDED, REUSED, RIGHT, SHORT_TIMED, STARTERS, torch_entry
 
+AUTOTUNED_COPY = """
+import triton
+import triton.language as tl
+
+@triton.autotune([triton.Config({"SIZE": 128}), triton.Config({"SIZE": 256})], key=[])
+@triton.jit
+def copy(source, target, SIZE: tl.constexpr):
+    places = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+    tl.store(target + places, tl.load(source + places))
+"""
+
 
 def failed(run):
     return {margin.trial: margin.where for margin in run.cases if not margin.passed}
@@ -85,3 +96,13 @@ def test_a_file_without_solve_is_told_the_signature(judge_here, tmp_path):
     (file := tmp_path / "empty.py").write_bytes(b"\xef\xbb\xbfimport torch\r\n")
     with pytest.raises(ValueError, match=r"solve\(x, output, weights, seq_len\)"):
         judge_here(file, [FOUR])
+
+
+def test_an_autotuned_triton_entry_is_judged_on_a_cpu(judge_here, tmp_path):
+    body = """
+        right(x, result := torch.empty_like(output), weights, seq_len)
+        copy[lambda tuned: (x.numel() // tuned["SIZE"],)](result, output)
+    """
+    file = torch_entry(tmp_path, body)
+    file.write_text(file.read_text() + AUTOTUNED_COPY)
+    assert judge_here(file, [FOUR]).verdict == "pass"
