@@ -7,9 +7,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from gpt2block import diagnosis
 from gpt2block.contract import STAGE_OF, STEPS
 from gpt2block.figures import figure
-from gpt2block.report import diagnosis
 from gpt2block.result import Check, Rates, Result, Run, Time
 from gpt2block.timing.estimate import speed_up
 

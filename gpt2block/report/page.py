@@ -9,7 +9,8 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from gpt2block.report import diagnosis, sweep, tables, words
+from gpt2block import diagnosis
+from gpt2block.report import sweep, tables, words
 from gpt2block.report.charts import ablation, canvas, roofline, scaling, stages, tiles, timeline
 from gpt2block.report.compare import comparisons
 from gpt2block.report.record import Record

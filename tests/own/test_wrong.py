@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpt2block.cli import diagnosis
+from gpt2block import diagnosis
 from gpt2block.own.python import ARGUMENTS
 from gpt2block.worker.supervise import run_job
 
