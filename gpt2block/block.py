@@ -178,12 +178,16 @@ def read_spec(source: Any, causal: bool, matmul: str | None, launch: str, params
         raise Unsupported(f"The two LayerNorms must share one eps, and have {source.ln_1.eps} and {source.ln_2.eps}.")
     dtype = dtype_name(weight.dtype)
     matmul = operand_type(dtype, matmul)
-    scale = attn.head_dim**-0.5 if attn.scale_attn_weights else 1.0
-    if attn.scale_attn_by_inverse_layer_idx:
-        scale /= attn.layer_idx + 1
     (width, inner), arch = weight.shape, arch_of(weight.device)
     options = causal, dtype, matmul, arch, launch, params, ranges.tiles_traced
-    return Spec(width, attn.num_heads, inner, source.ln_1.eps, scale, *options)
+    return Spec(width, attn.num_heads, inner, source.ln_1.eps, attention_scale(attn), *options)
+
+
+def attention_scale(attn: Any) -> float:
+    scale: float = attn.head_dim**-0.5 if attn.scale_attn_weights else 1.0
+    if attn.scale_attn_by_inverse_layer_idx:
+        scale /= attn.layer_idx + 1
+    return scale
 
 
 def operand_type(dtype: str, matmul: str | None) -> str:

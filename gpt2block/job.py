@@ -69,11 +69,13 @@ class Case:
     def precision(self) -> str:
         return self.dtype if self.matmul == self.dtype else f"{self.dtype} with {self.matmul} products"
 
+    def shape(self, width: int) -> str:
+        cached = f" after {self.context} cached" * bool(self.context)
+        return f"batch {self.batch} × seq {self.seq} × width {width}{cached}"
+
     def title(self, width: int) -> str:
-        shape = f"batch {self.batch} × seq {self.seq} × width {width}"
-        shape += f" after {self.context} cached" * bool(self.context)
         mask = "causal" if self.causal else "not causal"
-        return f"{shape}, {self.precision}, {mask}" + ", repacked in every call" * self.repack
+        return f"{self.shape(width)}, {self.precision}, {mask}" + ", repacked in every call" * self.repack
 
 
 @dataclass(frozen=True)

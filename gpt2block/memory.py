@@ -51,9 +51,8 @@ def capacity(card: Card | None) -> int | None:
 
 def require_room(job: Job) -> None:
     case = job.case
-    cached = f" after {case.context} cached" * bool(case.context)
-    shape = f"batch {case.batch} × seq {case.seq} × width {job.model.architecture.n_embd}{cached} in {case.dtype}"
-    require(needed(job), job.card, shape, f"Lower batch=, seq={', context=' * bool(cached)} or width=.")
+    shape = f"{case.shape(job.model.architecture.n_embd)} in {case.dtype}"
+    require(needed(job), job.card, shape, f"Lower batch=, seq={', context=' * bool(case.context)} or width=.")
     if job.all_layers:
         require_room_for_whole(job.model, case.dtype, job.card)
 

@@ -3,7 +3,7 @@
 from rich.console import Group
 from rich.text import Text
 
-from gpt2block.cli.table import COLOURS, error_cell, grid_of, legend_of
+from gpt2block.cli.table import COLOURS, error_cell, grid_of, legend_of, reason_line
 from gpt2block.contract import stock_dtype
 from gpt2block.result import Closeness, ModelCheck, Result
 
@@ -29,7 +29,7 @@ def render(result: Result) -> Group:
     for label in cells(first) if first else ():
         errors.add_row(label, *(column.get(label, "") for column in columns))
     errors.add_row(Text("verdict", "bold"), *(Text(run.verdict, COLOURS[run.verdict]) for run in runs))
-    reasons = [Text.assemble((f"{r.name}: {r.verdict}. ", COLOURS[r.verdict]), r.reason) for r in runs if r.reason]
+    reasons = [reason_line(run) for run in runs if run.reason]
     if not first:
         return Group(heading, errors, *reasons)
 

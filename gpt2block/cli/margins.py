@@ -6,7 +6,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from gpt2block.cli.table import COLOURS, grid_of, legend_of, run_row
+from gpt2block.cli.table import COLOURS, grid_of, legend_of, reason_line, run_row
 from gpt2block.leetgpu.challenge import TOLERANCE
 from gpt2block.leetgpu.hearing import Hearing, Margin
 from gpt2block.leetgpu.ruling import account
@@ -74,7 +74,7 @@ def notes(hearing: Hearing, result: Result) -> Iterator[Text]:
     vouching = {trial.name for trial in (*hearing.trials, hearing.timed) if trial.vouches}
     for entry, run in zip(hearing.entries, result.runs, strict=True):
         if run.reason:
-            yield Text.assemble((f"{run.name}: {run.verdict}. ", COLOURS[run.verdict]), run.reason)
+            yield reason_line(run)
         for margin in hearing.margins(entry).values():
             if not margin.decides and not margin.passed:
                 untimed = " So it gets no time." * (margin.trial in vouching)

@@ -10,6 +10,7 @@ from rich.text import Text
 from gpt2block import diagnosis
 from gpt2block.contract import STAGE_OF, STEPS
 from gpt2block.figures import figure
+from gpt2block.job import Peak
 from gpt2block.result import Check, Rates, Result, Run, Time
 from gpt2block.timing.estimate import speed_up
 
@@ -125,6 +126,14 @@ def spread(time: Time) -> str:
     return f"{max(abs(end - time.median_us) for end in time.interval_us) / time.median_us:.1%}"
 
 
+def reason_line(run: Run) -> Text:
+    return Text.assemble((f"{run.name}: {run.verdict}. ", COLOURS[run.verdict]), run.reason or "")
+
+
+def roofline_meaning(peak: Peak) -> str:
+    return f"share of the speed that {peak.tflops:g} TFLOP/s and {peak.gb_per_s:g} GB/s allow"
+
+
 def notes(result: Result) -> Iterator[Text]:
     subject, peak = result.runs[0], result.job.peak
     legend = {}
@@ -148,11 +157,11 @@ def notes(result: Result) -> Iterator[Text]:
         if result.job.case.repack:
             legend["repacked"] = "by block.refresh(), whose Python counts in wall times. See also task=judge"
         if peak:
-            legend["roofline"] = f"share of the speed that {peak.tflops:g} TFLOP/s and {peak.gb_per_s:g} GB/s allow"
+            legend["roofline"] = roofline_meaning(peak)
     yield from legend_of(legend)
     for run in result.runs:
         if run.reason:
-            yield Text.assemble((f"{run.name}: {run.verdict}. ", COLOURS[run.verdict]), run.reason)
+            yield reason_line(run)
             if run.diagnosis and (run is subject or not subject.diagnosis):
                 yield from diagnosis.render(run.diagnosis)
         elif run.timing == "stream":

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Group
 from rich.text import Text
 
-from gpt2block.cli.table import COLOURS, fitting, grid_of, heading, legend_of, spread
+from gpt2block.cli.table import COLOURS, fitting, grid_of, heading, legend_of, reason_line, roofline_meaning, spread
 from gpt2block.ladder.climb import Climb, Mark, Moved, Panel
 from gpt2block.report.words import change, figure
 
@@ -30,7 +30,7 @@ def render(climb: Climb, width: int) -> Group:
         "µs ±": "device time in a CUDA graph: median, 95% interval",
         "step": "against the rung before",
         "library": f"share of the speed of {first.library.name}",
-        "roofline": f"share of the speed that {peak.tflops:g} TFLOP/s and {peak.gb_per_s:g} GB/s allow" if peak else "",
+        "roofline": roofline_meaning(peak) if peak else "",
         "counter": "on the rung before → on this one, over the kernels of one block",
     }
     shown = {term: meaning for term, meaning in legend.items() if term.split()[0] in columns}
@@ -74,7 +74,7 @@ def notes(climb: Climb) -> Iterator[Text]:
         yield Text(climb.ladder.remark, "dim")
     for run in reversed(climb.result.runs):
         if run.reason:
-            yield Text.assemble((f"{run.name}: {run.verdict}. ", COLOURS[run.verdict]), run.reason)
+            yield reason_line(run)
         elif run.timing == "stream":
             yield Text(f"{run.name}: no CUDA graph could capture it, so only result.json has its times.", "yellow")
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpt2block.block import attention_scale
 from gpt2block.contract import Bounds
 from gpt2block.models.blocks import HFBlock
 
@@ -88,9 +89,7 @@ def telling(source: HFBlock, x: Tensor, past: Sequence[int], filler: Tensor, nan
     """
     query, own, _ = (tensor[:, :, -1:] for tensor in projected(source, x))
     _, k, v = projected(source, filler)
-    attn = source.attn
-    scale = attn.head_dim**-0.5 if attn.scale_attn_weights else 1.0
-    query = query * scale / (attn.layer_idx + 1 if attn.scale_attn_by_inverse_layer_idx else 1)
+    query = query * attention_scale(source.attn)
     scores, target = (k * query).sum(3, keepdim=True), (own * query).sum(3, keepdim=True)
     positions = torch.arange(k.shape[2], device=k.device)[:, None]
     ends = torch.tensor(past, device=k.device).view(-1, 1, 1, 1)
