@@ -24,15 +24,16 @@ from gpt2block.contract import Spec
 from gpt2block.impls import cuda
 from gpt2block.native import nvcc
 
-COPIES, ROUNDS, HEAD = 24, 7, 64
+ROUNDS, HEAD = 5, 64
+FEWEST_CALLS, MOST_CALLS, LAP_FLOPS = 2, 48, 2e11  # a lap has weights enough to overflow L2, or takes 0.3 ms
 PLAIN = [  # block_m, block_n, teams, multicast
-    *((64, n, 2, 1) for n in (32, 64, 96, 128, 192)),
-    *((64, n, 2, 2) for n in (96, 128, 192)),
+    *((64, n, 2, 1) for n in (32, 64, 96, 128, 160, 192)),
+    *((64, n, 2, 2) for n in (64, 96, 128, 192)),
     *((128, n, 1, peers) for n in (64, 96, 128, 160, 192, 256) for peers in (1, 2)),
     (128, 96, 2, 1),
     *((128, n, 2, 2) for n in (96, 128, 160, 192)),
 ]
-SPLIT = [(64, 64, 2), (64, 64, 4), (64, 128, 2), (64, 128, 4), (128, 64, 2), (128, 96, 2), (128, 128, 2), (128, 128, 4)]
+SPLIT = [(64, 32, 2), (128, 96, 2), *itertools.product((64, 128), (64, 128), (2, 4))]  # block_m, block_n, split_k
 TILES = {
     "chosen": {},
     **{"{}x{}/t{}m{}".format(*tile): dict(zip(cuda.GEMM_TUNABLES, tile, strict=True)) for tile in PLAIN},
@@ -53,22 +54,32 @@ def build() -> None:
     nvcc.compile_all([unit for stage, own in VARIANTS.items() for p in own.values() for unit in units(stage, p)])
 
 
+def calls_in_a_lap(flops: int) -> int:
+    return min(max(round(LAP_FLOPS / flops), FEWEST_CALLS), MOST_CALLS)
+
+
+@functools.cache
+def pool_keeper() -> torch.cuda.CUDAGraph:
+    """Lends its memory pool to every lap. A pool lasts only as long as one of its graphs."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        torch.zeros(1, device="cuda")
+    return graph
+
+
 def micros(calls: list[Callable[[], Tensor]]) -> str:
     """The median time of one call, back to back in a graph."""
     calls[0]()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for call in calls:
-            call()
-    samples = []
-    for _ in range(ROUNDS):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool_keeper().pool())  # torch.cuda.graph would also empty the cache, which is slow
+    for call in calls:
+        call()
+    graph.capture_end()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]
+    for mark in marks:
         graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        samples.append(start.elapsed_time(end) * 1e3 / len(calls))
-    return f"{statistics.median(samples):.2f}"
+        mark.record()
+    marks[-1].synchronize()
+    return f"{statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1e3 / len(calls):.2f}"
 
 
 def normal(*shape: int) -> Tensor:
@@ -77,7 +88,7 @@ def normal(*shape: int) -> Tensor:
 
 def linear(rows: int, depth: int, columns: int, adds: bool) -> dict[str, str]:
     x, bias, residual = normal(rows, depth), normal(columns), normal(rows, columns)
-    weights = [normal(depth, columns) / depth**0.5 for _ in range(COPIES)]
+    weights = [normal(depth, columns) / depth**0.5 for _ in range(calls_in_a_lap(2 * rows * depth * columns))]
     packed = [cuda.pack_qkv(weight, bias) for weight in weights]  # every tile reads the same layout
     library = functools.partial(residual.clone().addmm_, x) if adds else functools.partial(torch.addmm, bias, x)
     times = {"library": micros([functools.partial(library, weight) for weight in weights])}
@@ -90,12 +101,13 @@ def linear(rows: int, depth: int, columns: int, adds: bool) -> dict[str, str]:
 
 def attention(batch: int, seq: int, width: int) -> dict[str, str]:
     q, k, v = normal(batch, seq, 3, width // HEAD, HEAD).unbind(2)
+    copies = calls_in_a_lap(2 * batch * seq * seq * width)
     heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         library = functools.partial(torch.nn.functional.scaled_dot_product_attention, *heads_first, is_causal=True)
-        times = {"library": micros([library] * COPIES)}
+        times = {"library": micros([library] * copies)}
     for name, params in CLUSTERS.items():
-        times[name] = micros([functools.partial(cuda.attention, q, k, v, True, HEAD**-0.5, **params)] * COPIES)
+        times[name] = micros([functools.partial(cuda.attention, q, k, v, True, HEAD**-0.5, **params)] * copies)
     return times
 
 
@@ -111,6 +123,7 @@ def main() -> None:
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         sys.exit("These kernels need an H100 or H200.")
     build()
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     columns = dict.fromkeys(itertools.chain(["shape", "layer", "library"], TILES, CLUSTERS))
     writer = csv.DictWriter(sys.stdout, columns)
     writer.writeheader()
