@@ -23,36 +23,40 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   if (row >= args.rows) return;
 
   const Chunk* x = reinterpret_cast<const Chunk*>(args.x) + row * chunks;
-  Chunk cached[kCachedOctets];
+  const Chunk *gains = reinterpret_cast<const Chunk*>(args.weight), *shifts = reinterpret_cast<const Chunk*>(args.bias);
+  Chunk cached[kCachedOctets], cached_gains[kCachedOctets], cached_shifts[kCachedOctets];
 #pragma unroll
-  for (int i = 0; i < kCachedOctets; ++i) {
-    if (lane + i * kWarp < chunks) cached[i] = x[lane + i * kWarp];
+  for (int i = 0; i < kCachedOctets; ++i) {  // the vectors too, or each would be a trip to memory between two stores
+    const int at = lane + i * kWarp;
+    if (at < chunks) cached[i] = x[at], cached_gains[i] = gains[at], cached_shifts[i] = shifts[at];
   }
   const auto for_each_chunk = [&](auto visit) {
     float values[Chunk::kSize];
 #pragma unroll
     for (int i = 0; i < kCachedOctets; ++i) {
-      if (lane + i * kWarp < chunks) cached[i].unpack(values), visit(lane + i * kWarp, values);
+      if (lane + i * kWarp < chunks)
+        cached[i].unpack(values), visit(lane + i * kWarp, values, cached_gains[i], cached_shifts[i]);
     }
 #pragma unroll 1
     for (int at = lane + kCachedOctets * kWarp; at < chunks; at += kWarp)
-      Chunk(x[at]).unpack(values), visit(at, values);
+      Chunk(x[at]).unpack(values), visit(at, values, gains[at], shifts[at]);
   };
 
   float sum = 0, squares = 0;
-  for_each_chunk([&](int, auto& values) {
+  for_each_chunk([&](int, auto& values, auto&, auto&) {
     for (float value : values) sum += value;
   });
-  const float mean = lane_sum(sum) / args.width;
-  for_each_chunk([&](int, auto& values) {
+  // A corrected product is as exact as a division, whose slow path would have the cached chunks spilled.
+  const float total = lane_sum(sum), width = args.width, share = __fdividef(1, width);
+  const float mean = fmaf(fmaf(-(total * share), width, total), share, total * share);
+  for_each_chunk([&](int, auto& values, auto&, auto&) {
     for (float value : values) squares += (value - mean) * (value - mean);
   });
-  const float rstd = rsqrtf(lane_sum(squares) / args.width + args.eps);
+  const float rstd = rsqrtf(lane_sum(squares) * share + args.eps);
 
-  for_each_chunk([&](int at, auto& values) {
+  for_each_chunk([&](int at, auto& values, Chunk its_gains, Chunk its_shifts) {
     float gain[Chunk::kSize], shift[Chunk::kSize];
-    Chunk(reinterpret_cast<const Chunk*>(args.weight)[at]).unpack(gain);
-    Chunk(reinterpret_cast<const Chunk*>(args.bias)[at]).unpack(shift);
+    its_gains.unpack(gain), its_shifts.unpack(shift);
 #pragma unroll
     for (int i = 0; i < Chunk::kSize; ++i) values[i] = (values[i] - mean) * rstd * gain[i] + shift[i];
     reinterpret_cast<Result*>(args.out)[row * chunks + at] = Result::pack(values);
