@@ -7,7 +7,8 @@
 
 namespace gpt2::hopper {
 
-using WatchingTiles = Tiles<InTurns<64, 96>, InTurns<64, 192>, Together<128, 160, 2>, Together<128, 192, 2>>;
+using WatchingTiles =
+    Tiles<InTurns<64, 64>, InTurns<64, 96>, InTurns<64, 192>, Together<128, 160, 2>, Together<128, 192>>;
 
 // Room for the moments of every row, and how many parts a row are there already: none, or as an epilogue left them.
 struct RowMoments {
@@ -17,9 +18,9 @@ struct RowMoments {
 
 // Whether the GEMM is faster taking the moments itself than with a launch to take them first.
 inline bool watches_its_rows(const Problem& problem) {
-  constexpr float kWatchSlowdown = 1.05f, kLaunchCycles = 3400, kBytesPerCycle = 2500;
+  constexpr float kWatchSlowdown = 1.05f, kLaunchCycles = 1500, kBytesPerCycle = 2500;
   const float launch = kLaunchCycles + float(problem.rows) * problem.layer.in * sizeof(Operand) / kBytesPerCycle;
-  return WatchingTiles::cycles(problem) * kWatchSlowdown < PlainTiles::cycles(problem) + launch;
+  return WatchingTiles::fastest(problem).cycles * kWatchSlowdown < PlainTiles::fastest(problem).cycles + launch;
 }
 
 template <class Kernel, bool kGelu>

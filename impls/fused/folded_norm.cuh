@@ -79,19 +79,15 @@ struct WatchedMoments {
 
     // A quad reads its two rows whole. A sum ignores order, and so the swizzle; odd rows start with their second half
     // so that eight neighbouring lanes cover all the banks.
-    template <class Pause>
-    __device__ __forceinline__ void watch(uint32_t slab, Pause pause) {
+    template <class Retire>
+    __device__ __forceinline__ void watch(uint32_t slab, Retire retire) {
       const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
       const uint32_t first = slab + (16 * warp + lane / 4) * kSlabRowBytes + lane % 8 * 16;
       Octet<Operand> chunks[2 * Tile::kLines];
 #pragma unroll
-      for (int i = 0; i < 2 * Tile::kLines; ++i) {
-        asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(chunks[i].words[0]), "=r"(chunks[i].words[1]), "=r"(chunks[i].words[2]),
-                       "=r"(chunks[i].words[3])
-                     : "r"((first ^ i / 2 * 64) + i % 2 * 8 * kSlabRowBytes));
-      }
-      pause();  // or the step's last wgmma is issued only after the arithmetic below
+      for (int i = 0; i < 2 * Tile::kLines; ++i)
+        chunks[i] = load_shared((first ^ i / 2 * 64) + i % 2 * 8 * kSlabRowBytes);
+      retire(true);  // without the pause, the step's last wgmma and the release come only after the arithmetic below
 #pragma unroll
       for (int i = 0; i < 2 * Tile::kLines; ++i) {
         float values[8];
@@ -165,9 +161,9 @@ struct FoldedNorm {
       if constexpr (kAtEnd) source.fetch(args.source, place);
     }
 
-    template <class Pause>
-    __device__ __forceinline__ void watch(uint32_t slab, Pause pause) {
-      source.watch(slab, pause);
+    template <class Retire>
+    __device__ __forceinline__ void watch(uint32_t slab, Retire retire) {
+      source.watch(slab, retire);
     }
 
     __device__ __forceinline__ void settle() {

@@ -21,15 +21,20 @@ struct alignas(128) Counter {  // a cache line each, so that polling one does no
   }
 };
 
-// Waits until `ready()`, and then sees what was written before the counters that it read. A wait of many seconds can
-// only be a fault, and ends the kernel with an error.
+// A wait of many seconds can only be a fault, and ends the kernel with an error.
 template <class Ready>
-__device__ __forceinline__ void spin_until(Ready ready) {
+__device__ __forceinline__ void poll_until(Ready ready) {
   constexpr int kMostPolls = 1 << 26;
 #pragma unroll 1
   for (int polls = 0; !ready(); ++polls) {
     if (polls == kMostPolls) __trap();
   }
+}
+
+// Waits until `ready()`, and then sees what was written before the counters that it read.
+template <class Ready>
+__device__ __forceinline__ void spin_until(Ready ready) {
+  poll_until(ready);
   asm volatile("fence.acquire.gpu;" ::: "memory");
 }
 

@@ -15,7 +15,7 @@ namespace gpt2::hopper {
 
 template <class QkvTile, class HeadTile, class ProjTile, class FcTile, class OutTile>
 struct Stages {
-  static_assert(ProjTile::kRoomy && FcTile::kRoomy && OutTile::kRoomy, "epilogues must read only after their operands");
+  static_assert(FcTile::kRoomy, "its epilogue must read the moments only after its operands");
   static constexpr int kCount = 5;
   Gemm<QkvTile, FoldedNorm<false, WatchedMoments>> qkv;
   Attention<HeadTile> attention;

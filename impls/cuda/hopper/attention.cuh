@@ -100,6 +100,7 @@ struct Attention {
     const int band = Tile::kWays > 1 ? 0 : consumer, way = Tile::kWays > 1 ? consumer : 0;
     typename Control::Stages::Cursor keys;
     typename Control::Queries::Cursor queries;
+    if (consumer) SoftmaxTurns::pass();
     for_each_tile(link.template seat<Tile::kCluster>(), [&](QueryTile tile, int) {
       auto stopwatch = link.stopwatch();
       const int first = tile.batch * heads.seq;
@@ -116,6 +117,7 @@ struct Attention {
         const uint32_t own_queries = control.queries.address(queries) + band * kQueryBytes;
         attender.attend<Tile::kWays, Tile::kCluster>(control.ring, at, own_queries, heads, tile, last_block - way);
       }
+      if (way && last_block % 2 == 0) SoftmaxTurns::take(), SoftmaxTurns::pass();  // it had one block fewer
       control.queries.release(queries);
       queries.advance();
       if (way) return control.handover.give(attender), stopwatch.stop(first + tile.row, tile.head * kHeadDim);
@@ -124,6 +126,7 @@ struct Attention {
       link.publish(first + tile.row, first + min(tile.row + kMmaRows, heads.seq));
       stopwatch.stop(first + tile.row, tile.head * kHeadDim);
     });
+    if (!consumer) SoftmaxTurns::take();
   }
 };
 

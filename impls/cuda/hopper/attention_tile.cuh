@@ -43,6 +43,16 @@ __device__ __forceinline__ void load_keys(Ring& ring, typename Ring::Cursor& at,
   }
 }
 
+// The two warpgroups take turns at the softmax. Left alone they fall into step, and then the tensor cores idle
+// while both compete for the same units. Each must take as many turns as the other.
+struct SoftmaxTurns {
+  static constexpr int kFirst = 5, kBoth = kConsumers * kWarpgroup;  // named barriers, one for each warpgroup
+
+  __device__ __forceinline__ static int consumer() { return threadIdx.x / kWarpgroup - 1; }
+  __device__ __forceinline__ static void take() { named_sync(kFirst + consumer(), kBoth); }
+  __device__ __forceinline__ static void pass() { named_arrive(kFirst + 1 - consumer(), kBoth); }
+};
+
 // One warpgroup's 64 queries.
 struct Attender {
   float sums[kHeadDim / 2] = {};
@@ -74,6 +84,13 @@ struct Attender {
       }
       mma_commit();
     };
+    const auto take_in_scores = [&] {
+      SoftmaxTurns::take(), pin(scores);
+      softmax.absorb(scores, heads.scale);
+      pin(scores);
+      ring.await(at);  // returns at once, but its branch stops ptxas from moving what follows above the exponentials
+      SoftmaxTurns::pass();
+    };
     const auto round_weights = [&] {
 #pragma unroll
       for (int i = 0; i < kKeyBlock / 4; ++i) weights[i] = pack_pair<Operand>(scores[2 * i], scores[2 * i + 1]);
@@ -89,7 +106,7 @@ struct Attender {
       const auto visible = [&](int line) { return (heads.causal ? row_of(tile, line) + 1 : heads.seq) - first_key; };
       mask(scores, {visible(0), visible(1)});
     }
-    softmax.absorb(scores, heads.scale);
+    take_in_scores();
     round_weights();
 
 #pragma unroll 1
@@ -102,9 +119,7 @@ struct Attender {
       start_sums(ring.address(previous));
       mma_wait<1>();
       pin(scores);
-      softmax.absorb(scores, heads.scale);
-      pin(scores);
-      ring.await(at);  // returns at once, but its branch stops ptxas from moving the wait below above the exponentials
+      take_in_scores();
       mma_wait<0>();
       pin(sums), pin(weights);
       ring.template release<kPeers>(previous);

@@ -1,8 +1,8 @@
 // What happens to a tile's accumulators before and after its products.
 //
 // A bias is the accumulators' starting value. What comes from earlier stages (the residual, a row's moments) is fetched
-// while the products run, if the tile leaves registers for it. Otherwise it goes into the starting value too, and the
-// fetch hides under the other team's products.
+// while the products run, if the tile leaves registers for it. Otherwise the moments go into the starting value too,
+// where the fetch hides under the other team's products, and the residual comes through the ring (residual.cuh).
 //
 // An epilogue is a struct of kernel arguments with a nested `Thread<Tile>`, one thread's state for one tile:
 //   constructor   may read weights, and anything else only after await_inputs
@@ -20,9 +20,13 @@ namespace gpt2::hopper {
 
 // The hooks that most epilogues leave empty.
 struct PlainThread {
+  static constexpr bool kQueuesResidual = false;
+
   __device__ __forceinline__ void fetch() {}
-  template <class Pause>
-  __device__ __forceinline__ void watch(uint32_t, Pause) {}
+  template <class Retire>
+  __device__ __forceinline__ void watch(uint32_t, Retire retire) {
+    retire(false);
+  }
   __device__ __forceinline__ void settle() {}
   template <class Sums>
   __device__ __forceinline__ void end(Sums&) {}
@@ -94,32 +98,23 @@ struct Residual {
 
   template <class Tile>
   struct Thread : PlainThread {
+    static constexpr bool kQueuesResidual = Tile::kSplit == 1 && Tile::kLines * Tile::kGroups > 6;
     const Residual& args;
     const Packed& layer;
     const Place<Tile> place;
     Octet<Stream> fetched[Tile::kLines][Tile::kGroups];
 
     __device__ __forceinline__ Thread(const Residual& args, const Packed& layer, Place<Tile> place)
-        : args(args), layer(layer), place(place) {
-      if constexpr (!Tile::kRoomy) await_inputs();
-    }
-
-    __device__ __forceinline__ static void add(float (&values)[8], const Octet<Stream>& octet) {
-      float residual[8];
-      octet.unpack(residual);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] += residual[i];
-    }
+        : args(args), layer(layer), place(place) {}
 
     __device__ __forceinline__ void start(int line, int group, float (&values)[8]) {
       place.read(layer.bias(), group, values);
-      if constexpr (!Tile::kRoomy) add(values, place.load(args.residual, line, group));
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = place.owns(line, group) ? values[i] : 0;
     }
 
     __device__ __forceinline__ void fetch() {
-      if constexpr (Tile::kRoomy) {
+      if constexpr (!kQueuesResidual) {
 #pragma unroll
         for (int i = 0; i < Tile::kLines * Tile::kGroups; ++i) {
           fetched[i % Tile::kLines][i / Tile::kLines] = place.load(args.residual, i % Tile::kLines, i / Tile::kLines);
@@ -128,7 +123,12 @@ struct Residual {
     }
 
     __device__ __forceinline__ void finish(int line, int group, float (&values)[8]) {
-      if constexpr (Tile::kRoomy) add(values, fetched[line][group]);
+      if constexpr (!kQueuesResidual) {
+        float residual[8];
+        fetched[line][group].unpack(residual);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[i] += residual[i];
+      }
       place.store(args.out, line, group, Octet<Stream>::pack(values));
     }
 

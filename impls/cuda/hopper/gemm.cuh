@@ -8,27 +8,23 @@
 
 #include "deal.cuh"
 #include "epilogue.cuh"
+#include "residual.cuh"
 #include "split.cuh"
 
 namespace gpt2::hopper {
-
-struct Problem {
-  const Operand* x;
-  int rows;
-  Packed layer;
-  int sms = sm_count();
-};
 
 // Tiles are numbered down a strip of rows and then across it, so that those in flight together share operands in L2.
 template <class Tile>
 struct TileOrder {
   int down, across, strip, steps;  // `down` and `strip` count a cluster's peers as one
+  bool upwards;
 
   TileOrder() = default;
   explicit TileOrder(const Problem& problem)
       : down(ceil_div(problem.rows, Tile::kRows * Tile::kPeers)),
         across(ceil_div(problem.layer.out, Tile::kColumns)),
-        steps(problem.layer.in / kSlabWidth) {
+        steps(problem.layer.in / kSlabWidth),
+        upwards(problem.upwards) {
     constexpr int kFewAcross = 16, kStripRows = 2048;
     strip = across <= kFewAcross ? 1 : kStripRows / (Tile::kRows * Tile::kPeers);
   }
@@ -36,6 +32,7 @@ struct TileOrder {
   __host__ __device__ int tiles() const { return down * across; }
 
   __device__ __forceinline__ TileWork work(unsigned tile, int rank) const {
+    if (upwards) tile = tiles() - 1 - tile;
     const unsigned top = tile / (strip * across) * strip, inside = tile - top * across, height = min(strip, down - top);
     const int part = rank % Tile::kSplit, first_step = steps * part / Tile::kSplit;
     return {int((top + inside % height) * Tile::kPeers + rank % Tile::kPeers) * Tile::kRows,
@@ -66,20 +63,24 @@ struct Gemm {
   template <int kArenaBytes>
   using Control = GemmControl<Tile, kArenaBytes>;
 
-  Operands operands;
+  using Thread = typename Epilogue::template Thread<Tile>;
+
+  Operands<Tile> operands;
   Problem problem = {nullptr, 0, {}, 0};
   TileOrder<Tile> order;
   Epilogue epilogue;
+  QueuedResidual<Tile, Thread::kQueuesResidual> residual;
 
   cudaError_t describe(const Problem& given, const Epilogue& given_epilogue) {
     problem = given, order = TileOrder<Tile>(given), epilogue = given_epilogue;
     if (order.steps < Tile::kSplit) return cudaErrorInvalidValue;
-    return operands.describe<Tile>(problem.x, problem.rows, problem.layer);
+    GPT2_TRY(residual.describe(problem, epilogue));
+    return operands.describe(problem);
   }
 
   int ctas() const { return order.tiles() * Tile::kCluster; }  // with one tile each
 
-  __device__ __forceinline__ void prefetch_maps() const { prefetch_map(operands.weight), prefetch_map(operands.input); }
+  __device__ __forceinline__ void prefetch_maps() const { operands.prefetch(); }
 
   // Returns when the consumers have finished with the ring.
   template <class Control, class Link>
@@ -91,8 +92,9 @@ struct Gemm {
 #pragma unroll 1
     for (int tile = seat.number; tile < order.tiles(); tile += seat.count, early = 0) {
       const TileWork work = order.work(tile, seat.rank);
-      load_tile<Tile>(control.ring, at, operands, work, seat.rank % Tile::kPeers, early,
+      load_tile<Tile>(control.ring, at, operands, problem, work, seat.rank % Tile::kPeers, early,
                       [&] { link.await_operands(work.row, work.row + Tile::kRows); });
+      residual.load(control.ring, at, problem, work);
     }
     control.ring.drain(at);
   }
@@ -103,7 +105,8 @@ struct Gemm {
     const Seat seat = link.template seat<Tile::kCluster>();
     const int team = Tile::kTeams > 1 ? consumer : 0, member = Tile::kTeam > 1 ? consumer : 0;
     typename Control::Stages::Cursor at;
-    at.advance(team * order.steps);
+    const int stages_a_tile = order.steps + residual.kStages;
+    at.advance(team * stages_a_tile);
     uint32_t round = 0;
 #pragma unroll 1
     for (int tile = seat.number + team * seat.count; tile < order.tiles(); tile += Tile::kTeams * seat.count, ++round) {
@@ -111,7 +114,7 @@ struct Gemm {
       const TileWork work = order.work(tile, seat.rank);
       const int first_row = work.row + member * Tile::kBands * kMmaRows, end_row = first_row + Tile::kBands * kMmaRows;
       const Place<Tile> place(first_row, work.column, seat.rank, problem.rows, problem.layer.out);
-      typename Epilogue::template Thread<Tile> thread(epilogue, problem.layer, place);
+      Thread thread(epilogue, problem.layer, place);
       Accumulators<Tile> sums;
       sums.for_each_octet([&](int line, int group, float (&values)[8]) { thread.start(line, group, values); });
       // The first team starts without waiting.
@@ -121,18 +124,20 @@ struct Gemm {
       stopwatch.start();
       thread.fetch();
       const auto pass_turn = [&] {
+        residual.await(control.ring, at);
         if (Tile::kTeams > 1 && threadIdx.x % kWarp == 0) control.turns[team ^ 1].arrive();
       };
       multiply_tile(
-          sums, control.ring, at, work.steps, member, [&](uint32_t input, auto pause) { thread.watch(input, pause); },
+          sums, control.ring, at, work.steps, member, [&](uint32_t input, auto retire) { thread.watch(input, retire); },
           pass_turn);
+      residual.add_to(sums, control.ring, at, member);
       control.inbox.exchange(sums, place, round, tile + seat.count < order.tiles());
       thread.settle();
       sums.for_each_octet([&](int line, int group, float (&values)[8]) { thread.finish(line, group, values); });
       thread.end(sums);
       link.publish(first_row, end_row);
       stopwatch.stop(first_row, work.column);
-      if constexpr (Tile::kTeams > 1) at.advance(order.steps);  // past the other team's tile
+      if constexpr (Tile::kTeams > 1) at.advance(stages_a_tile);  // past the other team's tile
     }
   }
 };

@@ -5,36 +5,53 @@
 
 namespace gpt2::hopper {
 
-// A step of 64 takes as long as the slowest of the tensor cores, the SM's port and L2. Rates are bytes a cycle.
+// A step of 64 takes as long as the slowest of the tensor cores, the SM's port and L2. Rates are bytes a cycle. The
+// constants are fitted to an H100's times for each tile inside the fused block, and only differences mean anything.
 template <class Tile>
 float estimate_cycles(const Problem& problem) {
-  constexpr float kOutputsPerCycle = 30.5f, kPortRate = 60, kL2Rate = 6500;
-  constexpr float kEpiloguePerOutput = 0.1f, kClusterCycles = 150, kSplitCycles = 500, kSplitPerOutput = 0.12f;
+  constexpr float kOutputsPerCycle = 34, kIdleColumns = 27, kPortRate = 59, kMulticastShare = 0.84f, kL2Rate = 7500;
+  constexpr float kTileCycles = 2700, kTurnsEpilogue = 0.27f, kEpilogue = 0.19f, kClusterCycles = 160;
+  constexpr float kSplitCycles = 1100, kSplitPerOutput = 0.1f;
   constexpr int kOutputs = Tile::kRows * Tile::kColumns;
   const TileOrder<Tile> order(problem);
   if (order.steps < Tile::kSplit) return INFINITY;
   const int seats = resident_ctas(problem.sms, Tile::kCluster) / Tile::kCluster;
   const float waves = ceil_div(order.tiles(), seats), busy = std::min(order.tiles(), seats) * Tile::kCluster;
-  const float step = std::max({kOutputs / kOutputsPerCycle, Tile::kStageBytes / kPortRate,
-                               busy * (Tile::kInputBytes + Tile::kWeightBytes / Tile::kPeers) / kL2Rate});
-  const float epilogues = (Tile::kTeams > 1 ? 1 : waves) * kOutputs * kEpiloguePerOutput / (Tile::kTeam > 1 ? 1.3f : 1);
+  const float step =
+      std::max({Tile::kRows * (Tile::kColumns + kIdleColumns) / kOutputsPerCycle,
+                (Tile::kInputBytes + Tile::kWeightBytes * (Tile::kPeers > 1 ? kMulticastShare : 1)) / kPortRate,
+                busy * (Tile::kInputBytes + Tile::kWeightBytes / Tile::kPeers) / kL2Rate});
+  const float epilogues = kOutputs * (Tile::kTeams > 1 ? kTurnsEpilogue : waves * kEpilogue);
   const float exchanges = Tile::kSplit > 1 ? waves * (kSplitCycles + kOutputs * kSplitPerOutput) : 0;
-  return waves * ceil_div(order.steps, Tile::kSplit) * step + epilogues + exchanges +
+  return waves * (ceil_div(order.steps, Tile::kSplit) * step + kTileCycles) + epilogues + exchanges +
          (Tile::kCluster > 1) * kClusterCycles;
 }
 
 template <class... Choices>
 struct Tiles {
-  template <class... More>
-  using With = Tiles<Choices..., More...>;
+  struct Choice {
+    std::array<int, 4> sizes;
+    int index;
+    float cycles;
+  };
 
-  static float cycles(const Problem& problem) { return std::min({estimate_cycles<Choices>(problem)...}); }
+  // The last few are remembered, since a block's estimates would take the host as long as a launch.
+  static Choice fastest(const Problem& problem) {
+    static thread_local std::array<Choice, 4> recent;
+    const std::array<int, 4> sizes = {problem.rows, problem.layer.in, problem.layer.out, problem.sms};
+    for (const Choice& choice : recent) {
+      if (choice.sizes == sizes) return choice;
+    }
+    const float estimates[] = {estimate_cycles<Choices>(problem)...};
+    const float* best = std::min_element(estimates, estimates + sizeof...(Choices));
+    std::rotate(recent.begin(), recent.end() - 1, recent.end());
+    return recent[0] = {sizes, int(best - estimates), *best};
+  }
 
   // Returns use(tile) for the fastest.
   template <class Use>
   static cudaError_t with_best(const Problem& problem, Use use) {
-    const float estimates[] = {estimate_cycles<Choices>(problem)...};
-    const auto best = std::min_element(estimates, estimates + sizeof...(Choices)) - estimates;
+    const int best = fastest(problem).index;
     cudaError_t status = cudaSuccess;
     int index = 0;
     ((index++ == best ? void(status = use(Choices{})) : void()), ...);
@@ -82,11 +99,16 @@ using ResidualTiles = Tiles<Split<BLOCK_M, BLOCK_N, SPLIT_K>>;
 using ResidualTiles = PlainTiles;
 #endif
 #else
-// Small tiles spread few rows over the card. Of the large ones, 192 divides GPT-2's 768, 128 its 1024 and 160 its 1600.
-using PlainTiles = Tiles<InTurns<64, 64>, InTurns<64, 96>, InTurns<64, 192>, InTurns<128, 96>, Together<128, 160, 2>,
-                         Together<128, 192, 2>, InTurns<128, 128, 2>, InTurns<128, 160, 2>, InTurns<128, 192, 2>>;
+// Small tiles spread few rows over the card, and the many widths let one wave fill it. With many waves, 192 divides
+// GPT-2's 768 and 160 its 1600.
+using PlainTiles = Tiles<InTurns<64, 64, 2>, InTurns<64, 96>, InTurns<64, 128>, InTurns<64, 192>, Together<128, 96, 2>,
+                         Together<128, 128, 2>, Together<128, 160, 2>, Together<128, 192>, Together<128, 256>,
+                         InTurns<128, 160, 2>, InTurns<128, 192, 2>>;
 // These GEMMs are narrow and deep, so with few rows there are not enough tiles unless their sums are split.
-using ResidualTiles = PlainTiles::With<InTurns<64, 96, 2>, Split<64, 64, 2>, Split<64, 64, 4>, Split<128, 64, 2>>;
+using ResidualTiles =
+    Tiles<Split<64, 64, 2>, Split<64, 64, 4>, Split<128, 64, 2>, Split<128, 64, 4>, InTurns<64, 96>, InTurns<64, 96, 2>,
+          InTurns<64, 128, 2>, Together<128, 96, 2>, Together<128, 128, 2>, Together<128, 160, 2>, Together<128, 192>,
+          Together<128, 224, 2>, Together<128, 256>, InTurns<128, 160, 2>, InTurns<128, 192, 2>>;
 #endif
 
 }  // namespace gpt2::hopper

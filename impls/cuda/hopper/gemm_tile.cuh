@@ -29,13 +29,27 @@ struct Tile {
   static_assert(kSplit == 1 || (kPeers == 1 && kTeams == 1));
 };
 
-struct Operands {
-  CUtensorMap input, weight;
+struct Problem {
+  const Operand* x;
+  int rows;
+  Packed layer;
+  int sms = sm_count();
+  bool upwards = false;        // takes the last rows first
+  Keep keep = Keep::kAsUsual;  // of x
+};
 
-  template <class Tile>
-  cudaError_t describe(const Operand* x, int rows, const Packed& layer) {
-    GPT2_TRY(matrix_map(input, x, rows, layer.in, Tile::kRows));
-    return matrix_map(weight, layer.weight(), layer.out, layer.in, Tile::kColumns / Tile::kPeers);
+template <class Tile>
+struct Operands {
+  BoxedMatrix<Tile::kRows> input;
+  BoxedMatrix<Tile::kColumns / Tile::kPeers> weight;
+
+  cudaError_t describe(const Problem& problem) {
+    GPT2_TRY(input.describe(problem.x, problem.rows, problem.layer.in));
+    return weight.describe(problem.layer.weight(), problem.layer.out, problem.layer.in);
+  }
+
+  __device__ __forceinline__ void prefetch() const {
+    prefetch_map(weight.whole), prefetch_map(input.whole), prefetch_map(weight.last), prefetch_map(input.last);
   }
 };
 
@@ -46,13 +60,16 @@ struct TileWork {
 
 // The weights of the first `early` steps are requested before `await_input` is called, and activations only after.
 template <class Tile, class Ring, class Await>
-__device__ __forceinline__ void load_tile(Ring& ring, typename Ring::Cursor& at, const Operands& operands,
-                                          TileWork work, int peer, int early, Await await_input) {
+__device__ __forceinline__ void load_tile(Ring& ring, typename Ring::Cursor& at, const Operands<Tile>& operands,
+                                          const Problem& problem, TileWork work, int peer, int early,
+                                          Await await_input) {
+  const int rows = max(problem.rows - work.row, 0), columns = problem.layer.out - work.column;
+  const int bytes = (min(rows, Tile::kRows) + min(columns, Tile::kColumns)) * kSlabRowBytes;
   const auto load_weight = [&](typename Ring::Cursor to, int step) {
-    constexpr int kShare = Tile::kColumns / Tile::kPeers;
-    load_box<Tile::kPeers>(ring.address(to) + Tile::kInputBytes + peer * kShare * kSlabRowBytes,
-                           ring.acquire(to, Tile::kStageBytes), operands.weight, (work.first_step + step) * kSlabWidth,
-                           work.column + peer * kShare);
+    const int skipped = peer * (Tile::kColumns / Tile::kPeers);
+    operands.weight.template load<Tile::kPeers>(ring.address(to) + Tile::kInputBytes + skipped * kSlabRowBytes,
+                                                ring.acquire(to, bytes), (work.first_step + step) * kSlabWidth,
+                                                work.column + skipped, columns - skipped);
   };
   auto ahead = at;
 #pragma unroll 1
@@ -61,7 +78,8 @@ __device__ __forceinline__ void load_tile(Ring& ring, typename Ring::Cursor& at,
 #pragma unroll 1
   for (int step = 0; step < work.steps; ++step, at.advance()) {
     if (step >= early) load_weight(at, step);
-    load_box(ring.address(at), ring.full[at.stage], operands.input, (work.first_step + step) * kSlabWidth, work.row);
+    operands.input.load(ring.address(at), ring.full[at.stage], (work.first_step + step) * kSlabWidth, work.row, rows,
+                        problem.keep);
   }
 }
 
@@ -97,8 +115,9 @@ struct Accumulators {
 };
 
 // Adds the tile's products to `sums`. `member` is the warpgroup's place in its team. `watch` gets the address of this
-// warpgroup's activations in each stage while the tensor cores work on them, and a pause: a wait that returns at once,
-// but which ptxas cannot move a wgmma past. `issued` runs when only the last step's products are outstanding.
+// warpgroup's activations in each stage while the tensor cores work on them, and must call `retire` to free the
+// stage before. A pause there is a wait that returns at once, but which ptxas cannot move work across.
+// `issued` runs when only the last step's products are outstanding.
 template <class Tile, class Ring, class Watch, class Issued>
 __device__ __forceinline__ void multiply_tile(Accumulators<Tile>& sums, Ring& ring, typename Ring::Cursor& at,
                                               int steps, int member, Watch watch, Issued issued) {
@@ -120,9 +139,11 @@ __device__ __forceinline__ void multiply_tile(Accumulators<Tile>& sums, Ring& ri
       }
     }
     mma_commit();
-    watch(input, [&] { ring.await(at); });
-    mma_wait<1>();
-    if (step) ring.template release<Tile::kPeers>(previous);
+    watch(input, [&](bool pause) {
+      mma_wait<1>();
+      if (step) ring.template release<Tile::kPeers>(previous);
+      if (pause) ring.await(at);
+    });
     previous = at;
     at.advance();
   }

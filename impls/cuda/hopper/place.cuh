@@ -41,15 +41,21 @@ struct Place {
 
   template <class T>
   __device__ __forceinline__ void store(T* matrix, int line, int group, const Octet<T>& octet) const {
-    const auto* to = reinterpret_cast<const uint32_t*>(matrix + offset(line) + group * kGroup);
+    store_if(inside(line, group), matrix + offset(line) + group * kGroup, octet.words);
+  }
+
+  // L2 is slow to take half a sector, so two neighbouring lanes store one's octet together, and then the other's.
+  __device__ __forceinline__ void store(float* matrix, int line, int group, const Octet<float>& octet) const {
+    const bool odd = threadIdx.x % 2;
+    uint32_t first[4], second[4];
 #pragma unroll
-    for (int i = 0; i < sizeof(octet) / 4; i += 4) {
-      asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-                       int(inside(line, group))),
-                   "l"(to + i), "r"(octet.words[i]), "r"(octet.words[i + 1]), "r"(octet.words[i + 2]),
-                   "r"(octet.words[i + 3])
-                   : "memory");
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t low = octet.words[i], high = octet.words[4 + i];
+      const uint32_t received = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+      first[i] = odd ? received : low, second[i] = odd ? high : received;
     }
+    float* to = matrix + offset(line) + group * kGroup - 4 * odd;
+    store_if(inside(line, group), to, first), store_if(inside(line, group), to + 8, second);
   }
 
   // Eight entries of a vector with one for each column. A group past its end repeats the thread's first.
@@ -64,7 +70,16 @@ struct Place {
   }
 
  private:
-  __device__ __forceinline__ int64_t offset(int line) const { return int64_t(row(line)) * columns + first_column; }
+  __device__ __forceinline__ int64_t offset(int line) const {
+    return int64_t(first_row) * columns + (first_column + (row(line) - first_row) * columns);
+  }
+
+  __device__ __forceinline__ static void store_if(bool wanted, void* to, const uint32_t (&words)[4]) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
+        "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+        : "memory");
+  }
 
   template <class T>
   __device__ __forceinline__ static Octet<T> load_if(bool wanted, const T* from) {

@@ -13,7 +13,7 @@ cudaError_t project(const Problem& problem, const Residual<Storage>& epilogue, c
                     int* parts = nullptr);
 
 // mlp_out.cu
-cudaError_t close_mlp(const Problem& problem, const Residual<Storage>& epilogue, cudaStream_t stream);
+cudaError_t close_mlp(Problem problem, const Residual<Storage>& epilogue, cudaStream_t stream);
 
 inline Packed packed_layer(const LinearArgs& args) {
   return {args.call.packed, int(args.in_features), int(args.out_features)};

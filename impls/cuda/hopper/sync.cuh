@@ -10,6 +10,14 @@ constexpr int kSharedLimit = 232448;  // bytes a CTA can have
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+__device__ __forceinline__ Octet<Operand> load_shared(uint32_t address) {
+  Octet<Operand> octet;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(octet.words[0]), "=r"(octet.words[1]), "=r"(octet.words[2]), "=r"(octet.words[3])
+               : "r"(address));
+  return octet;
+}
+
 // With no static allocation before it, this has the 1024-byte alignment that swizzling needs.
 extern __shared__ __align__(1024) unsigned char dynamic_shared[];
 

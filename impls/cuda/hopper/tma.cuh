@@ -41,7 +41,8 @@ cudaError_t encode_afresh(CUtensorMap& map, const Operand* data, const cuuint64_
   return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-// A block needs eleven maps a call, and mostly the same ones as last time. A map depends on its arguments alone.
+// A block needs a dozen maps or more a call, and mostly the same ones as last time. A map depends on its arguments
+// alone.
 template <int kRank>
 cudaError_t encode_map(CUtensorMap& map, const Operand* data, const cuuint64_t (&sizes)[kRank],
                        const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank]) {
@@ -78,23 +79,53 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// A hint, so it may run before the memory is ready. Both the address and the size are multiples of 16 bytes.
+__device__ __forceinline__ void prefetch_to_l2(const void* from, unsigned bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+// L2's eviction policies, as `createpolicy` encodes them.
+enum class Keep : uint64_t { kAsUsual = 0x1000'0000'0000'0000, kBriefly = 0x12f0'0000'0000'0000 };
+
 // With kCtas > 1 the box lands at the same address in each CTA of the cluster, and counts on each one's barrier.
 template <int kCtas = 1>
-__device__ __forceinline__ void load_box(uint32_t to, Barrier& landed, const CUtensorMap& map, int column, int row) {
+__device__ __forceinline__ void load_box(uint32_t to, Barrier& landed, const CUtensorMap& map, int column, int row,
+                                         Keep keep = Keep::kAsUsual) {
   if constexpr (kCtas == 1) {
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
-            to),
-        "l"(&map), "r"(landed.address()), "r"(column), "r"(row)
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
+        "l"(&map), "r"(landed.address()), "r"(column), "r"(row), "l"(uint64_t(keep))
         : "memory");
   } else {
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
-        "l"(&map), "r"(landed.address()), "r"(column), "r"(row), "h"(uint16_t((1 << kCtas) - 1))
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+        " [%0], [%1, {%3, %4}], [%2], %5, %6;" ::"r"(to),
+        "l"(&map), "r"(landed.address()), "r"(column), "r"(row), "h"(uint16_t((1 << kCtas) - 1)), "l"(uint64_t(keep))
         : "memory");
   }
 }
+
+// A matrix that is loaded in boxes of kRows. TMA is slow to write zeros for rows past the end, so the last box has a
+// shorter map. The rest of its slab keeps whatever it held.
+template <int kRows>
+struct BoxedMatrix {
+  CUtensorMap whole, last;
+
+  cudaError_t describe(const Operand* data, int rows, int columns) {
+    GPT2_TRY(matrix_map(last, data, rows, columns, (rows - 1) % kRows + 1));
+    if (rows % kRows) return matrix_map(whole, data, rows, columns, kRows);
+    whole = last;
+    return cudaSuccess;
+  }
+
+  // `left` counts the matrix's rows from `row` on.
+  template <int kCtas = 1>
+  __device__ __forceinline__ void load(uint32_t to, Barrier& landed, int column, int row, int left,
+                                       Keep keep = Keep::kAsUsual) const {
+    if (left > 0) load_box<kCtas>(to, landed, left < kRows ? last : whole, column, row, keep);
+  }
+};
 
 // Rows of one head, from a map over (64, seq, heads, batch).
 template <int kCtas = 1>
