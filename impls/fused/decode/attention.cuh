@@ -23,50 +23,85 @@ struct Merged {
   float4 sums = {};
   float peak = kNoPeak, total = 0;
 
-  __device__ __forceinline__ Merged(const Part* parts, int count, int feature) {
+  // From shared memory.
+  __device__ __forceinline__ static Merged of(const Part (&parts)[kMostSplits], int feature) {
     Merged each[kMostSplits];
 #pragma unroll
-    for (int i = 0; i < kMostSplits; ++i) {
-      const Part& part = parts[min(i, count - 1)];
-      each[i].sums = *reinterpret_cast<const float4*>(part.sums + feature);
-      each[i].peak = part.peak, each[i].total = part.total;
-      peak = fmaxf(peak, part.peak);
-    }
+    for (int i = 0; i < kMostSplits; ++i)
+      each[i] = {*reinterpret_cast<const float4*>(parts[i].sums + feature), parts[i].peak, parts[i].total};
+    return of(each, kMostSplits);
+  }
+
+  // From other CTAs, whose parts may be pending.
+  __device__ __forceinline__ static Merged fetch(const Part* parts, int count, int feature) {
+    uint4 sums[kMostSplits] = {};
+    uint2 weights[kMostSplits] = {};
+    poll_until([&] {
+      uint32_t highest = 0;
 #pragma unroll
-    for (int i = 0; i < kMostSplits; ++i) {
-      const float weight = i < count ? fast_exp2(each[i].peak - peak) : 0;
-      total += weight * each[i].total;
-      sums.x += weight * each[i].sums.x, sums.y += weight * each[i].sums.y;
-      sums.z += weight * each[i].sums.z, sums.w += weight * each[i].sums.w;
-    }
+      for (int i = 0; i < kMostSplits; ++i) {
+        if (i < count) peek(sums[i], parts[i].sums + feature), peek(weights[i], &parts[i].peak);
+      }
+#pragma unroll
+      for (int i = 0; i < kMostSplits; ++i)
+        highest = max(max(highest, highest_of(sums[i])), max(weights[i].x, weights[i].y));
+      return highest != kPending;
+    });
+    Merged each[kMostSplits];
+#pragma unroll
+    for (int i = 0; i < kMostSplits; ++i)
+      each[i] = {reinterpret_cast<float4&>(sums[i]), __uint_as_float(weights[i].x), __uint_as_float(weights[i].y)};
+    return of(each, count);
   }
 
   // Zeros if there was no key.
-  __device__ __forceinline__ void store(Operand* to) const {
+  __device__ __forceinline__ uint2 rounded() const {
     const float inverse = total == 0 ? 0 : __fdividef(1, total);
-    *reinterpret_cast<uint2*>(to) = {pack_pair<Operand>(sums.x * inverse, sums.y * inverse),
-                                     pack_pair<Operand>(sums.z * inverse, sums.w * inverse)};
+    return {pack_pair<Operand>(sums.x * inverse, sums.y * inverse),
+            pack_pair<Operand>(sums.z * inverse, sums.w * inverse)};
   }
 
  private:
-  Merged() = default;
+  __device__ __forceinline__ static Merged of(const Merged (&each)[kMostSplits], int count) {
+    Merged all;
+#pragma unroll
+    for (int i = 0; i < kMostSplits; ++i) all.peak = fmaxf(all.peak, i < count ? each[i].peak : kNoPeak);
+#pragma unroll
+    for (int i = 0; i < kMostSplits; ++i) {
+      const float weight = i < count ? fast_exp2(each[i].peak - all.peak) : 0;
+      all.total += weight * each[i].total;
+      all.sums.x += weight * each[i].sums.x, all.sums.y += weight * each[i].sums.y;
+      all.sums.z += weight * each[i].sums.z, all.sums.w += weight * each[i].sums.w;
+    }
+    return all;
+  }
 };
 
 // Attention's result, as proj reads it: finished rows, or `splits` parts a head.
 struct Attended {
-  Operand* rows;
+  Operand* data;
   Part* parts;
   int splits;
 
   template <class Staged>
   __device__ __forceinline__ void fetch(Staged& to, int top, int count, int width, int left, int depth) const {
-    if (splits == 1) return Rows{rows}.fetch(to, top, count, width, left, depth);
+    if (splits == 1) return Rows{data}.fetch(to, top, count, width, left, depth);
     constexpr int kFours = 2 * Staged::kOctets;
 #pragma unroll 1
     for (unsigned i = threadIdx.x; i < count * kFours; i += kCtaThreads) {
       const unsigned row = i / kFours, column = i % kFours * 4, at = (top + row) * width + left + column;
-      if (column < depth) Merged(parts + at / kHead * splits, splits, at % kHead).store(&to.rows[row][column]);
+      if (column >= depth) continue;
+      const Merged merged = Merged::fetch(parts + at / kHead * splits, splits, at % kHead);
+      reinterpret_cast<uint2&>(to.rows[row][column]) = merged.rounded();
     }
+  }
+
+  // For the first 16 threads of attention's `cta`-th CTA: the four features of one as `pair` if they are finished, and
+  // else as `sums` with the `weights` of the part.
+  __device__ __forceinline__ void post(int cta, uint2 pair, uint4 sums, uint2 weights) const {
+    if (splits == 1) return decode::post(data + cta * kHead + threadIdx.x * 4, pair);
+    decode::post(parts[cta].sums + threadIdx.x * 4, sums);
+    if (threadIdx.x == 0) decode::post(&parts[cta].peak, weights);
   }
 };
 
@@ -127,7 +162,7 @@ struct Running {
 struct CachedAttention {
   static constexpr int kGroups = kCtaThreads / 8, kSweeps = 4, kBlock = kGroups * kSweeps;
   static constexpr int kBlocksAhead = 2;  // on their way to L2
-  static_assert(kCtaWarps <= kMostSplits);
+  static_assert(kCtaWarps == kMostSplits);
   using Memory = Part[kCtaWarps];
 
   const Operand* qkv;
@@ -139,25 +174,46 @@ struct CachedAttention {
 
   int ctas() const { return batch * heads * out.splits; }
 
-  template <class Ready>
-  __device__ __forceinline__ void run(Memory& parts, int cta, Ready ready) const {
+  // The cached keys that one CTA takes, which lie inside the cache whatever the counts hold, and the new token's place.
+  struct Share {
+    int first, end, filled;
+    bool fits, sees_itself;
+  };
+
+  __device__ __forceinline__ Share share_of(int row, int split) const {
+    const auto read = [&](const int32_t* counts) { return __ldcg(counts + row); };  // past L1, which may have a guess
+    const int filled = read(past), lowest = start ? max(read(start), 0) : 0, limit = length ? read(length) : capacity;
+    const bool fits = filled >= 0 && filled < capacity;
+    const int cached = fits && lowest < limit ? max(min(filled, limit) - lowest, 0) : 0;
+    const int each = round_up(ceil_div(cached, out.splits), kGroups), skipped = min(split * each, cached);
+    const int first = cached ? lowest + skipped : 0;
+    return {first, first + min(each, cached - skipped), filled, fits, lowest <= filled && filled < limit};
+  }
+
+  __device__ __forceinline__ void mark(int cta) const {
+    constexpr uint2 kTwo = {kPending, kPending};
+    if (threadIdx.x < kHead / 4) out.post(cta, kTwo, {kPending, kPending, kPending, kPending}, kTwo);
+  }
+
+  template <class Ready, class Near>
+  __device__ __forceinline__ void run(Memory& parts, int cta, Ready ready, Near near) const {
     const int split = cta % out.splits, head = cta / out.splits % heads, row = cta / out.splits / heads;
     const int group = threadIdx.x / 8, feature = threadIdx.x % 8 * 8;
     Operand* const keys = k.data + row * k.batch_stride + head * k.head_stride;
     Operand* const values = v.data + row * v.batch_stride + head * v.head_stride;
-    await_inputs();  // an earlier kernel may be writing the cache or its counts
-    const int filled = past[row], lowest = start ? max(start[row], 0) : 0, limit = length ? length[row] : capacity;
-    const bool fits = filled >= 0 && filled < capacity;
-    const int cached = fits && lowest < limit ? max(min(filled, limit) - lowest, 0) : 0;
-    const int share = round_up(ceil_div(cached, out.splits), kGroups), skipped = min(split * share, cached);
-    const int first = cached ? lowest + skipped : 0, end = first + min(share, cached - skipped);
-
-    Octet<Operand> key[kSweeps], value[kSweeps];
-    const auto prefetch = [&](int top, int count) {
+    const auto prefetch = [&](int top, int count, int end) {
       if (threadIdx.x || top >= end) return;
       const unsigned bytes = min(count, end - top) * kHead * sizeof(Operand);
       prefetch_to_l2(keys + int64_t(top) * kHead, bytes), prefetch_to_l2(values + int64_t(top) * kHead, bytes);
     };
+    // An earlier kernel may be writing the cache or its counts, so until the wait they serve only as a hint.
+    const Share guess = share_of(row, split);
+    prefetch(guess.first, (1 + kBlocksAhead) * kBlock, guess.end);
+    await_inputs();
+    const Share share = share_of(row, split);
+    const int first = share.first, end = share.end;
+
+    Octet<Operand> key[kSweeps], value[kSweeps];
     const auto load = [&](int top) {
 #pragma unroll
       for (int i = 0; i < kSweeps; ++i) {
@@ -166,7 +222,7 @@ struct CachedAttention {
         value[i] = stream_if(position < end, values + int64_t(position) * kHead + feature);
       }
     };
-    load(first), prefetch(first + kBlock, kBlocksAhead * kBlock);
+    load(first);
     ready();
 
     const auto third = [&](int i) {
@@ -178,29 +234,29 @@ struct CachedAttention {
 #pragma unroll
     for (float& element : query) element *= scale;
     Running running;
-    if (split == out.splits - 1 && threadIdx.x < kWarp && fits) {  // the new token joins the cache and the last part
+    if (split == out.splits - 1 && threadIdx.x < kWarp &&
+        share.fits) {  // the new token joins the cache and the last part
       if (group < 2) {
         const auto word = [&](int i) { return group ? new_value[0].words[i] : new_key[0].words[i]; };
-        *reinterpret_cast<uint4*>((group ? values : keys) + int64_t(filled) * kHead + feature) = {word(0), word(1),
-                                                                                                  word(2), word(3)};
+        *reinterpret_cast<uint4*>((group ? values : keys) + int64_t(share.filled) * kHead + feature) = {
+            word(0), word(1), word(2), word(3)};
       }
-      if (lowest <= filled && filled < limit) running.absorb(query, new_key, new_value, group == 0);
+      if (share.sees_itself) running.absorb(query, new_key, new_value, group == 0);
     }
 #pragma unroll 1
     for (int top = first; top < end;) {
       running.absorb(query, key, value, ceil_div(end - top - group, kGroups));
-      if ((top += kBlock) < end) load(top), prefetch(top + kBlocksAhead * kBlock, kBlock);
+      if ((top += kBlock) < end) load(top), prefetch(top + kBlocksAhead * kBlock, kBlock, end);
     }
+    near();
     running.store(parts[threadIdx.x / kWarp]);
     __syncthreads();
 
     if (threadIdx.x >= kHead / 4) return;
-    Merged merged(parts, kCtaWarps, threadIdx.x * 4);
-    if (!fits) merged.total = NAN;
-    if (out.splits == 1) return merged.store(out.rows + cta * kHead + threadIdx.x * 4);
-    Part& part = out.parts[cta];
-    reinterpret_cast<float4*>(part.sums)[threadIdx.x] = merged.sums;
-    if (threadIdx.x == 0) part.peak = merged.peak, part.total = merged.total;
+    Merged merged = Merged::of(parts, threadIdx.x * 4);
+    if (!share.fits) merged.total = NAN;
+    out.post(cta, merged.rounded(), reinterpret_cast<uint4&>(merged.sums),
+             {__float_as_uint(merged.peak), __float_as_uint(merged.total)});
   }
 };
 

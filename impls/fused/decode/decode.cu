@@ -16,7 +16,7 @@ struct Stages {
   CachedAttention attention;
   Product<8, 3, Ending::kResidual, Attended> proj;  // narrow, which leaves registers for merging the parts
   Product<32, 3, Ending::kNormGelu> fc;
-  Product<8, 12, Ending::kResidual> out;
+  Product<8, 12, Ending::kMarkedResidual> out;
   Gate gates[kCount - 1];  // gate i follows stage i
   int first_cta[kCount + 1];
   size_t workspace_bytes = 0;
@@ -56,15 +56,21 @@ struct Stages {
     if (blockIdx.x >= first_cta[kNumber + 1]) return false;
     const int cta = blockIdx.x - first_cta[kNumber];
     Stopwatch stopwatch(threadIdx.x == 0, 0, kNumber);
-    stage.run(portable::dynamic_shared<typename Stage::Memory>(), cta, [&] {
+    constexpr bool kMarks = kNumber > 0 && kNumber < kCount - 1;  // the first stage has no time to spare for it
+    const auto ready = [&] {
       await_inputs();
       if (kNumber == 0 && cta == 0) {
         for (const Gate& gate : gates) gate.arm();
       }
+      if constexpr (kMarks) stage.mark(cta), gates[kNumber].release();
       if constexpr (kNumber > 0) gates[kNumber - 1].await();
       stopwatch.start();
-    });
-    if constexpr (kNumber < kCount - 1) gates[kNumber].arrive();
+    };
+    const auto near = [&] {
+      if constexpr (kMarks) gates[kNumber].arrive();
+    };
+    stage.run(portable::dynamic_shared<typename Stage::Memory>(), cta, ready, near);
+    if constexpr (kNumber == 0) gates[0].release(), gates[0].arrive();
     stopwatch.stop(0, cta);
     if constexpr (kNumber > 0) gates[kNumber - 1].leave();
     return true;

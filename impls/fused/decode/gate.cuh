@@ -3,9 +3,13 @@
 // The workspace holds arbitrary data, so the launch's first CTA arms each gate with a key that leftovers cannot be
 // expected to hold. Producers count themselves in below the key. So do consumers once they are through, and the last
 // of those erases the key. Nothing needs a reset between launches, and two streams share nothing.
+//
+// A fence between a producer's results and its count would double a stage's time. So a producer that has to wait anyway
+// first marks its results as pending, and has its fence then. The count then says only that the marks can be seen and
+// that the results are near: a consumer reads again whatever it finds still marked.
 #pragma once
 
-#include "../progress.cuh"
+#include "pending.cuh"
 
 namespace gpt2::hopper::decode {
 
@@ -15,6 +19,7 @@ constexpr int kCtaWarps = 8, kCtaThreads = kCtaWarps * kWarp;
 struct Gate {
   static constexpr int kCountBits = 20;
   static constexpr unsigned long long kKey = Board::kKey << kCountBits;
+  static constexpr int kKeeper = kCtaThreads - 1;  // counts a producer in, and stores no results
   Counter* counter;
   int producers, consumers;
 
@@ -27,14 +32,17 @@ struct Gate {
     __syncthreads();
   }
 
-  // A producer, after its stores.
-  __device__ __forceinline__ void arrive() const {
+  // A producer, after the stores that must be seen before its count: its marks, or its results.
+  __device__ __forceinline__ void release() const {
     __syncthreads();
-    if (threadIdx.x) return;
+    if (threadIdx.x != kKeeper) return;
     const unsigned long long seen = counter->peek();  // travels while the fence waits for the stores
     asm volatile("fence.acq_rel.gpu;" ::: "memory");
     if (count(seen) < 0) spin_until([&] { return count(counter->peek()) >= 0; });
-    atomicAdd(&counter->value, 1);
+  }
+
+  __device__ __forceinline__ void arrive() const {
+    if (threadIdx.x == kKeeper) atomicAdd(&counter->value, 1);
   }
 
   // A consumer, any time after `await`.

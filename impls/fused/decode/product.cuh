@@ -18,6 +18,7 @@ constexpr int kRowsAtOnce = 8, kChunk = 32, kDeepest = 3072, kWidest = 32;
 template <int kDepth>
 struct Staged {
   static constexpr int kRows = kRowsAtOnce * (kDeepest / kDepth), kOctets = kDepth / 8;
+  static constexpr int kCopiers = kOctets / 3;  // threads that share a row
   Operand rows[kRows][kDepth + kChunk];
 };
 
@@ -37,12 +38,7 @@ __device__ __forceinline__ Octet<Operand> stream_if(bool wanted, const Operand* 
   return octet;
 }
 
-// A hint, so it may run before the memory is ready. Both the address and the size are multiples of 16 bytes.
-__device__ __forceinline__ void prefetch_to_l2(const void* from, unsigned bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-}
-
-// Activations that lie ready in global memory.
+// Activations in global memory.
 struct Rows {
   const Operand* data;
 
@@ -50,20 +46,24 @@ struct Rows {
   template <class Staged>
   __device__ __forceinline__ void fetch(Staged& to, int top, int count, int width, int left, int depth) const {
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < count * Staged::kOctets; i += kCtaThreads) {
-      const int row = i / Staged::kOctets, column = i % Staged::kOctets * 8;
-      if (column < depth) portable::copy_chunk(&to.rows[row][column], data + (top + row) * width + left + column, true);
+    for (int row = threadIdx.x / Staged::kCopiers; row < count; row += kCtaThreads / Staged::kCopiers) {
+      const Operand* from = data + (top + row) * width + left;
+#pragma unroll
+      for (int skipped = 0; skipped < Staged::kOctets; skipped += Staged::kCopiers) {
+        const int column = (skipped + threadIdx.x % Staged::kCopiers) * 8;
+        if (column < depth) portable::copy_chunk(&to.rows[row][column], from + column, true);
+      }
     }
   }
 };
 
-enum class Ending { kNorm, kNormGelu, kResidual };
+enum class Ending { kNorm, kNormGelu, kResidual, kMarkedResidual };  // kNorm alone reads no marked activations
 
 // A pass holds kChunks chunks a warp. GPT-2's own width takes one pass; wider models reload theirs from L2.
 template <int kColumns, int kChunks, Ending kEnding, class Source = Rows>
 struct Product {
   static constexpr int kTiles = kColumns / 8, kPairs = kColumns / 2, kDepth = kCtaWarps * kChunks * kChunk;
-  static constexpr bool kNorm = kEnding != Ending::kResidual;
+  static constexpr bool kNorm = kEnding == Ending::kNorm || kEnding == Ending::kNormGelu;
   static_assert(kColumns <= kWidest && (kDepth == kDeepest || 4 * kDepth == kDeepest));
   using Memory = ProductMemory<kDepth>;
   using Weights = Octet<Operand>[kChunks][kTiles];
@@ -77,15 +77,26 @@ struct Product {
 
   int ctas() const { return layer.out / kColumns; }
 
-  // `ready()` returns once the activations are.
-  template <class Ready>
-  __device__ __forceinline__ void run(Memory& memory, int cta, Ready ready) const {
+  // The first of the two outputs in a row that this thread finishes.
+  __device__ __forceinline__ static int column_of(int cta) {
+    const int packed = cta * kColumns + threadIdx.x % kPairs * 2;
+    return packed / kGroup * kGroup + shuffled(packed % kGroup);
+  }
+
+  __device__ __forceinline__ void mark(int cta) const {
+#pragma unroll 1
+    for (int row = threadIdx.x / kPairs; row < rows; row += kCtaThreads / kPairs)
+      post(out + row * layer.out + column_of(cta), kPending);
+  }
+
+  // `ready()` returns once the activations can be fetched. `near()` is called when little is left to do.
+  template <class Ready, class Near>
+  __device__ __forceinline__ void run(Memory& memory, int cta, Ready ready, Near near) const {
     const Operand* own = layer.weight() + size_t(cta) * kColumns * layer.in;
     Weights weights;
     load(weights, own, 0);
     if (layer.in > kDepth && threadIdx.x == 0) prefetch_to_l2(own, kColumns * layer.in * sizeof(Operand));
-    const int packed = cta * kColumns + threadIdx.x % kPairs * 2;  // the two outputs that this thread finishes
-    const int column = packed / kGroup * kGroup + shuffled(packed % kGroup), line = threadIdx.x / kPairs;
+    const int column = column_of(cta), line = threadIdx.x / kPairs;
     const float2 bias = *reinterpret_cast<const float2*>(layer.bias() + column);
     const float2 column_sums = kNorm ? *reinterpret_cast<const float2*>(layer.column_sums() + column) : float2{};
     ready();
@@ -95,7 +106,8 @@ struct Product {
     for (int top = 0; top < rows; top += kRowsAtOnce) {
       const int count = min(kRowsAtOnce, rows - top), at = (top + line) * layer.out + column;
       const int slot = top & (together - 1);
-      const uint32_t added = !kNorm && line < count ? *reinterpret_cast<const uint32_t*>(residual + at) : 0;
+      uint32_t added = 0;
+      if (!kNorm && line < count) peek(added, residual + at);
 #pragma unroll 1
       for (int left = 0; left < layer.in; left += kDepth) {
         const int depth = min(kDepth, layer.in - left);
@@ -103,7 +115,12 @@ struct Product {
         portable::commit_copies();
         if (layer.in > kDepth && (top || left)) load(weights, own, left);
         portable::await_copies<0>();
-        multiply(memory, weights, slot, count, depth, left == 0);
+        if (top + count == rows && left + depth == layer.in) near();
+        const int fed = threadIdx.x % kWarp / 4,
+                  fed_depth = fed < count ? depth : 0;  // the row that this lane feeds in
+        Operand* const row = memory.activations.rows[slot + fed];
+        if constexpr (kEnding != Ending::kNorm) complete(row, source.data + (top + fed) * layer.in + left, fed_depth);
+        multiply(memory, weights, row, fed_depth, left == 0);
         __syncthreads();
       }
       if (line >= kRowsAtOnce) continue;  // whole warps
@@ -118,10 +135,12 @@ struct Product {
         sum.y = fmaf(fmaf(-scale.mean, column_sums.y, sum.y), scale.inverse, bias.y);
         if constexpr (kEnding == Ending::kNormGelu) sum = {gelu(sum.x), gelu(sum.y)};
       } else {
+        if (kEnding == Ending::kMarkedResidual && added == kPending)
+          poll_until([&] { return peek(added, residual + at), added != kPending; });
         const float2 stream = unpack_pair<Storage>(added);
         sum = {sum.x + bias.x + stream.x, sum.y + bias.y + stream.y};
       }
-      if (line < count) *reinterpret_cast<uint32_t*>(out + at) = pack_pair<Storage>(sum.x, sum.y);
+      if (line < count) post(out + at, pack_pair<Storage>(sum.x, sum.y));
     }
   }
 
@@ -140,17 +159,36 @@ struct Product {
     }
   }
 
+  // This lane's eight activations of its warp's i-th chunk, or zeros.
+  __device__ __forceinline__ static uint4 staged(const Operand* row, int depth, int i) {
+    return offset(i) < depth ? *reinterpret_cast<const uint4*>(row + offset(i)) : uint4{};
+  }
+
+  // Stages this lane's activations again, `from` the row in global memory, until none is pending.
+  __device__ __forceinline__ static void complete(Operand* row, const Operand* from, int depth) {
+    poll_until([&] {
+      uint32_t highest = 0;
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) highest = max(highest, highest_of(staged(row, depth, i)));
+      if (highest != kPending) return true;
+#pragma unroll 1
+      for (int i = 0; offset(i) < depth; ++i) portable::copy_chunk(row + offset(i), from + offset(i), true);
+      asm volatile("cp.async.wait_all;" ::: "memory");
+      return false;
+    });
+    __syncwarp();
+  }
+
   // Leaves this warp's sums and moments in shared memory, where after the first pass it adds to them.
-  __device__ __forceinline__ static void multiply(Memory& memory, const Weights& weights, int slot, int count,
-                                                  int depth, bool first) {
+  __device__ __forceinline__ static void multiply(Memory& memory, const Weights& weights, const Operand* row, int depth,
+                                                  bool first) {
     const int warp = threadIdx.x / kWarp, line = threadIdx.x % kWarp / 4;
     float sums[kTiles][2] = {}, unused[kTiles][2] = {};  // the instruction's lower eight rows
     Moments moments = {};
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const Operand* from = &memory.activations.rows[slot + line][offset(i)];
-      const auto x =
-          line < count && offset(i) < depth ? *reinterpret_cast<const Octet<Operand>*>(from) : Octet<Operand>{};
+      const uint4 words = staged(row, depth, i);
+      const Octet<Operand> x = {words.x, words.y, words.z, words.w};
 #pragma unroll
       for (int k = 0; k < 4; k += 2) {
 #pragma unroll
