@@ -137,6 +137,8 @@ struct CounterLink : Neighbours {
     return {threadIdx.x % kWarpgroup == 0, int(threadIdx.x / kWarpgroup) - 1, stage};
   }
 
+  __device__ __forceinline__ void await_weights() const {}
+
   __device__ __forceinline__ void await_operands(int first_row, int end_row) const {
     if (!operands.bands) return await_inputs();
     const int first = first_row / kMmaRows, last = ceil_div(min(end_row, rows), kMmaRows) - 1;

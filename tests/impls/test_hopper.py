@@ -44,6 +44,24 @@ def test_tunables(impl):
     assert_block_right(gpt2block.from_hf(source, impl, params=params)(x), x, source, "bf16")
 
 
+@pytest.mark.parametrize(("block_n", "teams", "multicast"), [(160, 2, 2), (192, 2, 2), (224, 1, 2), (256, 1, 1)])
+def test_a_residual_through_the_ring_with_many_tiles_and_ragged_edges(block_n, teams, multicast):
+    tile = {"block_n": block_n, "teams": teams, "multicast": multicast}
+    for width, batch in ((128, 70), (1600, 8)):  # fewer steps than the ring has stages, and a residual that L2 lacks
+        source, x = CUDA.source(width), CUDA.normal(batch, 1001, width)
+        block = gpt2block.from_hf(source, "cuda", params={"proj": tile})
+        first = block(x)
+        assert_block_right(first, x, source, "bf16")
+        assert all(torch.equal(block(x), first) for _ in range(20))
+
+
+@pytest.mark.parametrize(("batch", "seq"), [(29, 900), (15, 1500)])
+@each([CHAIN, SINGLE])
+def test_attention_in_groups_of_heads_with_a_remainder(case, batch, seq):
+    x = case.normal(batch, seq, 768)
+    assert_block_right(case.block()(x), x, case.source(), "bf16")
+
+
 @pytest.mark.parametrize("options", [{"mlp": "eager"}, {"params": {"attention": {"cluster": 2}}}])
 def test_the_single_launch_refuses_what_it_cannot_run(options):
     with pytest.raises(Unsupported, match="launch=chain"):

@@ -41,11 +41,18 @@ struct Attention {
   using Control = AttentionControl<Tile, kArenaBytes>;
 
   Heads heads;
+  int group, groups;  // how many heads' sequences are dealt out together, and how many such groups there are
 
   cudaError_t describe(const AttentionArgs& args) {
     if (args.head_dim != kHeadDim || !(args.scale > 0)) return cudaErrorInvalidValue;
     heads = {
         {}, {}, {}, args.out, int(args.batch), int(args.seq), int(args.heads), args.causal != 0, args.scale * kLog2e};
+    // Where L2 cannot hold all the keys and values, the card takes a group at a time. A group that divides the SMs
+    // keeps the deal even.
+    constexpr int64_t kCachedKeys = 1 << 18, kLong = 1400;
+    const int sequences = args.batch * args.heads;
+    group = sequences * args.seq > kCachedKeys ? std::max(sm_count() / (args.seq > kLong ? 4 : 2), 1) : sequences;
+    groups = std::max(sequences / group, 1);
     const auto map = [&](CUtensorMap& map, const HeadsView& view, cuuint32_t box_rows) {
       using Size = cuuint64_t;
       constexpr Size kBytes = sizeof(Operand);
@@ -64,7 +71,7 @@ struct Attention {
     prefetch_map(heads.q), prefetch_map(heads.k), prefetch_map(heads.v);
   }
 
-  // Calls visit(tile, rank) with this CTA's share of each of its tiles. They are dealt out longest first, back and
+  // Calls visit(tile, rank) with this CTA's share of each of its tiles. A group's are dealt out longest first, back and
   // forth across the clusters, which evens out causal work without a counter in memory.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(Seat seat, Visit visit) const {
@@ -73,8 +80,11 @@ struct Attention {
     for (unsigned round = 0;; ++round) {
       const unsigned number = round * seat.count + (round % 2 ? seat.count - 1 - seat.number : seat.number);
       if (number >= sequences * down) return;
-      const unsigned sequence = number % sequences;
-      const int row = (down - 1 - number / sequences) * kKeyBlock + seat.rank * kMmaRows;
+      const unsigned top = groups > 1 ? min(number / (group * down), groups - 1) * group : 0;
+      const unsigned height =
+          top + 2 * group > sequences ? sequences - top : group;  // the last group has the remainder
+      const unsigned within = number - top * down, sequence = top + within % height;
+      const int row = (down - 1 - within / height) * kKeyBlock + seat.rank * kMmaRows;
       visit(QueryTile{int(sequence / heads.heads), int(sequence % heads.heads), row}, seat.rank);
     }
   }
@@ -100,7 +110,7 @@ struct Attention {
     const int band = Tile::kWays > 1 ? 0 : consumer, way = Tile::kWays > 1 ? consumer : 0;
     typename Control::Stages::Cursor keys;
     typename Control::Queries::Cursor queries;
-    if (consumer) SoftmaxTurns::pass();
+    if (band) SoftmaxTurns::pass();
     for_each_tile(link.template seat<Tile::kCluster>(), [&](QueryTile tile, int) {
       auto stopwatch = link.stopwatch();
       const int first = tile.batch * heads.seq;
@@ -117,7 +127,6 @@ struct Attention {
         const uint32_t own_queries = control.queries.address(queries) + band * kQueryBytes;
         attender.attend<Tile::kWays, Tile::kCluster>(control.ring, at, own_queries, heads, tile, last_block - way);
       }
-      if (way && last_block % 2 == 0) SoftmaxTurns::take(), SoftmaxTurns::pass();  // it had one block fewer
       control.queries.release(queries);
       queries.advance();
       if (way) return control.handover.give(attender), stopwatch.stop(first + tile.row, tile.head * kHeadDim);
@@ -126,7 +135,7 @@ struct Attention {
       link.publish(first + tile.row, first + min(tile.row + kMmaRows, heads.seq));
       stopwatch.stop(first + tile.row, tile.head * kHeadDim);
     });
-    if (!consumer) SoftmaxTurns::take();
+    if (Tile::kWays == 1 && !band) SoftmaxTurns::take();
   }
 };
 

@@ -43,8 +43,8 @@ __device__ __forceinline__ void load_keys(Ring& ring, typename Ring::Cursor& at,
   }
 }
 
-// The two warpgroups take turns at the softmax. Left alone they fall into step, and then the tensor cores idle
-// while both compete for the same units. Each must take as many turns as the other.
+// Two warpgroups on the same keys take turns at the softmax. Left alone they fall into step, and then the tensor cores
+// idle while both compete for the same units.
 struct SoftmaxTurns {
   static constexpr int kFirst = 5, kBoth = kConsumers * kWarpgroup;  // named barriers, one for each warpgroup
 
@@ -85,11 +85,11 @@ struct Attender {
       mma_commit();
     };
     const auto take_in_scores = [&] {
-      SoftmaxTurns::take(), pin(scores);
+      if constexpr (kStride == 1) SoftmaxTurns::take(), pin(scores);
       softmax.absorb(scores, heads.scale);
       pin(scores);
       ring.await(at);  // returns at once, but its branch stops ptxas from moving what follows above the exponentials
-      SoftmaxTurns::pass();
+      if constexpr (kStride == 1) SoftmaxTurns::pass();
     };
     const auto round_weights = [&] {
 #pragma unroll

@@ -19,11 +19,16 @@ struct NoStopwatch {
 // A link ties a stage to its neighbours. This one is for a stage with a launch of its own, where everything is ready
 // once the previous kernel has finished. Rows count tokens over the whole batch.
 struct KernelBoundary {
+  // An idle warp, as the kernel starts.
+  __device__ __forceinline__ void let_next_start() const { release_dependents(); }
+
   template <int kCluster>
   __device__ __forceinline__ Seat seat() const {
     return {int(blockIdx.x / kCluster), int(gridDim.x / kCluster), int(blockIdx.x % kCluster)};
   }
 
+  // Either role, before it reads a layer.
+  __device__ __forceinline__ void await_weights() const {}
   // The producer, before it loads these rows.
   __device__ __forceinline__ void await_operands(int, int) const { await_inputs(); }
   // A consumer warpgroup, after it has stored its part of these rows.

@@ -20,7 +20,7 @@ namespace gpt2::hopper {
 
 // The hooks that most epilogues leave empty.
 struct PlainThread {
-  static constexpr bool kQueuesResidual = false;
+  using Queued = void;  // the type of a residual that comes through the ring
 
   __device__ __forceinline__ void fetch() {}
   template <class Retire>
@@ -98,7 +98,9 @@ struct Residual {
 
   template <class Tile>
   struct Thread : PlainThread {
-    static constexpr bool kQueuesResidual = Tile::kSplit == 1 && Tile::kLines * Tile::kGroups > 6;
+    static constexpr bool kQueuesResidual =
+        Tile::kSplit == 1 && Tile::kLines * Tile::kGroups * sizeof(Octet<Stream>) > 96;
+    using Queued = std::conditional_t<kQueuesResidual, Stream, void>;
     const Residual& args;
     const Packed& layer;
     const Place<Tile> place;

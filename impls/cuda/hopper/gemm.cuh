@@ -69,7 +69,7 @@ struct Gemm {
   Problem problem = {nullptr, 0, {}, 0};
   TileOrder<Tile> order;
   Epilogue epilogue;
-  QueuedResidual<Tile, Thread::kQueuesResidual> residual;
+  QueuedResidual<Tile, typename Thread::Queued> residual;
 
   cudaError_t describe(const Problem& given, const Epilogue& given_epilogue) {
     problem = given, order = TileOrder<Tile>(given), epilogue = given_epilogue;
@@ -80,15 +80,17 @@ struct Gemm {
 
   int ctas() const { return order.tiles() * Tile::kCluster; }  // with one tile each
 
-  __device__ __forceinline__ void prefetch_maps() const { operands.prefetch(); }
+  __device__ __forceinline__ void prefetch_maps() const { operands.prefetch(), residual.prefetch(); }
 
   // Returns when the consumers have finished with the ring.
   template <class Control, class Link>
   __device__ __forceinline__ void produce(Control& control, const Link& link) const {
     const Seat seat = link.template seat<Tile::kCluster>();
     typename Control::Stages::Cursor at;
-    constexpr int kEarlyBytes = 48 * 1024;  // more would hold up the first activations if they are ready already
-    int early = min(Control::Stages::kStages, kEarlyBytes / Tile::kWeightBytes);
+    // More would hold up the first activations if they are ready already.
+    constexpr int kEarlyBytes = 48 * 1024, kEarlySteps = 3;
+    int early = min(min(Control::Stages::kStages, kEarlySteps), kEarlyBytes / Tile::kWeightBytes);
+    link.await_weights();
 #pragma unroll 1
     for (int tile = seat.number; tile < order.tiles(); tile += seat.count, early = 0) {
       const TileWork work = order.work(tile, seat.rank);
@@ -114,6 +116,7 @@ struct Gemm {
       const TileWork work = order.work(tile, seat.rank);
       const int first_row = work.row + member * Tile::kBands * kMmaRows, end_row = first_row + Tile::kBands * kMmaRows;
       const Place<Tile> place(first_row, work.column, seat.rank, problem.rows, problem.layer.out);
+      link.await_weights();
       Thread thread(epilogue, problem.layer, place);
       Accumulators<Tile> sums;
       sums.for_each_octet([&](int line, int group, float (&values)[8]) { thread.start(line, group, values); });

@@ -12,23 +12,20 @@ struct StageMemory {
   using Shared = SharedMemory<Control::Stages::kEnd, Control>;
 };
 
-// kWaitsFirst is for weights that an earlier kernel may still be writing. Neither this kernel nor any after it then
-// fetches one until that has finished.
-template <bool kWaitsFirst = false, class Stage>
+template <class Link = KernelBoundary, class Stage>
 __device__ __forceinline__ void run_stage(const Stage& stage) {
   auto& control = StageMemory<Stage>::Shared::control();
   const int warp = warp_index();
   if (warp == 0 && elect_lane()) stage.prefetch_maps();
   if (warp == 1 && elect_lane()) control.init();
   publish_barriers<Stage::Tile::kCluster>();
-  if constexpr (kWaitsFirst) await_inputs();
-  release_dependents();
   if (warp < 4) {
     become_producer();
-    if (warp == 0 && elect_lane()) stage.produce(control, KernelBoundary{});
+    if (warp == 0 && elect_lane()) stage.produce(control, Link{});
+    if (warp == 1) Link{}.let_next_start();
   } else {
     become_consumer();
-    stage.consume(control, KernelBoundary{}, warp / 4 - 1);
+    stage.consume(control, Link{}, warp / 4 - 1);
   }
 }
 

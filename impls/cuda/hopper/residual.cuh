@@ -8,31 +8,36 @@
 
 namespace gpt2::hopper {
 
-template <class Tile, bool kQueued>
+// `Stream` is the residual's type, or void if it does not come this way.
+template <class Tile, class Stream>
 struct QueuedResidual {
-  static constexpr int kSlabs = ceil_div(Tile::kColumns, kSlabWidth);
+  static constexpr int kWords = sizeof(Stream) / sizeof(Operand);  // TMA sees every matrix as one of operands
+  static constexpr int kSlabColumns = kSlabWidth / kWords, kSlabs = ceil_div(Tile::kColumns, kSlabColumns);
   static constexpr int kSlabsInStage = Tile::kStageBytes / Tile::kInputBytes, kStages = ceil_div(kSlabs, kSlabsInStage);
   static_assert(Tile::kSplit == 1);
   BoxedMatrix<Tile::kRows> matrix;
 
   template <class Epilogue>
   cudaError_t describe(const Problem& problem, const Epilogue& epilogue) {
-    return matrix.describe(epilogue.residual, problem.rows, problem.layer.out);
+    const auto* words = reinterpret_cast<const Operand*>(epilogue.residual);
+    return matrix.describe(words, problem.rows, problem.layer.out * kWords);
   }
+
+  __device__ __forceinline__ void prefetch() const { prefetch_map(matrix.whole), prefetch_map(matrix.last); }
 
   template <class Ring>
   __device__ __forceinline__ void load(Ring& ring, typename Ring::Cursor& at, const Problem& problem,
                                        TileWork work) const {
     const int rows = max(problem.rows - work.row, 0);
-    const int slabs = min(kSlabs, ceil_div(problem.layer.out - work.column, kSlabWidth));
+    const int slabs = min(kSlabs, ceil_div(problem.layer.out - work.column, kSlabColumns));
 #pragma unroll 1
     for (int first = 0; first < kSlabs; first += kSlabsInStage, at.advance()) {
       const int count = max(min(slabs - first, kSlabsInStage), 0);
       Barrier& landed = ring.acquire(at, count * min(rows, Tile::kRows) * kSlabRowBytes);
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
-        matrix.load(ring.address(at) + i * Tile::kInputBytes, landed, work.column + (first + i) * kSlabWidth, work.row,
-                    rows);
+        const int column = work.column * kWords + (first + i) * kSlabWidth;
+        matrix.load(ring.address(at) + i * Tile::kInputBytes, landed, column, work.row, rows);
       }
     }
   }
@@ -49,15 +54,18 @@ struct QueuedResidual {
   template <class Ring>
   __device__ __forceinline__ void add_to(Accumulators<Tile>& sums, Ring& ring, typename Ring::Cursor& at,
                                          int member) const {
-    constexpr int kGroupsInStage = 2 * kSlabsInStage;
+    constexpr int kGroupsInSlab = kSlabColumns / kGroup, kGroupsInStage = kGroupsInSlab * kSlabsInStage;
     const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
     const int first_row = member * Tile::kBands * kMmaRows + 16 * warp + lane / 4;
-    const uint32_t own = first_row * kSlabRowBytes + (lane % 4 ^ lane / 4) * 16;  // under the swizzle
+    const uint32_t own = first_row * kSlabRowBytes + (lane % 4 * kWords ^ lane / 4) * 16;  // under the swizzle
     sums.for_each_octet([&](int line, int group, float (&values)[8]) {
-      const uint32_t from = ring.address(at) + (own ^ group % 2 * 64) + group % kGroupsInStage / 2 * Tile::kInputBytes +
+      const uint32_t rows = ring.address(at) + group % kGroupsInStage / kGroupsInSlab * Tile::kInputBytes +
                             (line / 2 * kMmaRows + line % 2 * 8) * kSlabRowBytes;
+      Octet<Operand> chunks[kWords];
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) chunks[i] = load_shared(rows + (own ^ (group % kGroupsInSlab * 64 + i * 16)));
       float residual[8];
-      load_shared(from).unpack(residual);
+      reinterpret_cast<const Octet<Stream>&>(chunks).unpack(residual);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] += residual[i];
       if (line == Tile::kLines - 1 && (group == Tile::kGroups - 1 || (group + 1) % kGroupsInStage == 0)) {
@@ -70,7 +78,7 @@ struct QueuedResidual {
 };
 
 template <class Tile>
-struct QueuedResidual<Tile, false> {
+struct QueuedResidual<Tile, void> {
   static constexpr int kStages = 0;
 
   template <class Epilogue>
@@ -78,6 +86,7 @@ struct QueuedResidual<Tile, false> {
     return cudaSuccess;
   }
 
+  __device__ __forceinline__ void prefetch() const {}
   template <class... Unused>
   __device__ __forceinline__ void load(Unused&&...) const {}
   template <class... Unused>

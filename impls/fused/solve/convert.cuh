@@ -1,13 +1,14 @@
 // Turns fp32 weights into the layout of pack.cuh, at the speed of memory, since here that is part of every call.
 //
-// The unit of work is a strip: 768 rows of one group of 32 columns. A warp takes 32 rows of it at a time. A lane loads
-// eight rows of four columns, which are four octets of the transposed matrix, so nothing passes through shared memory
-// but the column sums of a folded LayerNorm. Those are added up once, at the end, so warps never wait for each other
-// while they have loads to issue.
+// The unit of work is a strip: 768 rows of one group of 32 columns. An SM's port is slow unless it reads and writes
+// whole lines, so a strip lands in shared memory row by row, and eight neighbouring lanes then take 64 rows of four
+// columns, which are four lines of the transposed matrix. The next strip is on its way meanwhile. The column sums of a
+// folded LayerNorm are added up once, at the end, so until then no warp waits for another.
 #pragma once
 
 #include "../../cuda/common/portable/copy.cuh"
 #include "../../cuda/hopper/pack.cuh"
+#include "../../cuda/hopper/tma.cuh"
 #include "problem.cuh"
 
 namespace gpt2::entry {
@@ -19,7 +20,7 @@ constexpr int strips_in(const Layer& layer) { return layer.in / kWidth * (layer.
 
 struct Source {
   const float *weight, *bias;
-  const float *gain, *shift;  // of the LayerNorm to fold in, or null
+  bool folds;  // the LayerNorm goes into this layer
   Packed packed;
   int first_strip;  // strips are numbered through the layers, in the order that the block needs them
 };
@@ -29,15 +30,37 @@ struct Strip {
   int top, left;
 };
 
-// What a warp's rows add to a column of a folded layer.
+// What a band of rows adds to a column of a folded layer.
 struct ColumnTerms {
   float sum, shifted;
+};
+
+constexpr int kDown = Octet<Operand>::kSize, kAcross = 4;  // a lane's rows and columns
+constexpr int kBandRows = 8 * kDown, kBands = kWidth / kBandRows, kChunksAcross = kGroup / kAcross;
+
+// The LayerNorm's vectors, for a lane's rows.
+struct Folding {
+  float gains[kDown], shifts[kDown];
+};
+
+// A row's chunks are shuffled, so that the lanes which read down a column find them in different banks.
+struct Landing {
+  float4 chunks[kWidth][kChunksAcross];
+
+  __device__ __forceinline__ float4& at(unsigned row, unsigned chunk) { return chunks[row][chunk ^ row / kDown % 8]; }
+};
+
+template <int kMostStrips>
+struct ConversionMemory {
+  Landing landings[kMostStrips > 1 ? 2 : 1];
+  ColumnTerms terms[kMostStrips][kBands][kGroup];
 };
 
 // A launch's part of the conversion: strips `begin` to `end`, dealt in turn to its CTAs from `first_cta` on.
 struct Conversion {
   static constexpr int kLayers = 4;
   Source layers[kLayers];
+  const float *gain, *shift;
   int begin, end, first_cta, ctas;
 
   __device__ __forceinline__ Strip strip(int number) const {
@@ -49,88 +72,98 @@ struct Conversion {
     return {layer, int(within / across * kWidth), int(within % across * kGroup)};
   }
 
-  // For a CTA of kWarps warps that has at most as many strips. `terms` is in shared memory, with an entry for each.
-  template <int kWarps>
-  __device__ __forceinline__ void run(ColumnTerms (*terms)[kWarps][kGroup]) const {
+  // For kBands warps of a CTA that has at most kMostStrips strips.
+  template <int kMostStrips>
+  __device__ __forceinline__ void run(ConversionMemory<kMostStrips>& memory) const {
+    static_assert(kMostStrips <= kBands);
     const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, first = begin + blockIdx.x - first_cta;
+    // Loads return in order, so behind a request these would wait for the whole strip.
+    Folding folding;
+    portable::load(gain + own_row(), folding.gains), portable::load(shift + own_row(), folding.shifts);
+    if (first < end) request(strip(first), memory.landings[0]);
+    portable::commit_copies();
     const int finished = first + warp * ctas;  // the strip whose vectors this warp writes, a lane a column
     const Strip own = strip(min(finished, end - 1));
     ColumnTerms total = {0, own.layer.bias[own.left + lane]};
 #pragma unroll 1
     for (int number = first, turn = 0; number < end; number += ctas, ++turn) {
-      convert<kWidth / kWarps>(strip(number), warp, lane, terms[turn][warp]);
+      if (kMostStrips > 1 && number + ctas < end) request(strip(number + ctas), memory.landings[~turn & 1]);
+      portable::commit_copies();
+      convert(strip(number), memory.landings[turn & 1], folding, memory.terms[turn]);
+      __syncwarp();
     }
     __syncthreads();
     if (finished >= end || own.top) return;
-    if (own.layer.gain) {
+    if (own.layer.folds) {
 #pragma unroll
-      for (const auto& of_warp : terms[warp]) total.sum += of_warp[lane].sum, total.shifted += of_warp[lane].shifted;
+      for (const auto& band : memory.terms[warp]) total.sum += band[lane].sum, total.shifted += band[lane].shifted;
     }
     own.layer.packed.bias()[own.left + lane] = total.shifted;
     own.layer.packed.column_sums()[own.left + lane] = total.sum;
   }
 
  private:
-  // One warp's kRows rows of a strip.
-  template <int kRows>
-  __device__ __forceinline__ static void convert(const Strip& strip, int warp, int lane, ColumnTerms (&terms)[kGroup]) {
-    constexpr int kSquares = kRows / kWarp, kDown = Octet<Operand>::kSize, kAcross = 4;
-    static_assert(kSquares * kWarp == kRows);
-    const Source& layer = strip.layer;
-    const int in = layer.packed.in, out = layer.packed.out;
-    // Bits 0 and 4 of the lane pick the rows, so any eight neighbouring lanes both load and store whole sectors.
-    const int top = strip.top + warp * kRows + (lane % 2 + lane / 16 * 2) * kDown, left = lane / 2 % 8 * kAcross;
+  // The first of the rows of a strip that this thread converts.
+  __device__ __forceinline__ static int own_row() { return threadIdx.x / kWarp * kBandRows + threadIdx.x % 8 * kDown; }
 
-    float values[kSquares][kAcross][kDown];
+  // The warp's band. The weights are marked as read once, so they leave L2 before what the block needs.
+  __device__ __forceinline__ static void request(const Strip& strip, Landing& landing) {
+    constexpr int kRowsAtOnce = kWarp / kChunksAcross;
+    const int top = threadIdx.x / kWarp * kBandRows + threadIdx.x % kWarp / kChunksAcross;
+    const int out = strip.layer.packed.out, chunk = threadIdx.x % kChunksAcross;
+    const float* from = strip.layer.weight + (strip.top + top) * out + strip.left + chunk * kAcross;
 #pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-#pragma unroll
-      for (int k = 0; k < kDown; ++k) {  // marked as read once, so they leave L2 before anything that the block needs
-        const float* from = layer.weight + (top + square * kWarp + k) * out + strip.left + left;
-        const float4 four = __ldcs(reinterpret_cast<const float4*>(from));
-        auto& to = values[square];
-        to[0][k] = four.x, to[1][k] = four.y, to[2][k] = four.z, to[3][k] = four.w;
-      }
+    for (int row = 0; row < kBandRows; row += kRowsAtOnce) {
+      const uint32_t to = __cvta_generic_to_shared(&landing.at(top + row, chunk));
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from + row * out),
+                   "l"(uint64_t(hopper::Keep::kBriefly))
+                   : "memory");
     }
-    if (layer.gain) fold(values, layer.gain + top, layer.shift + top, terms + left);
+  }
+
+  // Waits for the warp's band, whose copies are its last group but one.
+  __device__ __forceinline__ static void convert(const Strip& strip, Landing& landing, const Folding& folding,
+                                                 ColumnTerms (&terms)[kBands][kGroup]) {
+    const Source& layer = strip.layer;
+    const int band = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+    const int top = own_row();
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+    __syncwarp();
+#pragma unroll 1
+    for (int skipped = 0; skipped < kChunksAcross; skipped += kWarp / 8) {
+      const int chunk = skipped + lane / 8;
+      float columns[kAcross][kDown];
 #pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
+      for (int k = 0; k < kDown; ++k) {
+        const float4 four = landing.at(top + k, chunk);
+        columns[0][k] = four.x, columns[1][k] = four.y, columns[2][k] = four.z, columns[3][k] = four.w;
+      }
+      if (layer.folds) {
+        ColumnTerms added[kAcross];
+#pragma unroll
+        for (int n = 0; n < kAcross; ++n) added[n] = fold(columns[n], folding);
+#pragma unroll
+        for (int n = 0; n < kAcross; ++n) {
+          if (lane % 8 == 0) terms[band][chunk * kAcross + n] = added[n];
+        }
+      }
 #pragma unroll
       for (int n = 0; n < kAcross; ++n) {
-        Operand* to = layer.packed.weight() + (strip.left + hopper::shuffled(left + n)) * in + top + square * kWarp;
-        portable::store(to, values[square][n]);
+        const int row = strip.left + hopper::shuffled(chunk * kAcross + n);
+        portable::store(layer.packed.weight() + row * layer.packed.in + strip.top + top, columns[n]);
       }
     }
   }
 
-  // Applies the gains, and leaves the warp's terms for this lane's columns.
-  template <int kSquares, int kAcross, int kDown>
-  __device__ __forceinline__ static void fold(float (&values)[kSquares][kAcross][kDown], const float* gain,
-                                              const float* shift, ColumnTerms* terms) {
-    ColumnTerms own[kAcross] = {};
+  // Applies the gains, and gives the band's terms for this column.
+  __device__ __forceinline__ static ColumnTerms fold(float (&column)[kDown], const Folding& folding) {
+    ColumnTerms own = {};
 #pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-      float gains[kDown], shifts[kDown];
-      portable::load(gain + square * kWarp, gains), portable::load(shift + square * kWarp, shifts);
+    for (int k = 0; k < kDown; ++k) own.shifted += column[k] * folding.shifts[k], column[k] *= folding.gains[k];
+    Octet<Operand>::pack(column).unpack(column);  // only sums of the weights as rounded cancel a row's mean
 #pragma unroll
-      for (int n = 0; n < kAcross; ++n) {
-        float (&column)[kDown] = values[square][n];
-#pragma unroll
-        for (int k = 0; k < kDown; ++k) own[n].shifted += column[k] * shifts[k], column[k] *= gains[k];
-        Octet<Operand>::pack(column).unpack(column);  // only sums of the weights as rounded cancel a row's mean
-#pragma unroll
-        for (float value : column) own[n].sum += value;
-      }
-    }
-    const auto down_the_warp = [](float value) {
-      value += __shfl_xor_sync(kAllLanes, value, 1);
-      return value + __shfl_xor_sync(kAllLanes, value, 16);
-    };
-#pragma unroll
-    for (int n = 0; n < kAcross; ++n) {
-      const ColumnTerms total = {down_the_warp(own[n].sum), down_the_warp(own[n].shifted)};
-      if (threadIdx.x % 2 == 0 && threadIdx.x % kWarp < 16) terms[n] = total;
-    }
+    for (float value : column) own.sum += value;
+    return {lane_sum<8>(own.sum), lane_sum<8>(own.shifted)};
   }
 };
 
