@@ -72,6 +72,17 @@ def test_ten_thousand_replays_give_the_same_bits(batch):
     assert not differs
 
 
+@pytest.mark.parametrize("batch", [2, 16])
+def test_a_nan_with_the_bits_of_a_pending_word_stays_in_its_row(batch):
+    x, past = FUSED.normal(batch, 1, 768), [500] * batch
+    kv = new_cache(FUSED, past, 1024)
+    want = FUSED.block()(x, kv=kv, past=counts(FUSED, past))
+    for tensor in (x, *kv):
+        tensor[0].view(torch.int16).fill_(-1)
+    got = FUSED.block()(x, kv=kv, past=counts(FUSED, past))
+    assert got[0].isnan().all() and torch.equal(got[1:], want[1:])
+
+
 def test_many_streams_at_once():
     steps = [step(FUSED.block(), seed=seed) for seed in range(4)]
     wanted, outputs = [call() for call in steps], []

@@ -32,33 +32,34 @@ struct Merged {
     return of(each, kMostSplits);
   }
 
-  // From other CTAs, whose parts may be pending.
+  // From other CTAs, whose parts may be pending. Each was posted with a total of 1, which is therefore not read.
   __device__ __forceinline__ static Merged fetch(const Part* parts, int count, int feature) {
     uint4 sums[kMostSplits] = {};
-    uint2 weights[kMostSplits] = {};
+    uint32_t peaks[kMostSplits] = {};
     poll_until([&] {
       uint32_t highest = 0;
 #pragma unroll
       for (int i = 0; i < kMostSplits; ++i) {
-        if (i < count) peek(sums[i], parts[i].sums + feature), peek(weights[i], &parts[i].peak);
+        if (i < count) peek(sums[i], parts[i].sums + feature), peek(peaks[i], &parts[i].peak);
       }
 #pragma unroll
-      for (int i = 0; i < kMostSplits; ++i)
-        highest = max(max(highest, highest_of(sums[i])), max(weights[i].x, weights[i].y));
+      for (int i = 0; i < kMostSplits; ++i) highest = max(max(highest, highest_of(sums[i])), peaks[i]);
       return highest != kPending;
     });
     Merged each[kMostSplits];
 #pragma unroll
-    for (int i = 0; i < kMostSplits; ++i)
-      each[i] = {reinterpret_cast<float4&>(sums[i]), __uint_as_float(weights[i].x), __uint_as_float(weights[i].y)};
+    for (int i = 0; i < kMostSplits; ++i) each[i] = {reinterpret_cast<float4&>(sums[i]), __uint_as_float(peaks[i]), 1};
     return of(each, count);
   }
 
-  // Zeros if there was no key.
+  // The same with a total of 1, and with zeros if there was no key.
+  __device__ __forceinline__ Merged normalised() const {
+    const float inverse = total == 0 ? 0 : __fdividef(1, total), weight = total == 0 ? kNoPeak : peak + __log2f(total);
+    return {{sums.x * inverse, sums.y * inverse, sums.z * inverse, sums.w * inverse}, weight, 1};
+  }
+
   __device__ __forceinline__ uint2 rounded() const {
-    const float inverse = total == 0 ? 0 : __fdividef(1, total);
-    return {pack_pair<Operand>(sums.x * inverse, sums.y * inverse),
-            pack_pair<Operand>(sums.z * inverse, sums.w * inverse)};
+    return {pack_pair<Operand>(sums.x, sums.y), pack_pair<Operand>(sums.z, sums.w)};
   }
 
  private:
@@ -92,16 +93,16 @@ struct Attended {
       const unsigned row = i / kFours, column = i % kFours * 4, at = (top + row) * width + left + column;
       if (column >= depth) continue;
       const Merged merged = Merged::fetch(parts + at / kHead * splits, splits, at % kHead);
-      reinterpret_cast<uint2&>(to.rows[row][column]) = merged.rounded();
+      reinterpret_cast<uint2&>(to.rows[row][column]) = merged.normalised().rounded();
     }
   }
 
   // For the first 16 threads of attention's `cta`-th CTA: the four features of one as `pair` if they are finished, and
-  // else as `sums` with the `weights` of the part.
-  __device__ __forceinline__ void post(int cta, uint2 pair, uint4 sums, uint2 weights) const {
+  // else as `sums` with the part's `peak`.
+  __device__ __forceinline__ void post(int cta, uint2 pair, uint4 sums, uint32_t peak) const {
     if (splits == 1) return decode::post(data + cta * kHead + threadIdx.x * 4, pair);
     decode::post(parts[cta].sums + threadIdx.x * 4, sums);
-    if (threadIdx.x == 0) decode::post(&parts[cta].peak, weights);
+    if (threadIdx.x == 0) decode::post(&parts[cta].peak, peak);
   }
 };
 
@@ -191,8 +192,8 @@ struct CachedAttention {
   }
 
   __device__ __forceinline__ void mark(int cta) const {
-    constexpr uint2 kTwo = {kPending, kPending};
-    if (threadIdx.x < kHead / 4) out.post(cta, kTwo, {kPending, kPending, kPending, kPending}, kTwo);
+    if (threadIdx.x < kHead / 4)
+      out.post(cta, {kPending, kPending}, {kPending, kPending, kPending, kPending}, kPending);
   }
 
   template <class Ready, class Near>
@@ -255,8 +256,8 @@ struct CachedAttention {
     if (threadIdx.x >= kHead / 4) return;
     Merged merged = Merged::of(parts, threadIdx.x * 4);
     if (!share.fits) merged.total = NAN;
-    out.post(cta, merged.rounded(), reinterpret_cast<uint4&>(merged.sums),
-             {__float_as_uint(merged.peak), __float_as_uint(merged.total)});
+    merged = merged.normalised();
+    out.post(cta, merged.rounded(), reinterpret_cast<uint4&>(merged.sums), __float_as_uint(merged.peak));
   }
 };
 

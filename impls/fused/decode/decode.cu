@@ -14,7 +14,7 @@ struct Stages {
   static constexpr int kCount = 5, kCtasPerSm = 2;
   Product<32, 3, Ending::kNorm> qkv;
   CachedAttention attention;
-  Product<8, 3, Ending::kResidual, Attended> proj;  // narrow, which leaves registers for merging the parts
+  Product<16, 3, Ending::kResidual, Attended> proj;  // few CTAs, since each merges all the parts
   Product<32, 3, Ending::kNormGelu> fc;
   Product<8, 12, Ending::kMarkedResidual> out;
   Gate gates[kCount - 1];  // gate i follows stage i

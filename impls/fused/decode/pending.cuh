@@ -27,10 +27,6 @@ __device__ __forceinline__ void peek(uint32_t& word, const void* from) {
   asm volatile("ld.relaxed.gpu.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
 }
 
-__device__ __forceinline__ void peek(uint2& w, const void* from) {
-  asm volatile("ld.relaxed.gpu.v2.b32 {%0, %1}, [%2];" : "=r"(w.x), "=r"(w.y) : "l"(from) : "memory");
-}
-
 __device__ __forceinline__ void peek(uint4& w, const void* from) {
   asm volatile("ld.relaxed.gpu.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)

@@ -171,8 +171,10 @@ struct Product {
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) highest = max(highest, highest_of(staged(row, depth, i)));
       if (highest != kPending) return true;
-#pragma unroll 1
-      for (int i = 0; offset(i) < depth; ++i) portable::copy_chunk(row + offset(i), from + offset(i), true);
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        if (offset(i) < depth) portable::copy_chunk(row + offset(i), from + offset(i), true);
+      }
       asm volatile("cp.async.wait_all;" ::: "memory");
       return false;
     });
