@@ -15,6 +15,7 @@ from gpt2block.impls.fused.abi import BlockArgs, FoldedArgs
 from gpt2block.native.abi import Call
 from gpt2block.native.library import Entry, defines, dense
 from gpt2block.native.nvcc import Unit
+from gpt2block.native.stages import pointers
 from gpt2block.steps import bind, chain, reject_unknown
 
 NAME, FALLBACK, BOUNDED = "fused", "cuda", "cuda_mma"
@@ -25,6 +26,7 @@ FOLDED = {  # by stage: its files and tunables
     "mlp": ([HERE / "norm_mlp.cu", cuda.HERE / "mlp_out.cu"], cuda.RESIDUAL_TUNABLES),
 }
 WHOLE = (HERE / "block.cu", HERE / "single.cu", decode.SOURCE)
+SHAPES_REMEMBERED = 64
 PARTS = (("ln_1", "qkv"), ("attention",), ("proj",), ("ln_2", "mlp"))
 
 
@@ -81,14 +83,20 @@ def whole(weights: Weights, spec: Spec) -> Span:
     for_block = tuple(unit for unit in sources if unit not in for_decode)
     function, one_token = entry("block", for_block), entry("decode_token", for_decode)
     settings = spec.width, spec.heads, spec.inner, spec.eps, spec.scale, spec.causal, LAUNCHES.index(spec.launch)
-    template = BlockArgs(Call(), None, None, None, *settings)
+    device_index = weights.qkv[0].get_device()
+
+    @functools.lru_cache(SHAPES_REMEMBERED)
+    def template(shape: torch.Size) -> tuple[bytes, int]:
+        """The arguments that every call with this shape shares, and the size of its workspace."""
+        args = BlockArgs(Call(), *pointers((qkv, proj, mlp)), *settings, None, None, *shape[:2])
+        workspace_bytes = function.workspace_bytes(args)
+        return bytes(args), workspace_bytes
 
     def direct(x: Tensor) -> Tensor:
-        x, args = dense(x), BlockArgs.from_buffer_copy(template)
-        out = torch.empty_like(x)
-        args.qkv, args.proj, args.mlp = qkv.data_ptr(), proj.data_ptr(), mlp.data_ptr()
-        args.x, args.out, (args.batch, args.seq, _) = x.data_ptr(), out.data_ptr(), x.shape
-        function(args, x.device, None)
+        x, (shared, workspace_bytes) = dense(x), template(x.shape)
+        out, args = torch.empty_like(x), BlockArgs.from_buffer_copy(shared)
+        args.x, args.out = x.data_ptr(), out.data_ptr()
+        function.launch(args, device_index, workspace_bytes)
         return out
 
     def decodes(shape: Shape, bounds: Bounds) -> bool:
