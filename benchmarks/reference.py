@@ -16,11 +16,17 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from gpt2block import cards
+from gpt2block.ladder.ladders import LADDERS
 from gpt2block.report.load import load
 from gpt2block.report.record import Record
 
 ROOT = Path(__file__).resolve().parents[1]
-PROFILES, PAGES = ROOT / "profiles", (ROOT / "README.md", ROOT / "docs/results.md")
+PROFILES = ROOT / "profiles"
+PAGES = (
+    ROOT / "README.md",
+    ROOT / "docs/results.md",
+    *(ROOT / f"docs/ladder/{n.replace('_', '-')}.md" for n in LADDERS),
+)
 WORKLOADS = {
     "prefill": "impl=fused model=random vs=libs,eager,cuda,triton profile=nsys",
     **{name: f"impl=fused model=random workload={name}" for name in ("short", "batch", "xl")},
@@ -29,8 +35,14 @@ RUNS = {
     **WORKLOADS,
     "counters": "impl=fused model=random vs=none profile=ncu",
     "tiles": "impl=fused model=random launch=single vs=fused profile=tiles",
+    "decode": "impl=fused model=random workload=decode",
+    **{
+        f"ladder/{name}": f"task=ladder ladder={name} model=random profile=ncu" + " batch=64" * (name == "layernorm")
+        for name in LADDERS
+    },
 }
-KEPT = ("result.json", "timeline.png", "tiles.png")  # the profilers' own files hold paths and the environment
+# The profilers' own files hold paths and the environment.
+KEPT = ("result.json", "timeline.png", "tiles.png", "ladder.png", "ladder.csv")
 SLOT = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -46,8 +58,9 @@ def card_folder() -> Path:
 def measure(name: str, folder: Path) -> bool:
     """A run that fails leaves the earlier result alone."""
     with tempfile.TemporaryDirectory() as scratch:
-        out = Path(scratch) / name
-        if subprocess.run([sys.executable, ROOT / "run.py", *shlex.split(RUNS[name]), f"out={out}"]).returncode:
+        out = Path(scratch) / name  # task=ladder adds the ladder's name itself
+        typed = [*shlex.split(RUNS[name]), f"out={Path(scratch) / Path(name).parts[0]}"]
+        if subprocess.run([sys.executable, ROOT / "run.py", *typed]).returncode:
             return False
         (folder / name).mkdir(parents=True, exist_ok=True)
         for file in (out / kept for kept in KEPT):

@@ -29,7 +29,7 @@ FEWEST_CALLS, MOST_CALLS, LAP_FLOPS = 2, 48, 2e11  # a lap has weights enough to
 PLAIN = [  # block_m, block_n, teams, multicast
     *((64, n, 2, 1) for n in (32, 64, 96, 128, 160, 192)),
     *((64, n, 2, 2) for n in (64, 96, 128, 192)),
-    *((128, n, 1, peers) for n in (64, 96, 128, 160, 192, 256) for peers in (1, 2)),
+    *((128, n, 1, peers) for n in (64, 96, 128, 160, 192, 224, 256) for peers in (1, 2)),
     (128, 96, 2, 1),
     *((128, n, 2, 2) for n in (96, 128, 160, 192)),
 ]
@@ -87,15 +87,16 @@ def normal(*shape: int) -> Tensor:
 
 
 def linear(rows: int, depth: int, columns: int, adds: bool) -> dict[str, str]:
-    x, bias, residual = normal(rows, depth), normal(columns), normal(rows, columns)
+    x, bias = normal(rows, depth), normal(columns)
     weights = [normal(depth, columns) / depth**0.5 for _ in range(calls_in_a_lap(2 * rows * depth * columns))]
     packed = [cuda.pack_qkv(weight, bias) for weight in weights]  # every tile reads the same layout
-    library = functools.partial(residual.clone().addmm_, x) if adds else functools.partial(torch.addmm, bias, x)
-    times = {"library": micros([functools.partial(library, weight) for weight in weights])}
-    stage, rest = (cuda.proj, (bias, residual)) if adds else (cuda.qkv, (bias,))
+    # Each call has a residual of its own, which like a block's was written long before. cuBLASLt adds to it in place.
+    rests = [(bias, normal(rows, columns)) if adds else (bias,) for _ in weights]
+    calls = list(zip(weights, packed, rests, strict=True))
+    library, stage = (Tensor.addmm_, cuda.proj) if adds else (torch.addmm, cuda.qkv)
+    times = {"library": micros([functools.partial(library, rest[-1], x, w) for w, _, rest in calls])}
     for name, params in VARIANTS["proj" if adds else "qkv"].items():
-        pairs = zip(weights, packed, strict=True)
-        times[name] = micros([functools.partial(stage, x, w, *rest, packed=p, **params) for w, p in pairs])
+        times[name] = micros([functools.partial(stage, x, w, *rest, packed=p, **params) for w, p, rest in calls])
     return times
 
 

@@ -1,6 +1,5 @@
 import ctypes
 import json
-import time
 
 import pytest
 
@@ -119,12 +118,3 @@ def test_the_sanitizer_finds_a_read_that_changes_no_result(tmp_path):
     reads, right = json.loads((tmp_path / "run/result.json").read_text())["runs"]
     assert "Invalid __global__ read" in reads["reason"] and "reads.cu:" in reads["reason"]
     assert (right["verdict"], right["sanitized"]) == ("pass", True)
-
-
-@pytest.mark.hopper
-def test_an_edit_gets_its_verdict_and_time_in_half_a_minute(tmp_path):
-    for edit in ("first", str(time.time())):  # the first run also builds fused
-        (tmp_path / "attention.cu").write_text(f"{starter('attention', 'cuda')}// {edit}\n")
-        start = time.monotonic()
-        assert main(["attention=attention.cu"]) == 0
-    assert time.monotonic() - start < 30

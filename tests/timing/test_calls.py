@@ -52,9 +52,15 @@ def test_fp16_products_on_a_cpu_round_their_operands_and_their_result():
 
 
 @pytest.mark.gpu
-def test_repacking_is_captured_in_the_graph(leetgpu, run_here):
-    names = "fused", "libs", "cuda", "triton", "eager"
-    job = leetgpu(*names, seq=1024, gpu=True, model=Model("random", Architecture()))
-    runs, once = run_here(job), run_here(replace(job, case=replace(job.case, repack=False)))
+def test_repacking_is_captured_in_the_graph(leetgpu, own_kernels, run_here):
+    captured = []
+
+    def pack_qkv(weight, bias):
+        captured.append(torch.cuda.is_current_stream_capturing())
+        return weight.clone()
+
+    own_kernels(qkv=qkv, pack_qkv=pack_qkv)
+    names = "own", "fused", "libs", "cuda", "triton", "eager"
+    runs = run_here(leetgpu(*names, seq=1024, gpu=True, model=Model("random", Architecture())))
     assert {name: (run.reason, run.timing) for name, run in runs.items()} == dict.fromkeys(names, (None, "graph"))
-    assert runs["libs"].time.median_us > once["libs"].time.median_us + 5
+    assert any(captured)
