@@ -1,7 +1,7 @@
 // An exact fp32 GEMM on the CUDA cores, for every card: register tiles fed from a ring of shared-memory stages.
 //
-// A CTA of 128 threads owns 128 × 128, 128 × 64 or 64 × 64 outputs, so a thread has 8 × 16, 8 × 8 or 4 × 8. It walks
-// the depth 16 at a time through three stages, which at 55 KB fit sm_75 too.
+// A CTA of 128 threads owns 96 × 64 or 32 × 64 outputs, so a thread has 6 × 8 or 2 × 8. Larger tiles leave room for too
+// few warps. It walks the depth 16 or 32 at a time through three stages, which at 40 KB fit sm_75 too.
 //
 // Every thread both copies and multiplies, and copies run two slices ahead. The one barrier per slice says that this
 // slice has landed and that every thread has left the one before, whose stage the next copy then fills.
@@ -71,13 +71,13 @@ struct GemmTile {
   }
 };
 
-// Any tunable replaces the rule with one tile, which has the largest tile's values for the rest.
+// Any tunable replaces the rule with one tile, which has the large tile's values for the rest.
 #if defined(BLOCK_M) || defined(BLOCK_N) || defined(BLOCK_K) || defined(STAGES)
 #ifndef BLOCK_M
-#define BLOCK_M 128
+#define BLOCK_M 96
 #endif
 #ifndef BLOCK_N
-#define BLOCK_N 128
+#define BLOCK_N 64
 #endif
 #ifndef BLOCK_K
 #define BLOCK_K 16
@@ -87,7 +87,18 @@ struct GemmTile {
 #endif
 using Gemm = Cheapest<GemmTile<BLOCK_M, BLOCK_N, BLOCK_K, STAGES>>;
 #else
-using Gemm = Cheapest<GemmTile<128, 128>, GemmTile<128, 64>, GemmTile<64, 64>>;
+// One CTA's four warps cannot keep an SM busy, so the large tile is for products that give each SM two or more.
+struct Gemm {
+  using Large = GemmTile<96, 64>;
+  using Small = GemmTile<32, 64, 32>;
+
+  template <class Epilogue>
+  static cudaError_t run(const Product<float, float>& product, const Epilogue& epilogue, cudaStream_t stream) {
+    return tile_count<Large>(product.rows, product.columns) >= 2 * sm_count()
+               ? Cheapest<Large>::run(product, epilogue, stream)
+               : Cheapest<Small>::run(product, epilogue, stream);
+  }
+};
 #endif
 
 }  // namespace gpt2::portable::fp32
