@@ -11,7 +11,7 @@ from tests.leetgpu.samples import STARTERS, judged, torch_entry, warnings_of
 
 pytestmark = pytest.mark.gpu
 # Around the exact path, the edges of tiles, and where qkv and then attention run out of idle SMs.
-LENGTHS = (1, 32, 33, 63, 65, 127, 129, 255, 257, 1000, 1024, 1025, 1280, 1409, 4095, 4096, 100)
+LENGTHS = (1, 32, 33, 65, 128, 129, 191, 193, 255, 257, 1000, 1024, 1025, 1280, 1409, 4095, 4096, 100)
 
 
 def check_every_length(file, target):
@@ -38,7 +38,7 @@ def test_the_conversion_wherever_it_runs(exported, tmp_path, strips):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("tokens", [64, 1024, 2048])
+@pytest.mark.parametrize("tokens", [130, 1024, 2048])
 def test_calls_in_a_row_never_see_each_others_weights(exported, tokens):
     """With few tokens the kernels of several calls fit on the card at once."""
     solver = Solver(entries.enter("ours", exported[0], "cuda", "sm_90a"), interpreted=False)

@@ -14,7 +14,7 @@
 
 namespace gpt2::entry {
 
-constexpr int kExactTokens = 32;  // up to here attention averages too few rounding errors away for fp16
+constexpr int kExactTokens = 128;  // up to here attention averages too few rounding errors away for fp16
 
 enum class Path : int { kFp32, kMma, kHopper };
 
