@@ -18,7 +18,8 @@ cudaError_t launch_chain(const BlockArgs& args) {
   return close_mlp(flow.out_gemm(), {args.out, flow.stream()}, stream);
 }
 
-// Left to choose, this takes the chain: it has more tiles to pick from, and its boundaries cost no more than counters.
+// Left to choose, this takes the chain: on an H100 it is the faster at every shape measured, since it has more tiles to
+// pick from and its boundaries cost no more than counters.
 bool in_one_launch(const BlockArgs& args) { return args.launch == kSingle; }
 
 }  // namespace

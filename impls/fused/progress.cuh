@@ -116,6 +116,7 @@ enum class Share { kHeadStart, kRemainder, kAll };
 
 // The link of a stage within the single launch. deal.cuh says who calls what.
 struct CounterLink : Neighbours {
+  static constexpr int kEarlySteps = 6;  // its waits are longer than a kernel's
   int stage;
   Share share;
   const Roster& roster;

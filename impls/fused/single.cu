@@ -1,4 +1,4 @@
-// The tiles of the single launch: a set for few rows, one for about a wave of them, and one for many.
+// The tiles of the single launch: two sets for few rows, one for about a wave of them, and one for many.
 #include "single.cuh"
 
 using namespace gpt2::hopper;
@@ -15,6 +15,7 @@ struct TileSet {
   static cudaError_t launch(const Dataflow& flow) { return launch_stages<Stages<Qkv, Head, Proj, Fc, Out>>(flow); }
 };
 
+using Fewest = TileSet<InTurns<64, 64>, AttentionTile<2>, InTurns<64, 64>, InTurns<64, 64>, Split<64, 64, 2>>;
 using Few = TileSet<InTurns<64, 96>, AttentionTile<2>, InTurns<64, 64>, InTurns<64, 64>, Split<64, 64, 2>>;
 using Wave =
     TileSet<Together<128, 160, 2>, AttentionTile<2>, InTurns<64, 96, 2>, Together<128, 192, 2>, InTurns<64, 96, 2>>;
@@ -30,6 +31,7 @@ size_t gpt2::hopper::single_workspace_bytes(const BlockArgs& args) {
 
 cudaError_t gpt2::hopper::launch_single(const BlockArgs& args) {
   const Dataflow flow = {args, true};
-  const float few = Few::cycles(flow), wave = Wave::cycles(flow), many = Many::cycles(flow);
-  return few < std::min(wave, many) ? Few::launch(flow) : wave < many ? Wave::launch(flow) : Many::launch(flow);
+  const float cycles[] = {Fewest::cycles(flow), Few::cycles(flow), Wave::cycles(flow), Many::cycles(flow)};
+  constexpr std::array launches = {Fewest::launch, Few::launch, Wave::launch, Many::launch};
+  return launches[std::min_element(cycles, cycles + launches.size()) - cycles](flow);
 }

@@ -19,6 +19,8 @@ struct NoStopwatch {
 // A link ties a stage to its neighbours. This one is for a stage with a launch of its own, where everything is ready
 // once the previous kernel has finished. Rows count tokens over the whole batch.
 struct KernelBoundary {
+  static constexpr int kEarlySteps = 3;  // of weights at most, before the activations are asked for
+
   // An idle warp, as the kernel starts.
   __device__ __forceinline__ void let_next_start() const { release_dependents(); }
 

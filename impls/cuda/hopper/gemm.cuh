@@ -88,8 +88,8 @@ struct Gemm {
     const Seat seat = link.template seat<Tile::kCluster>();
     typename Control::Stages::Cursor at;
     // More would hold up the first activations if they are ready already.
-    constexpr int kEarlyBytes = 48 * 1024, kEarlySteps = 3;
-    int early = min(min(Control::Stages::kStages, kEarlySteps), kEarlyBytes / Tile::kWeightBytes);
+    constexpr int kEarlyBytes = 48 * 1024;
+    int early = min(min(Control::Stages::kStages, Link::kEarlySteps), kEarlyBytes / Tile::kWeightBytes);
     link.await_weights();
 #pragma unroll 1
     for (int tile = seat.number; tile < order.tiles(); tile += seat.count, early = 0) {
