@@ -58,7 +58,8 @@ def grid_of(columns: Iterable[str], left: Container[str], wrapping: Container[st
 
 
 def legend_of(meanings: Mapping[str, str]) -> list[Text]:
-    return [Text(f"{term:9}{meaning}", "dim") for term, meaning in meanings.items()]
+    width = max([8, *map(len, meanings)])
+    return [Text(f"{term:{width}} {meaning}", "dim") for term, meaning in meanings.items()]
 
 
 def heading(result: Result) -> Text:

@@ -43,7 +43,8 @@ def test_calls_with_different_numbers_of_tiles_give_a_message(records):
 def test_the_table_and_the_report_show_them(records, tmp_path):
     tiles, console = middle_block(records, calls=2), Console(record=True, width=100)
     console.print(kernels.render(SimpleNamespace(runs=[Run("fused", "pass", tiles=tiles)])))
-    assert ["proj", "24", "24"] in [line.split()[:3] for line in console.export_text().splitlines()]
+    beginnings = [line.split()[:3] for line in console.export_text().splitlines()]
+    assert ["proj", "24", "24"] in beginnings and ["start", "end", "µs"] in beginnings
 
     document = json.loads(SHORT.read_text())
     document["runs"][0]["tiles"] = [asdict(tile) for tile in tiles]
