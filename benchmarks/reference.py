@@ -6,6 +6,8 @@ python benchmarks/reference.py --figures    no run: only the figures, from the r
 """
 
 import argparse
+import csv
+import functools
 import re
 import shlex
 import shutil
@@ -16,7 +18,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from gpt2block import cards
+from gpt2block.ladder.climb import Moved
 from gpt2block.ladder.ladders import LADDERS
+from gpt2block.ladder.table import movement, percent
 from gpt2block.report.load import load
 from gpt2block.report.record import Record
 
@@ -103,6 +107,26 @@ def details(records: dict[str, Record]) -> str:
     return "\n".join(parts)
 
 
+def ladder(name: str) -> str:
+    """The chart, and a table of the ladder's first stage."""
+    folder = PROFILES / "h100/ladder" / name
+    if not folder.exists():
+        return f"No result is stored for this ladder. `make profiles ARGS=ladder/{name}` measures one.\n"
+    rows = list(csv.DictReader((folder / "ladder.csv").read_text(encoding="utf-8").splitlines()))
+    counters = {step.name: step.counter for step in LADDERS[name].steps}
+
+    def cells(row: dict[str, str]) -> list[str]:
+        counter = counters.get(row["rung"])
+        before, after = (float(row[key]) if row[key] else None for key in ("counter_before", "counter_after"))
+        moved = movement(Moved(counter, before, after)) if counter else ""
+        return [f"`{row['rung']}`", f"{float(row['median_us']):,.1f}", percent(float(row["library_share"])), moved]
+
+    stage = rows[0]["stage"]
+    header = f"Rung, {stage} on an H100", "µs", "Share of the library's speed", "Counter"
+    chart = f"![{LADDERS[name].title}, rung by rung](../../{folder.relative_to(ROOT)}/ladder.png)\n\n"
+    return chart + table(header, (cells(row) for row in rows if row["stage"] == stage and row["median_us"]))
+
+
 def results(folder: Path) -> dict[str, Record]:
     return {name: load([folder / name])[0] for name in WORKLOADS if (folder / name).exists()}
 
@@ -114,6 +138,7 @@ def refreshed(page: Path) -> str:
         "headline": lambda: headline(results(PROFILES / "h100")),
         "cards": lambda: "\n".join(map(details, measured)),
         "commands": lambda: table(["Folder", "`python run.py …`"], ([f"`{n}`", f"`{c}`"] for n, c in RUNS.items())),
+        **{name: functools.partial(ladder, name) for name in LADDERS},
     }
     return SLOT.sub(lambda slot: f"{slot[1]}\n{figures[slot[2]]()}\n{slot[3]}", page.read_text(encoding="utf-8"))
 
