@@ -81,8 +81,7 @@ struct Attention {
       const unsigned number = round * seat.count + (round % 2 ? seat.count - 1 - seat.number : seat.number);
       if (number >= sequences * down) return;
       const unsigned top = groups > 1 ? min(number / (group * down), groups - 1) * group : 0;
-      const unsigned height =
-          top + 2 * group > sequences ? sequences - top : group;  // the last group has the remainder
+      const unsigned height = top + 2 * group > sequences ? sequences - top : group;  // the last takes the remainder
       const unsigned within = number - top * down, sequence = top + within % height;
       const int row = (down - 1 - within / height) * kKeyBlock + seat.rank * kMmaRows;
       visit(QueryTile{int(sequence / heads.heads), int(sequence % heads.heads), row}, seat.rank);

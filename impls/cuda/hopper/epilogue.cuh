@@ -98,8 +98,8 @@ struct Residual {
 
   template <class Tile>
   struct Thread : PlainThread {
-    static constexpr bool kQueuesResidual =
-        Tile::kSplit == 1 && Tile::kLines * Tile::kGroups * sizeof(Octet<Stream>) > 96;
+    static constexpr int kBytes = Tile::kLines * Tile::kGroups * sizeof(Octet<Stream>), kMostInRegisters = 96;
+    static constexpr bool kQueuesResidual = Tile::kSplit == 1 && kBytes > kMostInRegisters;
     using Queued = std::conditional_t<kQueuesResidual, Stream, void>;
     const Residual& args;
     const Packed& layer;

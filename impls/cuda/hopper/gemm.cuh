@@ -87,6 +87,7 @@ struct Gemm {
   __device__ __forceinline__ void produce(Control& control, const Link& link) const {
     const Seat seat = link.template seat<Tile::kCluster>();
     typename Control::Stages::Cursor at;
+    static_assert(Control::Stages::kStages > decltype(residual)::kStages, "The tile is too large for its residual.");
     // More would hold up the first activations if they are ready already.
     constexpr int kEarlyBytes = 48 * 1024;
     int early = min(min(Control::Stages::kStages, Link::kEarlySteps), kEarlyBytes / Tile::kWeightBytes);

@@ -19,7 +19,7 @@ constexpr int kCtaWarps = 8, kCtaThreads = kCtaWarps * kWarp;
 struct Gate {
   static constexpr int kCountBits = 20;
   static constexpr unsigned long long kKey = Board::kKey << kCountBits;
-  static constexpr int kKeeper = kCtaThreads - 1;  // counts a producer in, and stores no results
+  static constexpr int kKeeper = kCtaThreads - 1;  // counts a producer in, and is in a warp that stores no results
   Counter* counter;
   int producers, consumers;
 

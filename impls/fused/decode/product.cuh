@@ -116,8 +116,8 @@ struct Product {
         if (layer.in > kDepth && (top || left)) load(weights, own, left);
         portable::await_copies<0>();
         if (top + count == rows && left + depth == layer.in) near();
-        const int fed = threadIdx.x % kWarp / 4,
-                  fed_depth = fed < count ? depth : 0;  // the row that this lane feeds in
+        const int fed = threadIdx.x % kWarp / 4;  // the row that this lane feeds in
+        const int fed_depth = fed < count ? depth : 0;
         Operand* const row = memory.activations.rows[slot + fed];
         if constexpr (kEnding != Ending::kNorm) complete(row, source.data + (top + fed) * layer.in + left, fed_depth);
         multiply(memory, weights, row, fed_depth, left == 0);
