@@ -63,7 +63,7 @@ struct FreshWeights : HoldsNextBack {
   __device__ __forceinline__ void await_weights() const { await_inputs(); }
 };
 
-// The tiles that `fused` picks for 1024 tokens. Their loops are persistent, so they serve every length.
+// The tiles are picked for 1024 tokens. Their loops are persistent, so they serve every length.
 using QkvStage = hopper::Gemm<hopper::Together<128, 160, 2>, hopper::Bias<false>>;
 using AttentionStage = hopper::Attention<hopper::AttentionTile<1>>;
 using ProjStage = hopper::Gemm<hopper::InTurns<64, 96>, ResidualAndOperand>;
