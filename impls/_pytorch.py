@@ -45,9 +45,19 @@ def operand_dtype(matmul: str) -> torch.dtype:
     return torch_dtype("fp32" if matmul == "tf32" else matmul)
 
 
+@functools.cache
+def settle_default_backends(device: torch.device) -> None:
+    """PyTorch puts cuDNN first when it first picks a backend. Inside `sdpa_kernel` that would override our order, and
+    leaving would undo it for good, so that `eager` and the caller's own attention got slower for running after us."""
+    nothing = torch.empty(1, 1, 8, 64, dtype=torch.float16, device=device)
+    torch._fused_sdp_choice(nothing, nothing, nothing)
+
+
 def attention_backends(device: torch.device, first: str = "cudnn") -> AbstractContextManager[Any]:
     if device.type != "cuda":
         return nullcontext()
+    if not torch.compiler.is_compiling():
+        settle_default_backends(device)
     return sdpa_kernel([BACKENDS[first], *(b for name, b in BACKENDS.items() if name != first)], set_priority=True)
 
 

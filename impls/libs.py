@@ -31,6 +31,7 @@ from gpt2block.steps import bind
 
 ATTENTION_HALF, MLP_HALF = STEPS[:4], STEPS[4:]
 FAST_BACKENDS = ("cudnn", "flash")  # under the others, a cache is masked like any padding
+SHORT_KEYS, FEW_HEADS = 128, 64
 
 
 def check(stage: str, spec: Spec) -> None:
@@ -109,12 +110,12 @@ def attention(
     start: Tensor | None = None,
     length: Tensor | None = None,
     matmul: str | None = None,
-    backend: str = "cudnn",
+    backend: str | None = None,
 ) -> Tensor:
     ignores_positions = q.shape[1] == 1 or not causal
     if start is None and length is not None and ignores_positions and flash_fits(q, k, v, backend):
         return _flash.attention(q, k, v, False, scale, length.clamp(0, k.shape[1]))
-    with attention_backends(q.device, backend):
+    with attention_backends(q.device, backend or fastest_backend(k)):
         return eager.attention(q, k, v, causal, scale, start=start, length=length, matmul=matmul)
 
 
@@ -128,7 +129,7 @@ def cached_attention(
     start: Tensor | None = None,
     length: Tensor | None = None,
     matmul: str | None = None,
-    backend: str = "cudnn",
+    backend: str | None = None,
 ) -> Tensor:
     """Without padding, `length` comes from the cache write. It then holds all the queries and fits, or is 0."""
     if length is not None and flash_fits(q, k, v, backend):
@@ -136,8 +137,14 @@ def cached_attention(
     return attention(q, k, v, causal, scale, start=start, length=length, matmul=matmul, backend=backend)
 
 
-def flash_fits(q: Tensor, k: Tensor, v: Tensor, backend: str) -> bool:
-    return backend in FAST_BACKENDS and _flash.covers(q, k, v)
+def fastest_backend(k: Tensor) -> str:
+    """cuDNN clears some memory in a launch of its own, which a few short sequences do not win back."""
+    batch, keys, heads, _ = k.shape
+    return "flash" if keys <= SHORT_KEYS and batch * heads <= FEW_HEADS else "cudnn"
+
+
+def flash_fits(q: Tensor, k: Tensor, v: Tensor, backend: str | None) -> bool:
+    return backend in (None, *FAST_BACKENDS) and _flash.covers(q, k, v)
 
 
 def mlp(

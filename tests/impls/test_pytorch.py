@@ -1,6 +1,8 @@
 """What `hf`, `eager` and `libs` owe beyond arithmetic: the mask, no dropout, `matmul`, and no flags left behind."""
 
 import dataclasses
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -97,6 +99,24 @@ def test_the_halves_of_libs_add_up_to_the_block():
     halves = [libs.fuse(steps, read_weights(source), spec).run for steps in (libs.ATTENTION_HALF, libs.MLP_HALF)]
     got, _ = chain(halves)(x, x, Shape(2, 9))
     assert_block_right(got.view(2, 9, 48), x.view(2, 9, 48), source, "fp32")
+
+
+@pytest.mark.parametrize(("batch", "seq", "backend"), [(1, 128, "flash"), (1, 200, "cudnn"), (32, 16, "cudnn")])
+def test_libs_takes_flash_for_a_few_short_sequences(batch, seq, backend):
+    assert libs.fastest_backend(torch.empty(batch, seq, 12, 64)) == backend
+
+
+@pytest.mark.gpu
+def test_running_libs_first_leaves_pytorch_its_own_choice_of_attention():
+    def choice_after(line):  # PyTorch settles it once in a process
+        script = (
+            "import torch; from gpt2block.impls import libs;"
+            f"q = torch.zeros(1, 256, 12, 64, device='cuda', dtype=torch.float16); {line};"
+            "print(torch._fused_sdp_choice(*[q.transpose(1, 2)] * 3))"
+        )
+        return subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
+
+    assert choice_after("libs.attention(q, q, q, True, 0.125)") == choice_after("pass")
 
 
 def test_libs_names_its_attention_backends():
