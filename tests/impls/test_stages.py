@@ -80,6 +80,28 @@ def test_scores_whose_exponential_leaves_fp32(case, score, causal):
 
 @either_mask
 @each(STAGED)
+def test_one_key_far_above_the_others_in_any_block(case, causal):
+    """Around what fp16, bf16 and fp32 weights can hold, for a kernel that keeps an earlier block's maximum."""
+    for batch, position in ((1, 0), (1, 300), (1, 600), (8, 0), (8, 300)) if case.on_gpu else ((1, 0), (1, 140)):
+        q, k, v = (tensor / 4 for tensor in heads(case, batch, 641 if case.on_gpu else 150))
+        leads = torch.tensor([-200, 0, 5, 10, 10.5, 11, 12, 20, 21, 22, 87, 90, 200])
+        q[..., 0], k[..., 0] = leads.repeat(50)[: q.shape[1], None], 0
+        k[:, position, :, 0], k[:, position + 1 :: 200, :, 0] = 8, 4
+        check(case, "attention", [q, k, v, causal, 0.125], limits=OUTLIERS)
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+@each([case for case in STAGED if case.on_gpu])
+def test_a_query_with_huge_scores_changes_no_other_row(case, batch):
+    q, k, v = heads(case, batch, 1000)
+    before = case.run_stage("attention", q, k, v, True, 0.125)
+    q[:, 995] *= 100
+    after = case.run_stage("attention", q, k, v, True, 0.125)
+    assert (before != after).flatten(2).any(2).any(0).nonzero().flatten().tolist() == [995]
+
+
+@either_mask
+@each(STAGED)
 def test_attention_reads_nothing_of_the_next_sequence(case, causal):
     q, k, v = heads(case, 2, 17)
     for tensor in (q, k, v):

@@ -1,8 +1,8 @@
 // One tile of flash attention at head size 64: 64 queries a warpgroup, against blocks of 128 keys.
 //
 // A ring stage holds one block's keys, then its values. Blocks run from the last to the first, so only a warpgroup's
-// first can need a mask. At this head size the exponentials take as long as the products, so the two overlap: the
-// softmax of one block runs while the tensor cores multiply the block before it by its values.
+// first can need a mask. At this head size the exponentials take as long as the products, so the two overlap: one
+// warpgroup's softmax runs while the tensor cores work for the other.
 #pragma once
 
 #include "ring.cuh"
@@ -84,17 +84,12 @@ struct Attender {
       }
       mma_commit();
     };
-    const auto take_in_scores = [&] {
+    const auto weigh = [&] {
       if constexpr (kStride == 1) SoftmaxTurns::take(), pin(scores);
-      softmax.absorb(scores, heads.scale);
-      pin(scores);
-      ring.await(at);  // returns at once, but its branch stops ptxas from moving what follows above the exponentials
-      if constexpr (kStride == 1) SoftmaxTurns::pass();
-    };
-    const auto round_weights = [&] {
-#pragma unroll
-      for (int i = 0; i < kKeyBlock / 4; ++i) weights[i] = pack_pair<Operand>(scores[2 * i], scores[2 * i + 1]);
-      pin(weights), pin(sums);
+      softmax.weigh(scores, heads.scale, weights);
+      pin(weights), pin(softmax.added);
+      // The wait returns at once, but its branch stops ptxas from passing the turn before the exponentials.
+      if constexpr (kStride == 1) ring.await(at), SoftmaxTurns::pass();
     };
 
     ring.await(at);
@@ -106,8 +101,10 @@ struct Attender {
       const auto visible = [&](int line) { return (heads.causal ? row_of(tile, line) + 1 : heads.seq) - first_key; };
       mask(scores, {visible(0), visible(1)});
     }
-    take_in_scores();
-    round_weights();
+    softmax.start(scores, heads.scale);
+    weigh();
+    softmax.accept();
+    pin(sums);
 
 #pragma unroll 1
     for (block -= kStride; block >= 0; block -= kStride) {
@@ -117,14 +114,17 @@ struct Attender {
       ring.await(at);
       start_scores(ring.address(at));
       start_sums(ring.address(previous));
-      mma_wait<1>();
-      pin(scores);
-      take_in_scores();
       mma_wait<0>();
-      pin(sums), pin(weights);
+      pin(scores), pin(sums), pin(weights);
       ring.template release<kPeers>(previous);
-      softmax.rescale(sums);
-      round_weights();
+      weigh();
+      if (__builtin_expect(softmax.overflowed(), 0)) {
+        pin(scores);
+        softmax.raise(scores, heads.scale, sums);
+        softmax.weigh(scores, heads.scale, weights);
+      }
+      softmax.accept();
+      pin(sums), pin(weights);
     }
     start_sums(ring.address(at));
     mma_wait<0>();
@@ -179,7 +179,8 @@ struct Handover {
     for (int i = 0; i < kHeadDim / 8; ++i) {
       sums[i][thread] = {from.sums[4 * i], from.sums[4 * i + 1], from.sums[4 * i + 2], from.sums[4 * i + 3]};
     }
-    statistics[thread] = {from.softmax.peak[0], from.softmax.peak[1], from.softmax.total[0], from.softmax.total[1]};
+    statistics[thread] = {from.softmax.reference[0], from.softmax.reference[1], from.softmax.total[0],
+                          from.softmax.total[1]};
     named_arrive(kFilled, kBoth);
     named_sync(kTaken, kBoth);
   }
@@ -188,12 +189,12 @@ struct Handover {
     const int thread = threadIdx.x % kWarpgroup;
     named_sync(kFilled, kBoth);
     const float4 other = statistics[thread];
-    const float peak[2] = {other.x, other.y}, total[2] = {other.z, other.w};
+    const float reference[2] = {other.x, other.y}, total[2] = {other.z, other.w};
     float mine[2], theirs[2];
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
-      const float joint = fmaxf(into.softmax.peak[line], peak[line]);
-      mine[line] = fast_exp2(into.softmax.peak[line] - joint), theirs[line] = fast_exp2(peak[line] - joint);
+      const float joint = fmaxf(into.softmax.reference[line], reference[line]);
+      mine[line] = fast_exp2(into.softmax.reference[line] - joint), theirs[line] = fast_exp2(reference[line] - joint);
       into.softmax.total[line] = into.softmax.total[line] * mine[line] + total[line] * theirs[line];
     }
 #pragma unroll

@@ -19,38 +19,69 @@ __device__ __forceinline__ void mask(float (&scores)[kCount], const int (&visibl
   }
 }
 
+// A weight is 2^(scale * score - reference). Any reference gives the same softmax while no weight overflows, so a row
+// keeps the largest score of its first block, and looks for a larger one only when a block's weights show the need.
+// That spares most blocks their maximum and the rescaling of the sums.
 struct Softmax {
-  float peak[2] = {-INFINITY, -INFINITY};  // the largest score so far, times `scale`
-  float total[2] = {};                     // this lane's share of the sum of the weights
-  float decay[2];                          // what the last block's new peak did to the weights before it
+  static constexpr float kLargestSum = std::is_same_v<Operand, __half> ? 0x1p15f : 0x1p30f;
+  float reference[2] = {-INFINITY, -INFINITY};  // as a warpgroup with no block to take hands it over
+  float total[2] = {};                          // this lane's share of the sum of the weights
+  float added[2];                               // and of the last block's
 
-  // Turns scores into weights, 2^(scale * score - peak). Each row's first block must have a visible key.
+  // For a row's first block, which must have a visible key.
   template <int kCount>
-  __device__ __forceinline__ void absorb(float (&scores)[kCount], float scale) {
-    constexpr int kChains = 4;  // independent running values, two for each row
-    float best[kChains], sum[kChains];
+  __device__ __forceinline__ void start(const float (&scores)[kCount], float scale) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) best[i % kChains] = i < kChains ? scores[i] : fmaxf(best[i % kChains], scores[i]);
-#pragma unroll
-    for (int line = 0; line < 2; ++line) {
-      const float raised = fmaxf(peak[line], scale * lane_max<4>(fmaxf(best[2 * line], best[2 * line + 1])));
-      decay[line] = fast_exp2(peak[line] - raised);
-      peak[line] = raised;
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale, -peak[line_of(i)]));
-      sum[i % kChains] = i < kChains ? scores[i] : sum[i % kChains] + scores[i];
-    }
-#pragma unroll
-    for (int line = 0; line < 2; ++line)
-      total[line] = fmaf(total[line], decay[line], sum[2 * line] + sum[2 * line + 1]);
+    for (int line = 0; line < 2; ++line) reference[line] = scale * largest(scores, line);
   }
 
+  // Gives the weights, rounded and in pairs.
   template <int kCount>
-  __device__ __forceinline__ void rescale(float (&sums)[kCount]) const {
+  __device__ __forceinline__ void weigh(const float (&scores)[kCount], float scale, uint32_t (&weights)[kCount / 2]) {
+    float sums[4];  // two independent ones for each row
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] *= decay[line_of(i)];
+    for (int i = 0; i < kCount; i += 2) {
+      float pair[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        pair[j] = fast_exp2(fmaf(scores[i + j], scale, -reference[line_of(i)]));
+        sums[(i + j) % 4] = i < 4 ? pair[j] : sums[(i + j) % 4] + pair[j];
+      }
+      weights[i / 2] = pack_pair<Operand>(pair[0], pair[1]);
+    }
+    added[0] = sums[0] + sums[1], added[1] = sums[2] + sums[3];
+  }
+
+  // Whether the block must be weighed again, after `raise`. The same across the warp.
+  __device__ __forceinline__ bool overflowed() const {
+    return __any_sync(kAllLanes, fmaxf(added[0], added[1]) > kLargestSum);
+  }
+
+  // Moves the reference of the rows that overflowed. No other row changes by a bit, so none depends on its neighbours.
+  template <int kCount, int kSums>
+  __device__ __forceinline__ void raise(const float (&scores)[kCount], float scale, float (&sums)[kSums]) {
+    float decay[2];
+#pragma unroll
+    for (int line = 0; line < 2; ++line) {
+      const float peak = scale * largest(scores, line);
+      const float raised = lane_max<4>(added[line]) > kLargestSum ? peak : reference[line];
+      decay[line] = fast_exp2(reference[line] - raised);
+      reference[line] = raised, total[line] *= decay[line];
+    }
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums[i] *= decay[line_of(i)];
+  }
+
+  __device__ __forceinline__ void accept() { total[0] += added[0], total[1] += added[1]; }
+
+ private:
+  template <int kCount>
+  __device__ __forceinline__ static float largest(const float (&scores)[kCount], int line) {
+    float best[2] = {scores[2 * line], scores[2 * line + 1]};
+#pragma unroll
+    for (int i = 4 + 2 * line; i < kCount; i += 4)
+      best[0] = fmaxf(best[0], scores[i]), best[1] = fmaxf(best[1], scores[i + 1]);
+    return lane_max<4>(fmaxf(best[0], best[1]));
   }
 };
 
