@@ -22,6 +22,7 @@ extern "C" size_t mlp_workspace_bytes(const MlpArgs* args) { return args->rows *
 extern "C" int mlp(const MlpArgs* args) {
   Operand* hidden = static_cast<Operand*>(args->call.workspace);
   const int rows = args->rows;
-  GPT2_TRY(PlainTiles::launch<Kernel>({args->x, rows, first_layer(args)}, Bias<true>{hidden}, args->call.stream));
-  return close_mlp({hidden, rows, first_layer(args).following()}, {args->out, args->residual}, args->call.stream);
+  const Packed first = first_layer(args);
+  GPT2_TRY(PlainTiles::launch<Kernel>({args->x, rows, first}, Bias<true>{hidden, first.bias()}, args->call.stream));
+  return close_mlp({hidden, rows, first.following()}, {args->out, args->residual}, args->call.stream);
 }

@@ -13,6 +13,7 @@ extern "C" int qkv_pack(const LinearArgs* args) {
 }
 
 extern "C" int qkv(const LinearArgs* args) {
-  return PlainTiles::launch<Kernel>({args->x, int(args->rows), packed_layer(*args)}, Bias<false>{args->out},
+  const Packed layer = packed_layer(*args);
+  return PlainTiles::launch<Kernel>({args->x, int(args->rows), layer}, Bias<false>{args->out, layer.bias()},
                                     args->call.stream);
 }

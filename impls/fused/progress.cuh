@@ -138,7 +138,7 @@ struct CounterLink : Neighbours {
     return {threadIdx.x % kWarpgroup == 0, int(threadIdx.x / kWarpgroup) - 1, stage};
   }
 
-  __device__ __forceinline__ void await_weights() const {}
+  __device__ __forceinline__ void requested_all() const {}
 
   __device__ __forceinline__ void await_operands(int first_row, int end_row) const {
     if (!operands.bands) return await_inputs();

@@ -101,6 +101,7 @@ struct Attention {
       queries.advance();
       load_keys<Tile::kCluster>(control.ring, keys, heads, tile, rank);
     });
+    link.requested_all();
     control.ring.drain(keys), control.queries.drain(queries);
   }
 

@@ -22,15 +22,15 @@ struct KernelBoundary {
   static constexpr int kEarlySteps = 3;  // of weights at most, before the activations are asked for
 
   // An idle warp, as the kernel starts.
-  __device__ __forceinline__ void let_next_start() const { release_dependents(); }
+  __device__ __forceinline__ void started() const { release_dependents(); }
+  // The producer, behind its last load.
+  __device__ __forceinline__ void requested_all() const {}
 
   template <int kCluster>
   __device__ __forceinline__ Seat seat() const {
     return {int(blockIdx.x / kCluster), int(gridDim.x / kCluster), int(blockIdx.x % kCluster)};
   }
 
-  // Either role, before it reads a layer.
-  __device__ __forceinline__ void await_weights() const {}
   // The producer, before it loads these rows.
   __device__ __forceinline__ void await_operands(int, int) const { await_inputs(); }
   // A consumer warpgroup, after it has stored its part of these rows.

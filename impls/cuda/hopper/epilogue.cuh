@@ -46,20 +46,17 @@ __device__ __forceinline__ void activate_and_store(Operand* out, const Place<Til
 template <bool kGelu>
 struct Bias {
   Operand* out;
+  const float* bias;
 
   template <class Tile>
   struct Thread : PlainThread {
     static_assert(Tile::kSplit == 1);
     const Bias& args;
-    const Packed& layer;
     const Place<Tile> place;
 
-    __device__ __forceinline__ Thread(const Bias& args, const Packed& layer, Place<Tile> place)
-        : args(args), layer(layer), place(place) {}
+    __device__ __forceinline__ Thread(const Bias& args, const Packed&, Place<Tile> place) : args(args), place(place) {}
 
-    __device__ __forceinline__ void start(int, int group, float (&values)[8]) {
-      place.read(layer.bias(), group, values);
-    }
+    __device__ __forceinline__ void start(int, int group, float (&values)[8]) { place.read(args.bias, group, values); }
 
     __device__ __forceinline__ void finish(int line, int group, float (&values)[8]) {
       activate_and_store<kGelu>(args.out, place, line, group, values);

@@ -17,21 +17,19 @@ namespace gpt2::hopper {
 template <class Tile>
 struct TileOrder {
   int down, across, strip, steps;  // `down` and `strip` count a cluster's peers as one
-  bool upwards;
 
   TileOrder() = default;
   explicit TileOrder(const Problem& problem)
       : down(ceil_div(problem.rows, Tile::kRows * Tile::kPeers)),
         across(ceil_div(problem.layer.out, Tile::kColumns)),
-        steps(problem.layer.in / kSlabWidth),
-        upwards(problem.upwards) {
+        steps(problem.layer.in / kSlabWidth) {
     constexpr int kFewAcross = 16, kStripRows = 2048;
     strip = across <= kFewAcross ? 1 : kStripRows / (Tile::kRows * Tile::kPeers);
   }
 
   __host__ __device__ int tiles() const { return down * across; }
 
-  __device__ __forceinline__ TileWork work(unsigned tile, int rank) const {
+  __device__ __forceinline__ TileWork work(unsigned tile, int rank, bool upwards) const {
     if (upwards) tile = tiles() - 1 - tile;
     const unsigned top = tile / (strip * across) * strip, inside = tile - top * across, height = min(strip, down - top);
     const int part = rank % Tile::kSplit, first_step = steps * part / Tile::kSplit;
@@ -91,14 +89,14 @@ struct Gemm {
     // More would hold up the first activations if they are ready already.
     constexpr int kEarlyBytes = 48 * 1024;
     int early = min(min(Control::Stages::kStages, Link::kEarlySteps), kEarlyBytes / Tile::kWeightBytes);
-    link.await_weights();
 #pragma unroll 1
     for (int tile = seat.number; tile < order.tiles(); tile += seat.count, early = 0) {
-      const TileWork work = order.work(tile, seat.rank);
+      const TileWork work = order.work(tile, seat.rank, problem.upwards);
       load_tile<Tile>(control.ring, at, operands, problem, work, seat.rank % Tile::kPeers, early,
                       [&] { link.await_operands(work.row, work.row + Tile::kRows); });
       residual.load(control.ring, at, problem, work);
     }
+    link.requested_all();
     control.ring.drain(at);
   }
 
@@ -114,10 +112,9 @@ struct Gemm {
 #pragma unroll 1
     for (int tile = seat.number + team * seat.count; tile < order.tiles(); tile += Tile::kTeams * seat.count, ++round) {
       auto stopwatch = link.stopwatch();
-      const TileWork work = order.work(tile, seat.rank);
+      const TileWork work = order.work(tile, seat.rank, problem.upwards);
       const int first_row = work.row + member * Tile::kBands * kMmaRows, end_row = first_row + Tile::kBands * kMmaRows;
       const Place<Tile> place(first_row, work.column, seat.rank, problem.rows, problem.layer.out);
-      link.await_weights();
       Thread thread(epilogue, problem.layer, place);
       Accumulators<Tile> sums;
       sums.for_each_octet([&](int line, int group, float (&values)[8]) { thread.start(line, group, values); });

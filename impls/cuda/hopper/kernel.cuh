@@ -22,7 +22,7 @@ __device__ __forceinline__ void run_stage(const Stage& stage) {
   if (warp < 4) {
     become_producer();
     if (warp == 0 && elect_lane()) stage.produce(control, Link{});
-    if (warp == 1) Link{}.let_next_start();
+    if (warp == 1) Link{}.started();
   } else {
     become_consumer();
     stage.consume(control, Link{}, warp / 4 - 1);

@@ -84,12 +84,10 @@ struct Place {
   template <class T>
   __device__ __forceinline__ static Octet<T> load_if(bool wanted, const T* from) {
     Octet<T> octet = {};
-#pragma unroll
-    for (int i = 0; i < sizeof(octet) / 4; i += 4) {
-      asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-                   : "+r"(octet.words[i]), "+r"(octet.words[i + 1]), "+r"(octet.words[i + 2]), "+r"(octet.words[i + 3])
-                   : "r"(int(wanted)), "l"(reinterpret_cast<const uint32_t*>(from) + i));
-    }
+    static_assert(sizeof(octet) == 16, "An fp32 residual comes through the ring.");
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+                 : "+r"(octet.words[0]), "+r"(octet.words[1]), "+r"(octet.words[2]), "+r"(octet.words[3])
+                 : "r"(int(wanted)), "l"(from));
     return octet;
   }
 };

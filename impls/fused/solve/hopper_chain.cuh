@@ -10,9 +10,9 @@
 // Where too few SMs are idle, `prepare` converts what the helpers have no time for.
 //
 // A kernel normally lets the next one start at once, and a GEMM fetches weights before it waits for the kernel ahead.
-// Here they are being written. So the first four let the next start only when their own wait is over, and a kernel that
-// starts knows that all but the one ahead have finished. Then only qkv has to wait for its weights, as long as
-// attention's helpers leave proj's alone. A helper need not wait at all.
+// Here they are being written. So each lets the next start only when its own wait is over, and a kernel that starts
+// knows that all but the one ahead have finished. Then only qkv has to wait for its weights, as long as attention's
+// helpers leave proj's alone. A helper need not wait at all.
 #pragma once
 
 #include "../../cuda/hopper/gemm_choice.cuh"
@@ -55,12 +55,14 @@ struct ResidualAndOperand : hopper::Residual<float> {
   };
 };
 
+// A launch also holds up the loads of the kernel that is running, so it comes when that one's ring is full.
 struct HoldsNextBack : hopper::KernelBoundary {
-  __device__ __forceinline__ void let_next_start() const { await_inputs(), release_dependents(); }
+  __device__ __forceinline__ void started() const {}
+  __device__ __forceinline__ void requested_all() const { release_dependents(); }
 };
 
 struct FreshWeights : HoldsNextBack {
-  __device__ __forceinline__ void await_weights() const { await_inputs(); }
+  static constexpr int kEarlySteps = 0;
 };
 
 // The tiles are picked for 1024 tokens. Their loops are persistent, so they serve every length.
@@ -130,11 +132,11 @@ __global__ void __launch_bounds__(hopper::kThreads, 1) proj(const __grid_constan
 }
 
 __global__ void __launch_bounds__(hopper::kThreads, 1) norm_fc(const __grid_constant__ FcStage stage) {
-  work<hopper::KernelBoundary>(stage);
+  work<HoldsNextBack>(stage);
 }
 
 __global__ void __launch_bounds__(hopper::kThreads, 1) mlp_out(const __grid_constant__ OutStage stage) {
-  work<hopper::KernelBoundary>(stage);
+  work<HoldsNextBack>(stage);
 }
 
 template <class Stage>
@@ -192,7 +194,7 @@ inline cudaError_t run_on_hopper(const Solve& call) {
 
   QkvStage qkv_stage;
   AttentionStage attention_stage;
-  GPT2_TRY(qkv_stage.describe({narrow, rows, layer(0)}, {wide}));
+  GPT2_TRY(qkv_stage.describe({narrow, rows, layer(0)}, {wide, call.weights + kQkv.bias()}));
   GPT2_TRY(attention_stage.describe(call.attention<AttentionArgs, Operand>()));
   const Conversion beside_attention =
       hand_to_helpers(first, attention_stage, SOLVE_ATTENTION_STRIPS, strips_in(kQkv) + strips_in(kProj));
