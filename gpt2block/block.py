@@ -78,6 +78,7 @@ class Block(nn.Module):
         with torch.no_grad(), on_device(device):
             spans = plan({stage: swaps.get(stage, impl) for stage in STAGES}, weights, spec)
         self._spec, self._spans, self._device, self._dtype = spec, ranges.annotated(spans), device, dtype
+        self._card = device.index if device.type == "cuda" else None
         self._attending = next(span for span in self._spans if "attention" in span.steps)
         self._takes_bounds = takes_bounds(self._attending.run)
         self.stages = ran_by(spans)
@@ -105,7 +106,7 @@ class Block(nn.Module):
             )
         if 0 in shape:
             return torch.empty_like(x)
-        if x.is_cuda and torch._C._cuda_getDevice() != device.index:
+        if self._card is not None and torch._C._cuda_getDevice() != self._card:
             with on_device(device):
                 return self.forward(x, kv=kv, past=past, start=start, length=length)
         if not (kv is None and past is None and start is None and length is None):

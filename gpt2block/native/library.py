@@ -68,19 +68,10 @@ class Entry:
         """Launches on the current stream, repacking first if that has not been done."""
         if packed is None and self._pack:
             packed = self.pack(args, device)
-        args.call.stream = torch._C._cuda_getCurrentRawStream(device.index)
-        args.call.packed = None if packed is None else packed.data_ptr()
-        self.launch(args, device.index, self.workspace_bytes(args))
-
-    def workspace_bytes(self, args: Any) -> int:
-        args.call.size = ctypes.sizeof(args)
-        return self._workspace_bytes(ctypes.byref(args)) if self._workspace_bytes else 0
-
-    def launch(self, args: Any, device_index: int, workspace_bytes: int) -> None:
-        """For `args` that have been through `workspace_bytes`, or are a copy of such."""
         call = args.call
-        call.stream = stream = torch._C._cuda_getCurrentRawStream(device_index)
-        if not workspace_bytes:
+        call.stream = stream = torch._C._cuda_getCurrentRawStream(device.index)
+        call.packed = None if packed is None else packed.data_ptr()
+        if not (workspace_bytes := self.workspace_bytes(args)):
             return self._check(self._run(ctypes.byref(args)))
         # From PyTorch's allocator, which orders any reuse after this launch, but without the cost of making a tensor.
         call.workspace = workspace = torch._C._cuda_cudaCachingAllocator_raw_alloc(workspace_bytes, stream)
@@ -89,6 +80,13 @@ class Entry:
         finally:
             torch._C._cuda_cudaCachingAllocator_raw_delete(workspace)
 
+    def workspace_bytes(self, args: Any) -> int:
+        args.call.size = ctypes.sizeof(args)
+        return self._workspace_bytes(ctypes.byref(args)) if self._workspace_bytes else 0
+
+    def error(self, status: int) -> LaunchError:
+        return LaunchError(f"The CUDA {self.name} stage failed: {self._describe(status).decode()}.")
+
     def _check(self, status: int) -> None:
         if status:
-            raise LaunchError(f"The CUDA {self.name} stage failed: {self._describe(status).decode()}.")
+            raise self.error(status)

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from gpt2block.contract import LAUNCHES, STAGES, STEPS, Bounds, Run, Shape, Span, Spec, TileRun, Unsupported, Weights
 from gpt2block.impls import cuda
 from gpt2block.impls.fused import decode, trace
 from gpt2block.impls.fused.abi import BlockArgs, FoldedArgs
+from gpt2block.impls.fused.plain_call import plain_call
 from gpt2block.native.abi import Call
 from gpt2block.native.library import Entry, defines, dense
 from gpt2block.native.nvcc import Unit
@@ -26,7 +26,6 @@ FOLDED = {  # by stage: its files and tunables
     "mlp": ([HERE / "norm_mlp.cu", cuda.HERE / "mlp_out.cu"], cuda.RESIDUAL_TUNABLES),
 }
 WHOLE = (HERE / "block.cu", HERE / "single.cu", decode.SOURCE)
-SHAPES_REMEMBERED = 64
 PARTS = (("ln_1", "qkv"), ("attention",), ("proj",), ("ln_2", "mlp"))
 
 
@@ -83,21 +82,10 @@ def whole(weights: Weights, spec: Spec) -> Span:
     for_block = tuple(unit for unit in sources if unit not in for_decode)
     function, one_token = entry("block", for_block), entry("decode_token", for_decode)
     settings = spec.width, spec.heads, spec.inner, spec.eps, spec.scale, spec.causal, LAUNCHES.index(spec.launch)
-    device_index = weights.qkv[0].get_device()
-
-    @functools.lru_cache(SHAPES_REMEMBERED)
-    def template(shape: torch.Size) -> tuple[bytes, int]:
-        """The arguments that every call with this shape shares, and the size of its workspace."""
-        args = BlockArgs(Call(), *pointers((qkv, proj, mlp)), *settings, None, None, *shape[:2])
-        workspace_bytes = function.workspace_bytes(args)
-        return bytes(args), workspace_bytes
-
-    def direct(x: Tensor) -> Tensor:
-        x, (shared, workspace_bytes) = dense(x), template(x.shape)
-        out, args = torch.empty_like(x), BlockArgs.from_buffer_copy(shared)
-        args.x, args.out = x.data_ptr(), out.data_ptr()
-        function.launch(args, device_index, workspace_bytes)
-        return out
+    like = weights.qkv[0]
+    direct = plain_call(
+        function, BlockArgs(Call(), *pointers((qkv, proj, mlp)), *settings), like.dtype, like.get_device()
+    )
 
     def decodes(shape: Shape, bounds: Bounds) -> bool:
         return shape.seq == 1 and spec.launch != "chain" and decode.covers(bounds)

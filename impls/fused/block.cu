@@ -32,3 +32,10 @@ extern "C" size_t block_workspace_bytes(const BlockArgs* args) {
 extern "C" int block(const BlockArgs* args) {
   return in_one_launch(*args) ? launch_single(*args) : launch_chain(*args);
 }
+
+// With what changes from call to call as arguments, which ctypes passes faster than it fills a struct.
+extern "C" int block_on(const BlockArgs* rest, const Storage* x, Storage* out, void* workspace, cudaStream_t stream) {
+  BlockArgs args = *rest;
+  args.x = x, args.out = out, args.call.workspace = workspace, args.call.stream = stream;
+  return block(&args);
+}
