@@ -68,14 +68,19 @@ struct FreshWeights : HoldsNextBack {
 // The tiles are picked for 1024 tokens. Their loops are persistent, so they serve every length.
 using QkvStage = hopper::Gemm<hopper::Together<128, 160, 2>, hopper::Bias<false>>;
 using AttentionStage = hopper::Attention<hopper::AttentionTile<1>>;
-using ProjStage = hopper::Gemm<hopper::InTurns<64, 96>, ResidualAndOperand>;
+using ProjStage = hopper::Gemm<hopper::InTurns<64, 96, 2>, ResidualAndOperand>;
 using FcStage = hopper::Gemm<hopper::Together<128, 192, 2>, hopper::FoldedNorm<true, hopper::StoredMoments>>;
 using OutStage = hopper::Gemm<hopper::InTurns<64, 96, 2>, hopper::Residual<float>>;
 
-constexpr int kPrepareWarps = 20;  // at 1024 tokens, every CTA then has an SM to itself
+// In `prepare`, a warp normalises a row or converts a band of qkv's weights. At 1024 tokens that makes a CTA for nearly
+// every SM.
+constexpr int kRowWarps = 8, kBandWarps = 7, kPrepareThreads = (kRowWarps + kBandWarps) * kWarp;
+constexpr int kQkvBands = strips_in(kQkv) * kBands;
 constexpr int kMostHelperStrips = 8;
-static_assert(kBands * kWarp == hopper::kThreads);
+static_assert(kBands * kWarp == hopper::kThreads && kBands * kWarp <= kPrepareThreads);
 using PrepareMemory = ConversionMemory<1>;
+// Over half an SM's, so that no two CTAs share its port.
+constexpr int kPrepareBytes = std::max<int>(sizeof(PrepareMemory), hopper::kSharedLimit / 2 + 1024);
 using HelperMemory = ConversionMemory<kMostHelperStrips>;
 static_assert(SOLVE_QKV_STRIPS >= 0 && SOLVE_QKV_STRIPS <= kMostHelperStrips, "SOLVE_QKV_STRIPS must be 0 to 8");
 static_assert(SOLVE_ATTENTION_STRIPS >= 0 && SOLVE_ATTENTION_STRIPS <= kMostHelperStrips,
@@ -83,20 +88,29 @@ static_assert(SOLVE_ATTENTION_STRIPS >= 0 && SOLVE_ATTENTION_STRIPS <= kMostHelp
 
 // The kernels below are empty for every target but sm_90a, and are then never launched.
 
-// A CTA takes one strip, or a row for each warp.
-__global__ void __launch_bounds__(kPrepareWarps* kWarp, 1)
-    prepare(const __grid_constant__ Conversion conversion, const Norm<Operand> norm) {
+// CTAs from `rest.first_cta` on take a strip each of what the helpers have no time for.
+__global__ void __launch_bounds__(kPrepareThreads, 1)
+    prepare(const __grid_constant__ Conversion rest, const Norm<Operand> norm) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  auto& memory = portable::dynamic_shared<PrepareMemory>();
+  const int warp = hopper::warp_index(), band = blockIdx.x * kBandWarps + warp - kRowWarps;
+  const bool converts = warp >= kRowWarps && band < kQkvBands;
   // A prefetch is safe even while the weights are being written, since every write goes through L2.
-  const int band = threadIdx.x / kWarp;
-  if (SOLVE_PREFETCH && blockIdx.x < conversion.layers[1].first_strip && band < kBands && hopper::elect_lane()) {
+  if (SOLVE_PREFETCH && converts && hopper::elect_lane()) {
     constexpr int kShare = kBandRows * kGroup;
-    hopper::prefetch_to_l2(conversion.layers[0].weight + (blockIdx.x * kBands + band) * kShare, kShare * sizeof(float));
+    hopper::prefetch_to_l2(rest.layers[0].weight + band * kShare, kShare * sizeof(float));
   }
   await_inputs();
   release_dependents();
-  if (blockIdx.x >= conversion.ctas) return norm.run<kPrepareWarps>(blockIdx.x - conversion.ctas);
-  if (threadIdx.x < kBands * kWarp) conversion.run(portable::dynamic_shared<PrepareMemory>());
+  if (blockIdx.x >= rest.first_cta) {
+    if (warp < kBands) rest.run(memory);
+  } else if (warp < kRowWarps) {
+    norm.run<kRowWarps>(blockIdx.x);
+  } else if (converts) {
+    constexpr int kAcross = kQkv.out / kGroup;
+    Conversion::run_alone({rest.layers[0], band / kAcross * kBandRows, band % kAcross * kGroup},
+                          memory.landings[0][warp - kRowWarps]);
+  }
 #endif
 }
 
@@ -199,9 +213,10 @@ inline cudaError_t run_on_hopper(const Solve& call) {
   const Conversion beside_attention =
       hand_to_helpers(first, attention_stage, SOLVE_ATTENTION_STRIPS, strips_in(kQkv) + strips_in(kProj));
   const Conversion beside_qkv = hand_to_helpers(first, qkv_stage, SOLVE_QKV_STRIPS, strips_in(kQkv));
-  first.ctas = first.end;
-  const Launch how = {unsigned(first.ctas + ceil_div(rows, kPrepareWarps)), kPrepareWarps * kWarp, kStream};
-  GPT2_TRY((launch<prepare, sizeof(PrepareMemory)>(how, first, call.norm<Operand>(kNorm1, call.x))));
+  first.begin = strips_in(kQkv), first.ctas = first.end - first.begin;
+  first.first_cta = std::max(ceil_div(kQkvBands, kBandWarps), ceil_div(rows, kRowWarps));
+  const Launch how = {unsigned(first.first_cta + first.ctas), kPrepareThreads, kStream};
+  GPT2_TRY((launch<prepare, kPrepareBytes>(how, first, call.norm<Operand>(kNorm1, call.x))));
   GPT2_TRY(start<qkv>(qkv_stage, beside_qkv));
   GPT2_TRY(start<attention>(attention_stage, beside_attention));
 
