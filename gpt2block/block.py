@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from gpt2block import catalog, ranges
 from gpt2block.bounds import check
@@ -77,11 +78,19 @@ class Block(nn.Module):
         impl = impl or default_impl(spec.arch)
         with torch.no_grad(), on_device(device):
             spans = plan({stage: swaps.get(stage, impl) for stage in STAGES}, weights, spec)
-        self._spec, self._spans, self._device, self._dtype = spec, ranges.annotated(spans), device, dtype
-        self._card = device.index if device.type == "cuda" else None
+        self._spec, self._spans = spec, ranges.annotated(spans)
+        card = device.index if device.type == "cuda" else None
+        self._at_hand = spec.width, dtype, device, card, self._spans[0].direct  # a Module's attributes are slow to read
         self._attending = next(span for span in self._spans if "attention" in span.steps)
         self._takes_bounds = takes_bounds(self._attending.run)
         self.stages = ran_by(spans)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Skips Module's own, a tenth of a plain call's host time, unless it has something to do."""
+        hooked = self._forward_hooks or self._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
+        if hooked or self._compiled_call_impl:
+            return super().__call__(*args, **kwargs)
+        return self.forward(*args, **kwargs)
 
     def forward(
         self,
@@ -98,20 +107,20 @@ class Block(nn.Module):
         positions. The new tokens are written behind those; a row without room for them writes nothing and gives NaN.
         Only the keys from `start` up to `length`, counted from position 0, are attended to.
         """
-        width, shape, device = self._spec.width, x.shape, self._device
-        if len(shape) != 3 or shape[2] != width or x.dtype is not self._dtype or x.device != device:
+        (width, dtype, device, card, direct), shape = self._at_hand, x.shape
+        if len(shape) != 3 or shape[2] != width or x.dtype is not dtype or x.device != device:
             raise ValueError(
-                f"The block takes (batch, seq, {width}) {self._dtype} on {device}, and got {tuple(shape)} "
+                f"The block takes (batch, seq, {width}) {dtype} on {device}, and got {tuple(shape)} "
                 f"{x.dtype} on {x.device}. If the Hugging Face model has moved since, call refresh()."
             )
         if 0 in shape:
             return torch.empty_like(x)
-        if self._card is not None and torch._C._cuda_getDevice() != self._card:
+        if card is not None and torch._C._cuda_getDevice() != card:
             with on_device(device):
                 return self.forward(x, kv=kv, past=past, start=start, length=length)
         if not (kv is None and past is None and start is None and length is None):
             return self._within(x, Bounds(kv, past, start, length))
-        if direct := self._spans[0].direct:
+        if direct:
             return direct(x)
         tokens = Shape(shape[0], shape[1])
         value = residual = (x.detach() if x.requires_grad else x).reshape(-1, width)

@@ -37,6 +37,24 @@ def test_importing_the_package_does_not_import_torch():
     assert done.stdout == "set()\n", done.stderr
 
 
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_hooks_see_a_call(source, x, kind, everywhere):
+    block, seen = gpt2block.from_hf(source), []
+    owner, name = (torch.nn.modules.module, f"register_module_{kind}") if everywhere else (block, f"register_{kind}")
+    with getattr(owner, name)(lambda module, *_: seen.append(module)):
+        block(x)
+    block(x)
+    assert seen == [block]
+
+
+def test_a_blocks_own_compile_takes_effect(source, x):
+    block, graphs = gpt2block.from_hf(source), []
+    block.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_matches(block, source, x)
+    assert graphs
+
+
 def test_a_cpu_defaults_to_eager(source, x):
     block = gpt2block.from_hf(source)
     assert block.stages == dict.fromkeys(STAGES, "eager")
