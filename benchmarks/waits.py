@@ -54,8 +54,8 @@ def main() -> None:
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         sys.exit("This needs an H100 or H200.")
     with tempfile.TemporaryDirectory() as folder:
-        print(f"The main job, with nothing built: {seconds(folder):.1f} s", flush=True)
-        print(f"The main job again: {seconds(folder):.1f} s", flush=True)
+        print(f"impl=fused, with nothing built: {seconds(folder):.1f} s", flush=True)
+        print(f"The same again: {seconds(folder):.1f} s", flush=True)
         Path(folder, "attention.cu").write_text(starter("attention", "cuda"))
         print(f"With a new attention.cu: {seconds(folder, 'attention=attention.cu'):.1f} s", flush=True)
     for launch in ("chain", "single"):

@@ -10,7 +10,8 @@ The first and the last kernel of a half cannot run apart, so each half is one sp
 shows every kernel under its own stage. Where a swap cuts a half, the single stages run, and the residual costs a launch
 of its own.
 
-PyTorch's cuDNN attention takes no lengths from the device, so a cache goes to its FlashAttention, which does.
+PyTorch's cuDNN attention takes no lengths from the device, so a cache goes to its FlashAttention, which does. So do a
+few short sequences, for which that is faster.
 """
 
 from collections.abc import Callable

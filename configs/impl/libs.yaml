@@ -1,2 +1,2 @@
 name: libs
-summary: cuBLASLt epilogues and cuDNN attention
+summary: cuBLASLt epilogues and cuDNN or flash attention
