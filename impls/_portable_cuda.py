@@ -24,7 +24,10 @@ def stages_in(folder: Path, gemm_tunables: Sequence[str], attention_tunables: Se
 def check_card(name: str, stage: str, spec: Spec, oldest: int) -> None:
     if spec.arch is None or spec.arch < oldest:
         found = "a CPU" if spec.arch is None else f"sm_{spec.arch}"
-        raise Unsupported(f"{name} needs an NVIDIA GPU from sm_{oldest} up, and this is {found}. Use {stage}=eager.")
+        raise Unsupported(
+            f"{name} needs an NVIDIA GPU from sm_{oldest} up, and this is {found}. "
+            f"Use impl=eager, or {stage}=eager if that stage alone is swapped."
+        )
 
 
 def check_shape(name: str, stage: str, spec: Spec, multiple: int) -> None:

@@ -12,7 +12,7 @@ from rich.console import Console, Group
 from rich.text import Text
 
 from gpt2block import lock, memory
-from gpt2block.cli import folders, hardware
+from gpt2block.cli import folders, hardware, interpreted
 from gpt2block.cli.contenders import subject_of
 from gpt2block.cli.progress import progress
 from gpt2block.cli.resolve import case_of, model_of
@@ -38,6 +38,8 @@ def run(config: Config, program: str, out: Console, err: Console) -> int:
         case = replace(case_of(config, on_gpu=card is not None), batch=1, seq=config.seq or PROMPT_TOKENS, causal=True)
         model = model_of(config, needs_weights=True)
         memory.require_room_for_whole(model, case.dtype, card)
+        if not card:
+            interpreted.warn_of([subject])
     with folders.claimed(config.out, 1, sweep=False) as (folder,):
         if (folder / FILE).exists():
             raise Refusal(f"out={config.out} holds another run. Name a new folder, or remove that one.")

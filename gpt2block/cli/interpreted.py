@@ -1,9 +1,10 @@
 """Tells a user without a GPU that Triton's interpreter is about to take long, or to be timed."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
-from gpt2block.job import Job
+from gpt2block.job import Contender, Job
 from gpt2block.own.files import KernelFile, imports_triton
 
 log = logging.getLogger(__name__)
@@ -15,7 +16,11 @@ QUICK_TOKENS = 128
 def warn(job: Job) -> None:
     if job.card or not (job.timed or job.case.batch * job.case.seq > QUICK_TOKENS):
         return
-    kernels = {name for contender in job.contenders for name in (contender.impl, *contender.swaps.values())}
+    warn_of(job.contenders)
+
+
+def warn_of(contenders: Iterable[Contender]) -> None:
+    kernels = {name for contender in contenders for name in (contender.impl, *contender.swaps.values())}
     if any(is_triton(name.path) if isinstance(name, KernelFile) else name in IN_TRITON for name in kernels):
         log.warning(
             "On a CPU, Triton's kernels run in its interpreter. That can take many minutes, and its times say nothing "

@@ -9,7 +9,7 @@ from gpt2block.contract import TileRun
 from gpt2block.profiling.script import ProfileError
 from gpt2block.result import Tile
 
-ADVICE = "Use impl=fused with launch=single or workload=decode, on Hopper, with no swap."
+ADVICE = "Use impl=fused with launch=single or workload=decode, on an H100 or H200, with no swap."
 
 
 @dataclass(frozen=True)

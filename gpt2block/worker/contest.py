@@ -136,7 +136,8 @@ def machine(job: Job) -> Machine:
         **{found.name: found.version for name in ("triton", "gpt2block") for found in installed(name)},
     }
     if job.card is None:
-        return Machine(f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)", versions)
+        threads = torch.get_num_threads()
+        return Machine(f"CPU ({platform.machine()}, {threads} thread{'s' * (threads != 1)})", versions)
     versions |= {"cuda": str(torch.version.cuda), "driver": cards.driver_version()}
     return Machine(torch.cuda.get_device_name(), versions)
 

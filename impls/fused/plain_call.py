@@ -20,7 +20,8 @@ def plain_call(function: Entry, settings: BlockArgs, dtype: torch.dtype, device:
     """`settings` has what does not depend on the input. The call needs `device` to be the current one."""
     launch = function.library.block_on
     launch.argtypes = [c_void_p] * 5
-    empty = torch._C._dynamo.guards._empty_strided_cuda  # as in Inductor's code: half the time of torch.empty
+    # As in Inductor's code: it takes half the time of torch.empty.
+    empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
     current_stream = torch._C._cuda_getCurrentRawStream
     allocate, free = torch._C._cuda_cudaCachingAllocator_raw_alloc, torch._C._cuda_cudaCachingAllocator_raw_delete
 

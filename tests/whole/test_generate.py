@@ -37,6 +37,12 @@ def test_it_streams_hugging_faces_text_and_times_both(generate, folder, whole):
     assert "holds another run" in generate(f"model={folder}")[1]
 
 
+@pytest.mark.parametrize(("impl", "warns"), [("fused", True), ("eager", False)])
+def test_the_interpreter_is_announced(generate, small_random, impl, warns):
+    status, printed, _ = generate("model=random", "width=64", "seq=2", "tokens=1", f"impl={impl}")
+    assert (status, "run in its interpreter" in printed) == (0, warns)
+
+
 def test_random_weights_and_a_prompt_from_the_bundled_text(generate, small_random):
     status, printed, record = generate("model=random", "width=64", "seq=9", "tokens=1", "dtype=bf16")
     assert (status, record["prompt_tokens"], len(record["tokens"])) == (0, 9, 1)
