@@ -75,47 +75,60 @@ struct Product {
   int rows;
   float eps;
 
-  int ctas() const { return layer.out / kColumns; }
+  // Rows that take several passes are halved between two CTAs. With more, a stage would not fit on the card at once.
+  int ctas() const { return layer.out / kColumns * (rows > kRowsAtOnce ? 2 : 1); }
+
+  // A CTA's place among the groups of columns, and its rows.
+  struct Share {
+    int across, first, end;
+  };
+
+  __device__ __forceinline__ Share share_of(int cta) const {
+    const int groups = unsigned(layer.out) / kColumns, half = ceil_div(unsigned(rows), 2 * kRowsAtOnce) * kRowsAtOnce;
+    return cta < groups ? Share{cta, 0, min(half, rows)} : Share{cta - groups, half, rows};
+  }
 
   // The first of the two outputs in a row that this thread finishes.
-  __device__ __forceinline__ static int column_of(int cta) {
-    const int packed = cta * kColumns + threadIdx.x % kPairs * 2;
+  __device__ __forceinline__ static int column_of(int across) {
+    const int packed = across * kColumns + threadIdx.x % kPairs * 2;
     return packed / kGroup * kGroup + shuffled(packed % kGroup);
   }
 
   __device__ __forceinline__ void mark(int cta) const {
+    const Share share = share_of(cta);
 #pragma unroll 1
-    for (int row = threadIdx.x / kPairs; row < rows; row += kCtaThreads / kPairs)
-      post(out + row * layer.out + column_of(cta), kPending);
+    for (int row = share.first + threadIdx.x / kPairs; row < share.end; row += kCtaThreads / kPairs)
+      post(out + row * layer.out + column_of(share.across), kPending);
   }
 
   // `ready()` returns once the activations can be fetched. `near()` is called when little is left to do.
   template <class Ready, class Near>
   __device__ __forceinline__ void run(Memory& memory, int cta, Ready ready, Near near) const {
-    const Operand* own = layer.weight() + size_t(cta) * kColumns * layer.in;
+    const auto [across, first, end] = share_of(cta);
+    const Operand* own = layer.weight() + size_t(across) * kColumns * layer.in;
     Weights weights;
     load(weights, own, 0);
     if (layer.in > kDepth && threadIdx.x == 0) prefetch_to_l2(own, kColumns * layer.in * sizeof(Operand));
-    const int column = column_of(cta), line = threadIdx.x / kPairs;
+    const int column = column_of(across), line = threadIdx.x / kPairs;
     const float2 bias = *reinterpret_cast<const float2*>(layer.bias() + column);
     const float2 column_sums = kNorm ? *reinterpret_cast<const float2*>(layer.column_sums() + column) : float2{};
     ready();
 
     const int together = layer.in > kDepth ? kRowsAtOnce : Staged<kDepth>::kRows;  // rows fetched in one trip to L2
 #pragma unroll 1
-    for (int top = 0; top < rows; top += kRowsAtOnce) {
-      const int count = min(kRowsAtOnce, rows - top), at = (top + line) * layer.out + column;
-      const int slot = top & (together - 1);
+    for (int top = first; top < end; top += kRowsAtOnce) {
+      const int count = min(kRowsAtOnce, end - top), at = (top + line) * layer.out + column;
+      const int slot = (top - first) & (together - 1);
       uint32_t added = 0;
       if (!kNorm && line < count) peek(added, residual + at);
 #pragma unroll 1
       for (int left = 0; left < layer.in; left += kDepth) {
         const int depth = min(kDepth, layer.in - left);
-        if (slot == 0) source.fetch(memory.activations, top, min(together, rows - top), layer.in, left, depth);
+        if (slot == 0) source.fetch(memory.activations, top, min(together, end - top), layer.in, left, depth);
         portable::commit_copies();
-        if (layer.in > kDepth && (top || left)) load(weights, own, left);
+        if (layer.in > kDepth && (top > first || left)) load(weights, own, left);
         portable::await_copies<0>();
-        if (top + count == rows && left + depth == layer.in) near();
+        if (top + count == end && left + depth == layer.in) near();
         const int fed = threadIdx.x % kWarp / 4;  // the row that this lane feeds in
         const int fed_depth = fed < count ? depth : 0;
         Operand* const row = memory.activations.rows[slot + fed];
