@@ -107,7 +107,8 @@ struct Conversion {
   // One band of a layer that does not fold, and not its bias.
   __device__ __forceinline__ static void run_alone(const Band& band, Landing& landing) {
     request(band, landing);
-    portable::commit_copies(), portable::commit_copies();
+    portable::commit_copies();
+    portable::commit_copies();  // an empty group, where `run` has the next strip
     convert(band, landing, nullptr, nullptr);
   }
 

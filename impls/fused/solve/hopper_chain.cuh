@@ -55,12 +55,13 @@ struct ResidualAndOperand : hopper::Residual<float> {
   };
 };
 
-// A launch also holds up the loads of the kernel that is running, so it comes when that one's ring is full.
+// A launch also holds up the loads of the kernel that is running, so it comes only behind that one's last.
 struct HoldsNextBack : hopper::KernelBoundary {
   __device__ __forceinline__ void started() const {}
   __device__ __forceinline__ void requested_all() const { release_dependents(); }
 };
 
+// For weights that the kernel ahead is writing. The bias must come from elsewhere.
 struct FreshWeights : HoldsNextBack {
   static constexpr int kEarlySteps = 0;
 };
