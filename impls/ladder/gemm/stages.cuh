@@ -47,6 +47,11 @@ struct Product {
     return k < depth && column < columns ? Run<kCount>::load(weight + int64_t(k) * columns + column) : Run<kCount>{};
   }
 
+  __device__ __forceinline__ float activate(float value) const {
+    if (gelu) value *= 0.5f + 0.5f * tanhf(0.7978845608f * (value + 0.044715f * value * value * value));
+    return value;
+  }
+
   // Turns kCount neighbouring sums into outputs, unless they lie past an edge.
   template <int kCount = 1>
   __device__ __forceinline__ void finish(int64_t row, int column, const float* sums) const {
@@ -57,8 +62,7 @@ struct Product {
     Run<kCount> result;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      float value = sums[i] + float(shift.at[i]);
-      if (gelu) value *= 0.5f + 0.5f * tanhf(0.7978845608f * (value + 0.044715f * value * value * value));
+      const float value = activate(sums[i] + float(shift.at[i]));
       result.at[i] = Storage(value + float(skipped.at[i]));
     }
     result.store(out + offset);

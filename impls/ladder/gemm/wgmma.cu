@@ -54,7 +54,20 @@ __global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_consta
   publish_barriers<1>();
   for (int step = 0; step < kStages; ++step) request(step);
 
-  float sums[kColumns / 2] = {};
+  // A warp has 16 rows, and a lane has pairs of neighbours in two of them.
+  const auto row_of = [&](int i) { return tile.top + 16 * warp + lane / 4 + i / 2 % 2 * 8; };
+  const auto column_of = [&](int i) { return tile.left + i / 4 * 8 + lane % 4 * 2; };
+
+  // The sums start from the bias and the residual. Between the stores, these loads would take longer than the products.
+  float sums[kColumns / 2];
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; i += 2) {
+    const int column = min(column_of(i), p.columns - 2);
+    const int64_t offset = min(row_of(i), p.rows - 1) * p.columns + column;
+    const auto shift = Run<2>::load(p.bias + column),
+               skipped = p.residual ? Run<2>::load(p.residual + offset) : Run<2>{};
+    for (int j = 0; j < 2; ++j) sums[i + j] = float(shift.at[j]) + float(skipped.at[j]);
+  }
   pin(sums);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
@@ -73,8 +86,9 @@ __global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_consta
   }
 
 #pragma unroll
-  for (int i = 0; i < kColumns / 2; i += 2) {  // a warp has 16 rows, and a lane has pairs of neighbours in two of them
-    p.finish<2>(tile.top + 16 * warp + lane / 4 + i / 2 % 2 * 8, tile.left + i / 4 * 8 + lane % 4 * 2, &sums[i]);
+  for (int i = 0; i < kColumns / 2; i += 2) {
+    const Run<2> pair = {p.activate(sums[i]), p.activate(sums[i + 1])};
+    if (row_of(i) < p.rows && column_of(i) < p.columns) pair.store(p.out + row_of(i) * p.columns + column_of(i));
   }
 }
 
