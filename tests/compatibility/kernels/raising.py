@@ -1,0 +1,2 @@
+def qkv(x, weight, bias):
+    raise RuntimeError("not written yet")
