@@ -1,0 +1,43 @@
+// The block's five stages with their buffers, whichever way they are launched.
+#pragma once
+
+#include "../sm90/gemm.cuh"
+#include "block.h"
+
+namespace gpt2::hopper {
+
+// Attention's result waits in the output until proj has read it. In a chain, the MLP's hidden layer reuses qkv's room.
+struct Dataflow {
+  const BlockArgs& args;
+  const bool overlapping;  // stages run at the same time, so no room is reused
+  const int rows = args.batch * args.seq, width = args.width, inner = args.inner;
+
+  Operand* at(size_t features) const { return static_cast<Operand*>(args.call.workspace) + rows * features; }
+  Storage* stream() const { return at(0); }  // the residual stream between proj and the MLP
+  Operand* qkv() const { return at(width); }
+  Operand* hidden() const { return at(overlapping ? 4 * width : width); }
+  size_t features() const { return overlapping ? 4 * width + inner : width + std::max(3 * width, inner); }
+  Moments* moments() const { return reinterpret_cast<Moments*>(at(features())); }
+  size_t bytes() const {
+    constexpr int kNarrowestPart = 16;  // columns: a tile of 64, split four ways
+    return round_up(rows * (features() * sizeof(Operand) + width / kNarrowestPart * sizeof(Moments)), 128);
+  }
+
+  Problem qkv_gemm() const { return {args.x, rows, {args.qkv, width, 3 * width}}; }
+  Problem proj_gemm() const { return {args.out, rows, {args.proj, width, width}}; }
+  Problem fc_gemm() const { return {stream(), rows, {args.mlp, width, inner}}; }
+  Problem out_gemm() const { return {hidden(), rows, fc_gemm().layer.following()}; }
+
+  AttentionArgs attention() const {
+    const int64_t head_dim = width / args.heads;
+    const auto third = [&](int i) { return HeadsView{qkv() + i * width, args.seq * 3 * width, 3 * width, head_dim}; };
+    return {args.call, third(0),   third(1), third(2),    args.out,  args.batch,
+            args.seq,  args.heads, head_dim, args.causal, args.scale};
+  }
+};
+
+// single.cu
+size_t single_workspace_bytes(const BlockArgs& args);
+cudaError_t launch_single(const BlockArgs& args);
+
+}  // namespace gpt2::hopper

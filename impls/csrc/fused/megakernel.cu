@@ -1,0 +1,37 @@
+// The tiles of the single launch: two sets for few rows, one for about a wave of them, and one for many.
+#include "megakernel.cuh"
+
+using namespace gpt2::hopper;
+
+namespace {
+
+template <class Qkv, class Head, class Proj, class Fc, class Out>
+struct TileSet {
+  static float cycles(const Dataflow& flow) {
+    return estimate_cycles<Qkv>(flow.qkv_gemm()) + estimate_cycles<Proj>(flow.proj_gemm()) +
+           estimate_cycles<Fc>(flow.fc_gemm()) + estimate_cycles<Out>(flow.out_gemm());
+  }
+
+  static cudaError_t launch(const Dataflow& flow) { return launch_stages<Stages<Qkv, Head, Proj, Fc, Out>>(flow); }
+};
+
+using Fewest = TileSet<InTurns<64, 64>, AttentionTile<2>, InTurns<64, 64>, InTurns<64, 64>, Split<64, 64, 2>>;
+using Few = TileSet<InTurns<64, 96>, AttentionTile<2>, InTurns<64, 64>, InTurns<64, 64>, Split<64, 64, 2>>;
+using Wave =
+    TileSet<Together<128, 160, 2>, AttentionTile<2>, InTurns<64, 96, 2>, Together<128, 192, 2>, InTurns<64, 96, 2>>;
+using Many = TileSet<Together<128, 192, 2>, AttentionTile<1>, Together<128, 192, 2>, Together<128, 192, 2>,
+                     Together<128, 192, 2>>;
+
+}  // namespace
+
+size_t gpt2::hopper::single_workspace_bytes(const BlockArgs& args) {
+  const Dataflow flow = {args, true};
+  return flow.bytes() + Board::bytes(flow.rows);
+}
+
+cudaError_t gpt2::hopper::launch_single(const BlockArgs& args) {
+  const Dataflow flow = {args, true};
+  const float cycles[] = {Fewest::cycles(flow), Few::cycles(flow), Wave::cycles(flow), Many::cycles(flow)};
+  constexpr std::array launches = {Fewest::launch, Few::launch, Wave::launch, Many::launch};
+  return launches[std::min_element(cycles, cycles + launches.size()) - cycles](flow);
+}

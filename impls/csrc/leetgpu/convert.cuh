@@ -1,0 +1,179 @@
+// Turns fp32 weights into the layout of pack.cuh, at the speed of memory, since here that is part of every call.
+//
+// A strip is 768 rows of one group of 32 columns, and a warp takes a band of 64. An SM's port is slow unless it reads
+// and writes whole lines, so a band lands in shared memory row by row, and eight neighbouring lanes then take its rows
+// of four columns, which are four lines of the transposed matrix. The next strip is on its way meanwhile. The column
+// sums of a folded LayerNorm are added up once, at the end, so until then no warp waits for another.
+#pragma once
+
+#include "../common/portable/copy.cuh"
+#include "../common/tensor_map.cuh"
+#include "../sm90/pack.cuh"
+#include "problem.cuh"
+
+namespace gpt2::entry {
+
+using hopper::kGroup;
+using hopper::Packed;
+
+constexpr int strips_in(const Layer& layer) { return layer.in / kWidth * (layer.out / kGroup); }
+
+struct Source {
+  const float *weight, *bias;
+  bool folds;  // the LayerNorm goes into this layer
+  Packed packed;
+  int first_strip;  // strips are numbered through the layers, in the order that the block needs them
+};
+
+// A warp's part of a strip.
+struct Band {
+  const Source& layer;
+  int top, left;
+};
+
+// What a band of rows adds to a column of a folded layer.
+struct ColumnTerms {
+  float sum, shifted;
+};
+
+constexpr int kDown = Octet<Operand>::kSize, kAcross = 4;  // a lane's rows and columns
+constexpr int kBandRows = 8 * kDown, kBands = kWidth / kBandRows, kChunksAcross = kGroup / kAcross;
+
+// The LayerNorm's vectors, for a lane's rows.
+struct Folding {
+  float gains[kDown], shifts[kDown];
+};
+
+// For one band. A row's chunks are shuffled, so that the lanes which read down a column find them in different banks.
+struct Landing {
+  float4 chunks[kBandRows][kChunksAcross];
+
+  __device__ __forceinline__ float4& at(unsigned row, unsigned chunk) { return chunks[row][chunk ^ row / kDown % 8]; }
+};
+
+template <int kMostStrips>
+struct ConversionMemory {
+  Landing landings[kMostStrips > 1 ? 2 : 1][kBands];
+  ColumnTerms terms[kMostStrips][kBands][kGroup];
+};
+
+// A launch's part of the conversion: strips `begin` to `end`, dealt in turn to its CTAs from `first_cta` on.
+struct Conversion {
+  static constexpr int kLayers = 4;
+  Source layers[kLayers];
+  const float *gain, *shift;
+  int begin, end, first_cta, ctas;
+
+  __device__ __forceinline__ Band band(int number, int index_in_strip) const {
+    int index = 0;
+#pragma unroll
+    for (int i = 1; i < kLayers; ++i) index += number >= layers[i].first_strip;
+    const Source& layer = layers[index];
+    const unsigned within = number - layer.first_strip, across = layer.packed.out / kGroup;
+    return {layer, int(within / across * kWidth) + index_in_strip * kBandRows, int(within % across * kGroup)};
+  }
+
+  // For kBands warps of a CTA that has at most kMostStrips strips.
+  template <int kMostStrips>
+  __device__ __forceinline__ void run(ConversionMemory<kMostStrips>& memory) const {
+    static_assert(kMostStrips <= kBands);
+    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, first = begin + blockIdx.x - first_cta;
+    // Loads return in order, so behind a request these would wait for the whole strip.
+    Folding folding;
+    const int row = warp * kBandRows + own_row();
+    portable::load(gain + row, folding.gains), portable::load(shift + row, folding.shifts);
+    if (first < end) request(band(first, warp), memory.landings[0][warp]);
+    portable::commit_copies();
+    const int finished = first + warp * ctas;  // the strip whose vectors this warp writes, a lane a column
+    const Band own = band(min(finished, end - 1), 0);
+    ColumnTerms total = {0, own.layer.bias[own.left + lane]};
+#pragma unroll 1
+    for (int number = first, turn = 0; number < end; number += ctas, ++turn) {
+      if (kMostStrips > 1 && number + ctas < end) request(band(number + ctas, warp), memory.landings[~turn & 1][warp]);
+      portable::commit_copies();
+      convert(band(number, warp), memory.landings[turn & 1][warp], &folding, memory.terms[turn][warp]);
+      __syncwarp();
+    }
+    __syncthreads();
+    if (finished >= end || own.top) return;
+    if (own.layer.folds) {
+#pragma unroll
+      for (const auto& terms : memory.terms[warp]) total.sum += terms[lane].sum, total.shifted += terms[lane].shifted;
+    }
+    own.layer.packed.bias()[own.left + lane] = total.shifted;
+    own.layer.packed.column_sums()[own.left + lane] = total.sum;
+  }
+
+  // One band of a layer that does not fold, and not its bias.
+  __device__ __forceinline__ static void run_alone(const Band& band, Landing& landing) {
+    request(band, landing);
+    portable::commit_copies();
+    portable::commit_copies();  // an empty group, where `run` has the next strip
+    convert(band, landing, nullptr, nullptr);
+  }
+
+ private:
+  // The first of the rows of a band that this thread converts.
+  __device__ __forceinline__ static int own_row() { return threadIdx.x % 8 * kDown; }
+
+  // The weights are marked as read once, so they leave L2 before what the block needs.
+  __device__ __forceinline__ static void request(const Band& band, Landing& landing) {
+    constexpr int kRowsAtOnce = kWarp / kChunksAcross;
+    const int top = threadIdx.x % kWarp / kChunksAcross;
+    const int out = band.layer.packed.out, chunk = threadIdx.x % kChunksAcross;
+    const float* from = band.layer.weight + (band.top + top) * out + band.left + chunk * kAcross;
+#pragma unroll
+    for (int row = 0; row < kBandRows; row += kRowsAtOnce) {
+      const uint32_t to = __cvta_generic_to_shared(&landing.at(top + row, chunk));
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from + row * out),
+                   "l"(uint64_t(hopper::Keep::kBriefly))
+                   : "memory");
+    }
+  }
+
+  // Waits for the band, whose copies are the warp's last group but one.
+  __device__ __forceinline__ static void convert(const Band& band, Landing& landing, const Folding* folding,
+                                                 ColumnTerms* terms) {
+    const Source& layer = band.layer;
+    const int lane = threadIdx.x % kWarp, top = own_row();
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+    __syncwarp();
+#pragma unroll 1
+    for (int skipped = 0; skipped < kChunksAcross; skipped += kWarp / 8) {
+      const int chunk = skipped + lane / 8;
+      float columns[kAcross][kDown];
+#pragma unroll
+      for (int k = 0; k < kDown; ++k) {
+        const float4 four = landing.at(top + k, chunk);
+        columns[0][k] = four.x, columns[1][k] = four.y, columns[2][k] = four.z, columns[3][k] = four.w;
+      }
+      if (folding && layer.folds) {
+        ColumnTerms added[kAcross];
+#pragma unroll
+        for (int n = 0; n < kAcross; ++n) added[n] = fold(columns[n], *folding);
+#pragma unroll
+        for (int n = 0; n < kAcross; ++n) {
+          if (lane % 8 == 0) terms[chunk * kAcross + n] = added[n];
+        }
+      }
+#pragma unroll
+      for (int n = 0; n < kAcross; ++n) {
+        const int row = band.left + hopper::shuffled(chunk * kAcross + n);
+        portable::store(layer.packed.weight() + row * layer.packed.in + band.top + top, columns[n]);
+      }
+    }
+  }
+
+  // Applies the gains, and gives the band's terms for this column.
+  __device__ __forceinline__ static ColumnTerms fold(float (&column)[kDown], const Folding& folding) {
+    ColumnTerms own = {};
+#pragma unroll
+    for (int k = 0; k < kDown; ++k) own.shifted += column[k] * folding.shifts[k], column[k] *= folding.gains[k];
+    Octet<Operand>::pack(column).unpack(column);  // only sums of the weights as rounded cancel a row's mean
+#pragma unroll
+    for (float value : column) own.sum += value;
+    return {lane_sum<8>(own.sum), lane_sum<8>(own.shifted)};
+  }
+};
+
+}  // namespace gpt2::entry

@@ -1,0 +1,63 @@
+// The block on the portable kernels, one stage after another: on mma.sync with fp16 operands, or in exact fp32.
+#pragma once
+
+#include "../common/portable/round.cuh"
+#include "../simt/attention.cuh"
+#include "../simt/gemm.cuh"
+#include "../sm80/attention.cuh"
+#include "../sm80/gemm.cuh"
+#include "problem.cuh"
+
+namespace gpt2::entry {
+
+constexpr int kNormWarps = 4;
+
+template <class Out>
+__global__ void __launch_bounds__(kNormWarps* kWarp) layernorm(const Norm<Out> norm) {
+  norm.template run<kNormWarps>(blockIdx.x);
+}
+
+// `operands` is the weights as `In`. The tile `Wide` takes the layers that widen a row, and `Narrow` the others.
+template <class Wide, class Narrow, class In, class Attend>
+cudaError_t run_stages(const Solve& call, const In* operands, Attend attend) {
+  using namespace portable;
+  const auto normalise = [&](const Layer& layer, const float* input) {
+    const Launch how = {unsigned(ceil_div(call.rows, kNormWarps)), kNormWarps * kWarp, kStream};
+    return launch<layernorm<In>>(how, call.norm<In>(layer, input));
+  };
+  const auto widen = [&](const Layer& layer, auto epilogue) {
+    epilogue.bias = call.weights + layer.bias();
+    const Product<In, In> product = {call.narrow<In>(), operands + layer.weight, call.wide<In>(), call.rows, layer.in,
+                                     layer.out};
+    return Cheapest<Wide>::run(product, epilogue, kStream);
+  };
+  const auto add = [&](const Layer& layer, const In* input, const float* residual) {
+    const Product<In, float> product = {input, operands + layer.weight, call.output, call.rows, layer.in, layer.out};
+    return Cheapest<Narrow>::run(product, BiasResidual<float>{{call.weights + layer.bias()}, residual}, kStream);
+  };
+  GPT2_TRY(normalise(kNorm1, call.x));
+  GPT2_TRY(widen(kQkv, Bias<float>{}));
+  GPT2_TRY(attend(call.attention<Attention<In, In>, In>()));
+  GPT2_TRY(add(kProj, call.narrow<In>(), call.x));
+  GPT2_TRY(normalise(kNorm2, call.output));
+  GPT2_TRY(widen(kFc, BiasGelu<float>{}));
+  return add(kOut, call.wide<In>(), call.output);
+}
+
+inline cudaError_t run_on_mma(const Solve& call) {
+  using namespace portable::mma;
+  static_assert(kParameters * sizeof(Operand) <= Solve::kOperandBytes);
+  Operand* operands = reinterpret_cast<Operand*>(call.scratch);
+  GPT2_TRY(portable::round_all(call.weights, operands, kParameters, kStream));
+  return run_stages<GemmTile<128, 128, 32, 4>, GemmTile<128, 64, 64, 3>>(
+      call, operands, [](const auto& heads) { return attend_with<kHead, 64>(heads, kStream); });
+}
+
+// Every tile fits the 64 KB that sm_75 gives a CTA.
+inline cudaError_t run_in_fp32(const Solve& call) {
+  using namespace portable::fp32;
+  return run_stages<GemmTile<128, 64>, GemmTile<64, 64>>(
+      call, call.weights, [](const auto& heads) { return attend_with<kHead, 64, 32>(heads, kStream); });
+}
+
+}  // namespace gpt2::entry

@@ -1,0 +1,80 @@
+// One call under LeetGPU's rules: its sizes, where its weights lie, and its scratch memory.
+#pragma once
+
+#include "../common/launch.cuh"
+#include "../common/layernorm.cuh"
+
+namespace gpt2::entry {
+
+constexpr int kWidth = 768, kHeads = 12, kHead = kWidth / kHeads, kInner = 3072;
+constexpr float kEps = 1e-5f, kScale = 0.125f;
+constexpr cudaStream_t kStream = nullptr;
+
+// A layer's place in the weights: an (in, out) matrix, or a LayerNorm's gains with `in` 1, and then a bias.
+struct Layer {
+  int weight, in, out;
+
+  constexpr int bias() const { return weight + in * out; }
+  constexpr int end() const { return bias() + out; }
+};
+
+constexpr Layer kNorm1 = {0, 1, kWidth}, kQkv = {kNorm1.end(), kWidth, 3 * kWidth};
+constexpr Layer kProj = {kQkv.end(), kWidth, kWidth}, kNorm2 = {kProj.end(), 1, kWidth};
+constexpr Layer kFc = {kNorm2.end(), kWidth, kInner}, kOut = {kFc.end(), kInner, kWidth};
+constexpr int kParameters = kOut.end();
+
+// A LayerNorm that writes the next product's operand.
+template <class Out>
+struct Norm {
+  static constexpr int width = kWidth;
+  static constexpr float eps = kEps;
+  const float *x, *weight, *bias;
+  Out* out;
+  int rows;
+
+  template <int kWarps>
+  __device__ __forceinline__ void run(unsigned cta) const {
+    normalise_rows<kWidth / Octet<Out>::kSize / kWarp, kWarps>(*this, cta);
+  }
+};
+
+// The residual stream waits in `output` between proj and the MLP's second product, which adds to it in place.
+struct Solve {
+  static constexpr size_t kOperandBytes = 14 << 20;  // the weights in fp16, and room for some fp32 vectors
+  const float* x;
+  float* output;
+  const float* weights;
+  int rows;
+  char* scratch;
+
+  static size_t scratch_bytes(int rows) { return kOperandBytes + size_t(rows) * (kWidth + kInner) * sizeof(float); }
+
+  // Room for kWidth and for kInner floats a row.
+  template <class T>
+  T* narrow() const {
+    return reinterpret_cast<T*>(scratch + kOperandBytes);
+  }
+
+  template <class T>
+  T* wide() const {
+    return reinterpret_cast<T*>(narrow<float>() + size_t(rows) * kWidth);
+  }
+
+  template <class Out>
+  Norm<Out> norm(const Layer& layer, const float* input) const {
+    return {input, weights + layer.weight, weights + layer.bias(), narrow<Out>(), rows};
+  }
+
+  // From q, k and v side by side in `wide` into `narrow`, with no mask. `Args` is either kind of attention's.
+  template <class Args, class T>
+  Args attention() const {
+    Args args = {};
+    args.q = {wide<T>(), int64_t(rows) * 3 * kWidth, 3 * kWidth, kHead};
+    args.k = args.v = args.q;
+    args.k.data += kWidth, args.v.data += 2 * kWidth, args.out = narrow<T>();
+    args.batch = 1, args.seq = rows, args.heads = kHeads, args.head_dim = kHead, args.scale = kScale;
+    return args;
+  }
+};
+
+}  // namespace gpt2::entry

@@ -1,0 +1,235 @@
+// The block on Hopper: the fused chain's five kernels behind one that prepares the first product's operands.
+//
+//   prepare     LayerNorm of x into fp16, and the conversion of qkv's weights
+//   qkv         at 1024 tokens leaves 12 of 132 SMs idle, and
+//   attention   leaves 36. Extra CTAs, the helpers, convert the other three matrices there
+//   proj        adds x in fp32, and also leaves the result in fp16 with its rows' moments
+//   norm_fc     has the second LayerNorm folded in
+//   mlp_out     adds proj's fp32 result
+//
+// Where too few SMs are idle, `prepare` converts what the helpers have no time for.
+//
+// A kernel normally lets the next one start at once, and a GEMM fetches weights before it waits for the kernel ahead.
+// Here they are being written. So each lets the next start only when its own wait is over, and a kernel that starts
+// knows that all but the one ahead have finished. Then only qkv has to wait for its weights, as long as attention's
+// helpers leave proj's alone. A helper need not wait at all.
+#pragma once
+
+#include "../fused/folded_norm.cuh"
+#include "../sm90/gemm_tiles.cuh"
+#include "convert.cuh"
+
+// The most strips that a helper takes beside qkv and beside attention. With 0 and 0, nothing is hidden.
+#ifndef SOLVE_QKV_STRIPS
+#define SOLVE_QKV_STRIPS 3
+#endif
+#ifndef SOLVE_ATTENTION_STRIPS
+#define SOLVE_ATTENTION_STRIPS 5
+#endif
+// Whether `prepare` has qkv's weights brought into L2 while it waits for the kernel before it.
+#ifndef SOLVE_PREFETCH
+#define SOLVE_PREFETCH 1
+#endif
+
+namespace gpt2::entry {
+
+template <class Tile>
+using ResidualThread = hopper::Residual<float>::Thread<Tile>;
+
+// Residual<float>, which also stores its result as the next product's operand.
+struct ResidualAndOperand : hopper::Residual<float> {
+  Operand* operand;
+
+  template <class Tile>
+  struct Thread : ResidualThread<Tile> {
+    using Base = ResidualThread<Tile>;
+    Operand* const operand;
+
+    __device__ __forceinline__ Thread(const ResidualAndOperand& args, const Packed& layer, hopper::Place<Tile> place)
+        : Base(args, layer, place), operand(args.operand) {}
+
+    __device__ __forceinline__ void finish(int line, int group, float (&values)[8]) {
+      Base::finish(line, group, values);
+      this->place.store(operand, line, group, Octet<Operand>::pack(values));
+    }
+  };
+};
+
+// A launch also holds up the loads of the kernel that is running, so it comes only behind that one's last.
+struct HoldsNextBack : hopper::KernelBoundary {
+  __device__ __forceinline__ void started() const {}
+  __device__ __forceinline__ void requested_all() const { release_dependents(); }
+};
+
+// For weights that the kernel ahead is writing. The bias must come from elsewhere.
+struct FreshWeights : HoldsNextBack {
+  static constexpr int kEarlySteps = 0;
+};
+
+// The tiles are picked for 1024 tokens. Their loops are persistent, so they serve every length.
+using QkvStage = hopper::Gemm<hopper::Together<128, 160, 2>, hopper::Bias<false>>;
+using AttentionStage = hopper::Attention<hopper::AttentionTile<1>>;
+using ProjStage = hopper::Gemm<hopper::InTurns<64, 96, 2>, ResidualAndOperand>;
+using FcStage = hopper::Gemm<hopper::Together<128, 192, 2>, hopper::FoldedNorm<true, hopper::StoredMoments>>;
+using OutStage = hopper::Gemm<hopper::InTurns<64, 96, 2>, hopper::Residual<float>>;
+
+// In `prepare`, a warp normalises a row or converts a band of qkv's weights. At 1024 tokens that makes a CTA for nearly
+// every SM.
+constexpr int kRowWarps = 8, kBandWarps = 7, kPrepareThreads = (kRowWarps + kBandWarps) * kWarp;
+constexpr int kQkvBands = strips_in(kQkv) * kBands;
+constexpr int kMostHelperStrips = 8;
+static_assert(kBands * kWarp == hopper::kThreads && kBands * kWarp <= kPrepareThreads);
+using PrepareMemory = ConversionMemory<1>;
+// Over half an SM's, so that no two CTAs share its port.
+constexpr int kPrepareBytes = std::max<int>(sizeof(PrepareMemory), hopper::kSharedLimit / 2 + 1024);
+using HelperMemory = ConversionMemory<kMostHelperStrips>;
+static_assert(SOLVE_QKV_STRIPS >= 0 && SOLVE_QKV_STRIPS <= kMostHelperStrips, "SOLVE_QKV_STRIPS must be 0 to 8");
+static_assert(SOLVE_ATTENTION_STRIPS >= 0 && SOLVE_ATTENTION_STRIPS <= kMostHelperStrips,
+              "SOLVE_ATTENTION_STRIPS must be 0 to 8");
+
+// The kernels below are empty for every target but sm_90a, and are then never launched.
+
+// CTAs from `rest.first_cta` on take a strip each of what the helpers have no time for.
+__global__ void __launch_bounds__(kPrepareThreads, 1)
+    prepare(const __grid_constant__ Conversion rest, const Norm<Operand> norm) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  auto& memory = portable::dynamic_shared<PrepareMemory>();
+  const int warp = hopper::warp_index(), band = blockIdx.x * kBandWarps + warp - kRowWarps;
+  const bool converts = warp >= kRowWarps && band < kQkvBands;
+  // A prefetch is safe even while the weights are being written, since every write goes through L2.
+  if (SOLVE_PREFETCH && converts && hopper::elect_lane()) {
+    constexpr int kShare = kBandRows * kGroup;
+    hopper::prefetch_to_l2(rest.layers[0].weight + band * kShare, kShare * sizeof(float));
+  }
+  await_inputs();
+  release_dependents();
+  if (blockIdx.x >= rest.first_cta) {
+    if (warp < kBands) rest.run(memory);
+  } else if (warp < kRowWarps) {
+    norm.run<kRowWarps>(blockIdx.x);
+  } else if (converts) {
+    constexpr int kAcross = kQkv.out / kGroup;
+    Conversion::run_alone({rest.layers[0], band / kAcross * kBandRows, band % kAcross * kGroup},
+                          memory.landings[0][warp - kRowWarps]);
+  }
+#endif
+}
+
+template <class Link, class Stage>
+__device__ __forceinline__ void work(const Stage& stage) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  hopper::run_stage<Link>(stage);
+#endif
+}
+
+// There are helpers only where every tile has a CTA of its own, so the stage's loops deal them none.
+template <class Link, class Stage>
+__device__ __forceinline__ void work_or_help(const Stage& stage, const Conversion& conversion) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  if (blockIdx.x < conversion.first_cta) return work<Link>(stage);
+  release_dependents();
+  conversion.run(reinterpret_cast<HelperMemory&>(hopper::dynamic_shared));
+#endif
+}
+
+__global__ void __launch_bounds__(hopper::kThreads, 1)
+    qkv(const __grid_constant__ QkvStage stage, const __grid_constant__ Conversion conversion) {
+  work_or_help<FreshWeights>(stage, conversion);
+}
+
+__global__ void __launch_bounds__(hopper::kThreads, 1)
+    attention(const __grid_constant__ AttentionStage stage, const __grid_constant__ Conversion conversion) {
+  work_or_help<HoldsNextBack>(stage, conversion);
+}
+
+__global__ void __launch_bounds__(hopper::kThreads, 1) proj(const __grid_constant__ ProjStage stage) {
+  work<HoldsNextBack>(stage);
+}
+
+__global__ void __launch_bounds__(hopper::kThreads, 1) norm_fc(const __grid_constant__ FcStage stage) {
+  work<HoldsNextBack>(stage);
+}
+
+__global__ void __launch_bounds__(hopper::kThreads, 1) mlp_out(const __grid_constant__ OutStage stage) {
+  work<HoldsNextBack>(stage);
+}
+
+template <class Stage>
+int seats() {
+  return hopper::resident_ctas(sm_count(), Stage::Tile::kCluster);
+}
+
+template <class Stage>
+int workers(const Stage& stage) {
+  return std::min(stage.ctas(), seats<Stage>());
+}
+
+template <auto kKernel, class Stage, class... Help>
+cudaError_t start(const Stage& stage, const Help&... help) {
+  Launch how = {unsigned((workers(stage) + ... + help.ctas)), hopper::kThreads, kStream};
+  how.cluster = Stage::Tile::kCluster;
+  constexpr int kHelperBytes = sizeof...(Help) * sizeof(HelperMemory);
+  return launch<kKernel, std::max(hopper::StageMemory<Stage>::Shared::kBytes, kHelperBytes)>(how, stage, help...);
+}
+
+// The whole conversion, with the packed layers one after another in the scratch memory.
+inline Conversion conversion_of(const Solve& call) {
+  Conversion all = {};
+  all.gain = call.weights + kNorm2.weight, all.shift = call.weights + kNorm2.bias();
+  char* room = call.scratch;
+  Source* next = all.layers;
+  for (const Layer& layer : {kQkv, kProj, kFc, kOut}) {
+    *next = {call.weights + layer.weight,
+             call.weights + layer.bias(),
+             layer.weight == kFc.weight,
+             {room, layer.in, layer.out},
+             all.end};
+    room += next++->packed.bytes(), all.end += strips_in(layer);
+  }
+  return all;
+}
+
+// Takes from the end of `rest` what the SMs that `stage` leaves idle can convert. The first `kept` strips stay.
+template <class Stage>
+Conversion hand_to_helpers(Conversion& rest, const Stage& stage, int strips_each, int kept) {
+  Conversion share = rest;
+  const int idle = seats<Stage>() - workers(stage);
+  rest.end = share.begin = std::max(rest.end - idle * strips_each, kept);
+  share.first_cta = workers(stage), share.ctas = share.begin < share.end ? idle : 0;
+  return share;
+}
+
+inline cudaError_t run_on_hopper(const Solve& call) {
+  Conversion first = conversion_of(call);
+  const auto layer = [&](int index) { return first.layers[index].packed; };
+  const int rows = call.rows, parts = ResidualAndOperand::parts<ProjStage::Tile>(kWidth);
+  Operand *narrow = call.narrow<Operand>(), *rounded_stream = narrow + size_t(rows) * kWidth;
+  Operand* wide = call.wide<Operand>();
+  auto* moments = reinterpret_cast<hopper::Moments*>(wide + size_t(rows) * kInner);
+
+  QkvStage qkv_stage;
+  AttentionStage attention_stage;
+  GPT2_TRY(qkv_stage.describe({narrow, rows, layer(0)}, {wide, call.weights + kQkv.bias()}));
+  GPT2_TRY(attention_stage.describe(call.attention<AttentionArgs, Operand>()));
+  const Conversion beside_attention =
+      hand_to_helpers(first, attention_stage, SOLVE_ATTENTION_STRIPS, strips_in(kQkv) + strips_in(kProj));
+  const Conversion beside_qkv = hand_to_helpers(first, qkv_stage, SOLVE_QKV_STRIPS, strips_in(kQkv));
+  first.begin = strips_in(kQkv), first.ctas = first.end - first.begin;
+  first.first_cta = std::max(ceil_div(kQkvBands, kBandWarps), ceil_div(rows, kRowWarps));
+  const Launch how = {unsigned(first.first_cta + first.ctas), kPrepareThreads, kStream};
+  GPT2_TRY((launch<prepare, kPrepareBytes>(how, first, call.norm<Operand>(kNorm1, call.x))));
+  GPT2_TRY(start<qkv>(qkv_stage, beside_qkv));
+  GPT2_TRY(start<attention>(attention_stage, beside_attention));
+
+  ProjStage proj_stage;
+  GPT2_TRY(proj_stage.describe({narrow, rows, layer(1)}, {{call.output, call.x, moments}, rounded_stream}));
+  GPT2_TRY(start<proj>(proj_stage));
+  FcStage fc_stage;
+  GPT2_TRY(fc_stage.describe({rounded_stream, rows, layer(2)}, {wide, kEps, {moments, parts}}));
+  GPT2_TRY(start<norm_fc>(fc_stage));
+  OutStage out_stage;
+  GPT2_TRY(out_stage.describe({wide, rows, layer(3)}, {call.output, call.output}));
+  return start<mlp_out>(out_stage);
+}
+
+}  // namespace gpt2::entry

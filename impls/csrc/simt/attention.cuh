@@ -1,0 +1,120 @@
+// Flash attention in exact fp32 on the CUDA cores, for every card: the scores never reach global memory.
+//
+// A CTA of 128 threads owns 64 queries of one head, and walks the keys 64 at a time, or 32 at head size 128. Smaller
+// heads are padded with zeros. On sm_75 the tiles are halved to fit 64 KB. Eight lanes of one warp share a row, so the
+// softmax needs no other warp, and the weights pass through shared memory only to reach the row's other lanes.
+//
+// K and V have one buffer each and take turns: V is copied during Q · Kᵀ, and the next K during P · V. Each of the two
+// barriers per tile says that one has landed and that every thread has left the other.
+#pragma once
+
+#include "../common/portable/attention.cuh"
+#include "tiles.cuh"
+
+namespace gpt2::portable::fp32 {
+
+template <int kHead, int kQueries, int kKeys>
+struct AttentionShared {
+  PaddedTile<kQueries, kHead> q;
+  PaddedTile<kKeys, kHead> k, v;
+  PaddedTile<kQueries, kKeys> weights;
+};
+
+// A thread takes every eighth key, so the lanes of a row read neighbouring rows of K, which lie on different banks.
+__device__ __forceinline__ int own_key(int j) { return j * kThreadsAcross + thread_column(); }
+
+template <class Queries, class Keys, int kOwnRows, int kOwnKeys>
+__device__ __forceinline__ void add_scores(float (&scores)[kOwnRows][kOwnKeys], const Queries& q, const Keys& k) {
+#pragma unroll 4
+  for (int first = 0; first < Queries::kColumns; first += kRun) {
+    float queries[kOwnRows][kRun];
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) load(&q.at[i * kThreadsDown + thread_row()][first], queries[i]);
+#pragma unroll
+    for (int j = 0; j < kOwnKeys; ++j) {
+      float key[kRun];
+      load(&k.at[own_key(j)][first], key);
+#pragma unroll
+      for (int d = 0; d < kRun; ++d) {
+#pragma unroll
+        for (int i = 0; i < kOwnRows; ++i) scores[i][j] = fmaf(queries[i][d], key[d], scores[i][j]);
+      }
+    }
+  }
+}
+
+// Without the second bound, ptxas spills to make room for CTAs that shared memory would not admit.
+template <int kHead, int kQueries, int kKeys, bool kBounded>
+__global__ void __launch_bounds__(kCtaThreads, 1)
+    fp32_attention(const Attention<float, float> problem, const int band, const Bounds bounds) {
+  using Output = Accumulator<kQueries, kHead>;
+  constexpr int kOwnKeys = kKeys / kThreadsAcross;
+  static_assert(kKeys % kThreadsAcross == 0, "block_n must be a multiple of 8.");
+  auto& shared = dynamic_shared<AttentionShared<kHead, kQueries, kKeys>>();
+  const QueryTile<kQueries, float, float, kBounded> tile(problem, band, bounds);
+
+  await_inputs();
+  copy_tile<kCtaThreads>(shared.q, tile.q);
+  copy_tile<kCtaThreads>(shared.k, tile.k);
+  commit_copies();
+
+  Output out;
+  OnlineSoftmax<kThreadsAcross, kAcrossSpacing, kBounded> softmax[Output::kOwnRows];
+#pragma unroll 1
+  for (int first = 0; first < tile.k.rows; first += kKeys) {
+    await_copies<0>();
+    copy_tile<kCtaThreads>(shared.v, tile.v.down(first));
+    commit_copies();
+    float scores[Output::kOwnRows][kOwnKeys] = {};
+    add_scores(scores, shared.q, shared.k);
+#pragma unroll
+    for (int i = 0; i < Output::kOwnRows; ++i) {
+      const int last = tile.last_key(Output::row(i)) - first;
+#pragma unroll
+      for (int j = 0; j < kOwnKeys; ++j) {
+        if (own_key(j) > last) scores[i][j] = -INFINITY;
+      }
+      softmax[i].absorb(scores[i], out.sums[i], problem.scale);
+#pragma unroll
+      for (int j = 0; j < kOwnKeys; ++j) shared.weights.at[Output::row(i)][own_key(j)] = scores[i][j];
+    }
+
+    await_copies<0>();
+    if (first + kKeys < tile.k.rows) copy_tile<kCtaThreads>(shared.k, tile.k.down(first + kKeys));
+    commit_copies();
+    out.add(shared.weights, shared.v);
+  }
+
+  if constexpr (kBounded) await_copies<0>();  // with no valid key, the loop has not waited for the first ones
+  release_dependents();
+#pragma unroll
+  for (int i = 0; i < Output::kOwnRows; ++i) {
+    softmax[i].normalise(out.sums[i]);
+#pragma unroll
+    for (int j = 0; j < Output::kOwnColumns; j += kRun) {
+      float run[kRun];
+      out.get_run(i, j, run);
+      tile.write({Output::row(i), Output::column(j)}, run);
+    }
+  }
+}
+
+template <int kHead, int kQueries, int kKeys, bool kBounded = false>
+cudaError_t attend_with(const Attention<float, float>& problem, cudaStream_t stream, const Bounds& bounds = {}) {
+  if (!problem.valid(kHead) || bool(bounds) != kBounded) return cudaErrorInvalidValue;
+  const Launch how = {unsigned(problem.tile_count(kQueries)), kCtaThreads, stream};
+  if (how.grid.x == 0) return cudaSuccess;
+  constexpr int kBytes = sizeof(AttentionShared<kHead, kQueries, kKeys>);
+  return launch<fp32_attention<kHead, kQueries, kKeys, kBounded>, kBytes>(how, problem, problem.band(bounds), bounds);
+}
+
+// A template, so that a file which never calls it compiles none of its kernels.
+template <bool kBounded = false, class T>
+cudaError_t attend(const Attention<T, T>& problem, cudaStream_t stream, const Bounds& bounds = {}) {
+  constexpr int kTargets[] = {__CUDA_ARCH_LIST__};     // in rising order
+  constexpr int kSide = kTargets[0] >= 800 ? 64 : 32;  // older cards give a CTA 64 KB
+  return problem.head_dim > 64 ? attend_with<128, kSide, 32, kBounded>(problem, stream, bounds)
+                               : attend_with<64, 64, kSide, kBounded>(problem, stream, bounds);
+}
+
+}  // namespace gpt2::portable::fp32

@@ -1,0 +1,124 @@
+// A 16-bit GEMM for sm_80 and up: cp.async into a ring of swizzled stages, ldmatrix, mma.sync.
+//
+// A CTA owns a kM × kN tile of the output, split over a grid of warps, and walks the depth kK at a time. The tiles are
+// 128 × 128 × 32, 128 × 64 × 64 and 64 × 64 × 64 on 2 × 2 warps, in at most 72 KB. The weights stay (in, out):
+// ldmatrix transposes them on the way to registers.
+//
+// Every warp both copies and multiplies. Copies run kStages - 1 slices ahead, and fragments one 16-deep step ahead.
+// The only barrier comes before a slice's last step, whose fragments are in registers by then. It says that the next
+// slice has landed and that this one's stage is free, while the tensor cores still have work.
+#pragma once
+
+#include "../common/portable/gemm.cuh"
+#include "tiles.cuh"
+
+namespace gpt2::portable::mma {
+
+template <class Tile, class In>
+union GemmShared {
+  struct {
+    SwizzledTile<In, Tile::kM, Tile::kK> x;
+    SwizzledTile<In, Tile::kK, Tile::kN> weight;
+  } stages[Tile::kStages];
+  typename Tile::Sums::Staging staging[Tile::kThreads / kWarp];
+};
+
+template <class Tile, class In, class Out, class Epilogue>
+__global__ void __launch_bounds__(Tile::kThreads) mma_gemm(const Product<In, Out> product, const Epilogue epilogue) {
+  using Sums = typename Tile::Sums;
+  constexpr int kStages = Tile::kStages, kSteps = Tile::kK / kSide;
+  auto& shared = dynamic_shared<GemmShared<Tile, In>>();
+  const OutputTile<Tile, In, Out> tile(product);
+  const unsigned warp = threadIdx.x / kWarp;
+  const int top = warp / Tile::kWarpsN * Sums::kDown * kSide, left = warp % Tile::kWarpsN * Sums::kAcross * kSide;
+
+  Window<In> x = tile.x, weight = tile.weight;
+  const auto copy_next_slice = [&](int stage) {  // zeros past the end, so the loop needs no tail
+    copy_tile<Tile::kThreads>(shared.stages[stage].x, x);
+    copy_tile<Tile::kThreads>(shared.stages[stage].weight, weight);
+    commit_copies();
+    x = x.right(Tile::kK), weight = weight.down(Tile::kK);
+  };
+  Fragment a[2][Sums::kDown], b[2][Sums::kAcross];
+  const auto load_fragments = [&](int stage, int step) {
+    const auto& from = shared.stages[stage];
+#pragma unroll
+    for (int m = 0; m < Sums::kDown; ++m) a[step % 2][m] = from.x.left_operand(top + m * kSide, step * kSide);
+#pragma unroll
+    for (int n = 0; n < Sums::kAcross; ++n) b[step % 2][n] = from.weight.right_operand(step * kSide, left + n * kSide);
+  };
+
+  await_inputs();
+#pragma unroll
+  for (int stage = 0; stage < kStages - 1; ++stage) copy_next_slice(stage);
+  await_copies<kStages - 2>();
+  load_fragments(0, 0);
+
+  Sums sums;
+  int reading = 0, vacant = kStages - 1;
+#pragma unroll 1
+  for (int left_to_do = product.depth; left_to_do > 0; left_to_do -= Tile::kK) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if (step == kSteps - 1) {
+        await_copies<kStages - 2>();
+        vacant = reading, reading = reading + 1 == kStages ? 0 : reading + 1;
+      }
+      load_fragments(reading, (step + 1) % kSteps);
+      if (step == 0) copy_next_slice(vacant);
+#pragma unroll
+      for (int m = 0; m < Sums::kDown; ++m) {
+#pragma unroll
+        for (int n = 0; n < Sums::kAcross; ++n) sums.template add<In>(m, n, a[step % 2][m], b[step % 2][n]);
+      }
+    }
+  }
+
+  release_dependents();
+  await_copies<0>();  // the staging lies over the stages
+  sums.for_each_strip(shared.staging[warp], [&](auto& runs, auto place) {
+    tile.finish(epilogue, runs, [&](int i) { return Cell{top + place(i).row, left + place(i).column}; });
+  });
+}
+
+template <int kTileM, int kTileN, int kTileK, int kStageCount, int kWarpsDown = 2, int kWarpsAcross = 2>
+struct GemmTile {
+  static constexpr int kM = kTileM, kN = kTileN, kK = kTileK, kStages = kStageCount, kWarpsN = kWarpsAcross;
+  static constexpr int kThreads = kWarpsDown * kWarpsAcross * kWarp;
+  static constexpr int kLoadCost = 64;  // an estimate of the multiply-adds that an SM does while L2 sends one operand
+  static_assert(kStages >= 2, "The pipeline needs stages=2 or more.");
+  static_assert(kM % kWarpsDown == 0 && kN % kWarpsAcross == 0, "The warps must divide the tile.");
+  using Sums = Accumulator<kM / kWarpsDown, kN / kWarpsAcross>;
+
+  template <class In, class Out, class Epilogue>
+  static cudaError_t run(const Product<In, Out>& product, const Epilogue& epilogue, const Launch& how) {
+    return launch<mma_gemm<GemmTile, In, Out, Epilogue>, sizeof(GemmShared<GemmTile, In>)>(how, product, epilogue);
+  }
+};
+
+// Any tunable replaces the rule with one tile, which has the largest tile's values for the rest.
+#if defined(BLOCK_M) || defined(BLOCK_N) || defined(BLOCK_K) || defined(STAGES) || defined(WARPS_M) || defined(WARPS_N)
+#ifndef BLOCK_M
+#define BLOCK_M 128
+#endif
+#ifndef BLOCK_N
+#define BLOCK_N 128
+#endif
+#ifndef BLOCK_K
+#define BLOCK_K 32
+#endif
+#ifndef STAGES
+#define STAGES 4
+#endif
+#ifndef WARPS_M
+#define WARPS_M 2
+#endif
+#ifndef WARPS_N
+#define WARPS_N 2
+#endif
+using Gemm = Cheapest<GemmTile<BLOCK_M, BLOCK_N, BLOCK_K, STAGES, WARPS_M, WARPS_N>>;
+#else
+using Gemm = Cheapest<GemmTile<128, 128, 32, 4>, GemmTile<128, 64, 64, 3>, GemmTile<64, 64, 64, 4>>;
+#endif
+
+}  // namespace gpt2::portable::mma

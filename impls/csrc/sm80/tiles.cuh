@@ -1,0 +1,109 @@
+// Tiles as the tensor cores want them: swizzled operands in shared memory, and a warp's sums in registers.
+#pragma once
+
+#include "../common/portable/copy.cuh"
+#include "../common/portable/order.cuh"
+#include "../ptx/mma.cuh"
+
+namespace gpt2::portable::mma {
+
+constexpr int kSide = 16;  // of a Fragment
+constexpr int kQuad = 4;   // lanes that share a row of one
+
+__device__ __forceinline__ unsigned lane() { return threadIdx.x % kWarp; }
+
+// ldmatrix reads the same chunk of eight rows at once, and unswizzled those would share banks. XOR with the row spreads
+// them over all 128 bytes of banks. Rows of 64 bytes already alternate halves, so there the pattern moves every second.
+template <class T, int kRowCount, int kColumnCount>
+struct alignas(128) SwizzledTile {
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount, kChunks = kColumns / kPerChunk<T>;
+  static_assert(kChunks >= 4 && (kChunks & (kChunks - 1)) == 0, "A tile's row must be a power of two from 32 up.");
+  unsigned char bytes[kRows * kChunks * kChunkBytes];
+
+  __device__ __forceinline__ static unsigned offset(unsigned row, unsigned chunk) {
+    return (row * kChunks + (chunk ^ (kChunks == 4 ? row / 2 % 4 : row % 8))) * kChunkBytes;
+  }
+
+  __device__ __forceinline__ void* chunk(int row, int chunk) { return bytes + offset(row, chunk); }
+
+  // The 16 × 16 block at (top, left), both multiples of 16, as a left operand.
+  __device__ __forceinline__ Fragment left_operand(int top, int left) const {
+    return block<false>(top, left, lane() % 16, lane() / 16);
+  }
+
+  // As a right operand whose depth runs down the tile: (in, out) weights, and V.
+  __device__ __forceinline__ Fragment right_operand(int top, int left) const {
+    return block<true>(top, left, lane() % 16, lane() / 16);
+  }
+
+  // As a right operand whose depth runs across the tile: K.
+  __device__ __forceinline__ Fragment right_operand_transposed(int top, int left) const {
+    return block<false>(top, left, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
+  }
+
+  // `top` does not change the pattern and `left` only flips bits, so one offset per lane serves every block.
+  template <bool kTranspose>
+  __device__ __forceinline__ Fragment block(int top, int left, unsigned row, unsigned chunk) const {
+    return load_quarters<kTranspose>(bytes + top * kChunks * kChunkBytes +
+                                     (offset(row, chunk) ^ left * int(sizeof(T))));
+  }
+};
+
+// A warp's kRows × kColumns sums. A lane holds sums[i][j] of row(i) and column(j).
+template <int kRows, int kColumns>
+struct Accumulator {
+  static_assert(kRows % kSide == 0 && kColumns % kSide == 0 && kRows * kColumns > 0,
+                "A warp's share of the tile must be a multiple of 16 each way. Use a larger tile or fewer warps.");
+  static constexpr int kDown = kRows / kSide, kAcross = kColumns / kSide;
+  static constexpr int kLaneRows = 2 * kDown, kLaneColumns = 4 * kAcross;
+  float sums[kLaneRows][kLaneColumns] = {};
+
+  __device__ __forceinline__ static int row(int i) { return 8 * i + lane() / kQuad; }
+  __device__ __forceinline__ static int column(int j) { return j / 2 * 8 + j % 2 + lane() % kQuad * 2; }
+
+  // Adds a · b to the 16 × 16 block number (m, n).
+  template <class T>
+  __device__ __forceinline__ void add(int m, int n, const Fragment& a, const Fragment& b) {
+    multiply_add<T>(&sums[2 * m][4 * n], &sums[2 * m + 1][4 * n], a, b.quarters[0], b.quarters[1]);
+    multiply_add<T>(&sums[2 * m][4 * n + 2], &sums[2 * m + 1][4 * n + 2], a, b.quarters[2], b.quarters[3]);
+  }
+
+  // Block (m, n), rounded. Sums and left operands are spread alike, so nothing moves between lanes.
+  template <class T>
+  __device__ __forceinline__ Fragment left_operand(int m, int n) const {
+    const float *upper = &sums[2 * m][4 * n], *lower = &sums[2 * m + 1][4 * n];
+    return {{pack_pair<T>(upper[0], upper[1]), pack_pair<T>(lower[0], lower[1]), pack_pair<T>(upper[2], upper[3]),
+             pack_pair<T>(lower[2], lower[3])}};
+  }
+
+  // A lane's pairs would make 4-byte stores. So 16 rows at a time pass through the warp's own Staging, and come back as
+  // runs of eight neighbours: visit(runs, place), with run i at place(i).
+  static constexpr int kRun = 8, kRuns = kSide * kColumns / (kRun * kWarp);
+  struct alignas(kChunkBytes) Staging {
+    float rows[kSide][kColumns + 8];  // the padding puts four rows of pairs on different banks
+  };
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_strip(Staging& staging, Visit visit) const {
+    const auto in_strip = [](int i) {
+      const unsigned index = i * kWarp + lane();
+      return Cell{int(index / (kColumns / kRun)), int(index % (kColumns / kRun) * kRun)};
+    };
+#pragma unroll
+    for (int m = 0; m < kDown; ++m) {
+#pragma unroll
+      for (int j = 0; j < kLaneColumns; j += 2) {
+        *reinterpret_cast<float2*>(&staging.rows[row(0)][column(j)]) = {sums[2 * m][j], sums[2 * m][j + 1]};
+        *reinterpret_cast<float2*>(&staging.rows[row(1)][column(j)]) = {sums[2 * m + 1][j], sums[2 * m + 1][j + 1]};
+      }
+      __syncwarp();
+      float runs[kRuns][kRun];
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) load(&staging.rows[in_strip(i).row][in_strip(i).column], runs[i]);
+      __syncwarp();
+      visit(runs, [&](int i) { return Cell{m * kSide + in_strip(i).row, in_strip(i).column}; });
+    }
+  }
+};
+
+}  // namespace gpt2::portable::mma

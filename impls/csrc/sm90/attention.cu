@@ -1,0 +1,32 @@
+// The attention stage on Hopper, at head size 64. The tunable CLUSTER, 1 or 2, fixes how many CTAs share a tile.
+#include "kernel.cuh"
+#include "stages.cuh"
+
+using namespace gpt2::hopper;
+
+GPT2_DEFINE_KERNEL(attention)
+
+// Pairs halve the longest tile's time, and pay a handover on every tile.
+[[maybe_unused]] static bool pairs_are_faster(const AttentionArgs& args) {
+  constexpr float kAloneOverhead = 0.6f, kPairOverhead = 1.8f;  // for a tile, in the time a CTA takes for one block
+  const float down = gpt2::ceil_div(args.seq, kKeyBlock), tiles = args.batch * args.heads * down;
+  const float mean_blocks = args.causal ? (down + 1) / 2 : down, sms = gpt2::sm_count();
+  const auto time = [&](float ctas, float overhead) {
+    const float rounds = tiles * ctas / sms;
+    return std::max(down + overhead,
+                    (args.causal && down > 1 ? rounds : std::ceil(rounds)) * (mean_blocks + overhead)) /
+           ctas;
+  };
+  return time(2, kPairOverhead) < time(1, kAloneOverhead);
+}
+
+cudaError_t gpt2::hopper::attend(const AttentionArgs& args) {
+#ifdef CLUSTER
+  return launch_attention<Kernel, AttentionTile<CLUSTER>>(args);
+#else
+  return pairs_are_faster(args) ? launch_attention<Kernel, AttentionTile<2>>(args)
+                                : launch_attention<Kernel, AttentionTile<1>>(args);
+#endif
+}
+
+extern "C" int attention(const AttentionArgs* args) { return attend(*args); }

@@ -1,0 +1,95 @@
+// Where one thread's accumulators lie in a GEMM's output, and its accesses to global memory.
+//
+// The accesses are predicated instructions. Written with `if`, each becomes a branch, which puts the loads one after
+// another and holds every store back until all the arithmetic is done.
+#pragma once
+
+#include "gemm_mainloop.cuh"
+
+namespace gpt2::hopper {
+
+template <class Tile>
+struct Place {
+  int first_row, first_column, rows, columns;
+  int rank;  // among the CTAs that split the tile's sum
+
+  // `top` and `left` are where the warpgroup's share of the tile starts.
+  __device__ __forceinline__ Place(int top, int left, int rank, int rows, int columns)
+      : first_row(top + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4),
+        first_column(left + threadIdx.x % 4 * 8),
+        rows(rows),
+        columns(columns),
+        rank(rank) {}
+
+  // The CTAs of a split tile each finish every kSplit-th octet.
+  __device__ __forceinline__ static int number(int line, int group) { return group * Tile::kLines + line; }
+  __device__ __forceinline__ bool owns(int line, int group) const {
+    return Tile::kSplit == 1 || number(line, group) % Tile::kSplit == rank;
+  }
+
+  __device__ __forceinline__ int row(int line) const { return first_row + line / 2 * kMmaRows + line % 2 * 8; }
+  __device__ __forceinline__ bool has(int group) const { return group * kGroup < columns - first_column; }
+  __device__ __forceinline__ bool inside(int line, int group) const {
+    return (row(line) < rows) & has(group) & owns(line, group);
+  }
+
+  // Zeros outside the matrix.
+  template <class T>
+  __device__ __forceinline__ Octet<T> load(const T* matrix, int line, int group) const {
+    return load_if(inside(line, group), matrix + offset(line) + group * kGroup);
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store(T* matrix, int line, int group, const Octet<T>& octet) const {
+    store_if(inside(line, group), matrix + offset(line) + group * kGroup, octet.words);
+  }
+
+  // L2 is slow to take half a sector, so two neighbouring lanes store one's octet together, and then the other's.
+  __device__ __forceinline__ void store(float* matrix, int line, int group, const Octet<float>& octet) const {
+    const bool odd = threadIdx.x % 2;
+    uint32_t first[4], second[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t low = octet.words[i], high = octet.words[4 + i];
+      const uint32_t received = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+      first[i] = odd ? received : low, second[i] = odd ? high : received;
+    }
+    float* to = matrix + offset(line) + group * kGroup - 4 * odd;
+    store_if(inside(line, group), to, first), store_if(inside(line, group), to + 8, second);
+  }
+
+  // Eight entries of a vector with one for each column. A group past its end repeats the thread's first.
+  __device__ __forceinline__ void read(const float* vector, int group, float (&values)[8]) const {
+    const float* from = vector + first_column + (has(group) ? group * kGroup : 0);
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+      asm("ld.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+          : "=f"(values[i]), "=f"(values[i + 1]), "=f"(values[i + 2]), "=f"(values[i + 3])
+          : "l"(from + i));
+    }
+  }
+
+ private:
+  __device__ __forceinline__ int64_t offset(int line) const {
+    return int64_t(first_row) * columns + (first_column + (row(line) - first_row) * columns);
+  }
+
+  __device__ __forceinline__ static void store_if(bool wanted, void* to, const uint32_t (&words)[4]) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
+        "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+        : "memory");
+  }
+
+  template <class T>
+  __device__ __forceinline__ static Octet<T> load_if(bool wanted, const T* from) {
+    Octet<T> octet = {};
+    static_assert(sizeof(octet) == 16, "An fp32 residual comes through the ring.");
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+                 : "+r"(octet.words[0]), "+r"(octet.words[1]), "+r"(octet.words[2]), "+r"(octet.words[3])
+                 : "r"(int(wanted)), "l"(from));
+    return octet;
+  }
+};
+
+}  // namespace gpt2::hopper

@@ -1,0 +1,15 @@
+// The MLP's second GEMM on Hopper, with its bias and the residual.
+#include "gemm_tiles.cuh"
+#include "stages.cuh"
+
+using namespace gpt2::hopper;
+
+GPT2_DEFINE_KERNEL(mlp_out)
+
+// The hidden layer can be larger than L2, which holds the rows that were written last. So those go first, and what has
+// been read makes way for them. Across a wide layer the tiles drift too far apart for that.
+cudaError_t gpt2::hopper::close_mlp(Problem problem, const Residual<Storage>& epilogue, cudaStream_t stream) {
+  constexpr int kNarrow = 1024;
+  problem.upwards = true, problem.keep = problem.layer.out <= kNarrow ? Keep::kBriefly : Keep::kAsUsual;
+  return ResidualTiles::launch<Kernel>(problem, epilogue, stream);
+}

@@ -1,0 +1,25 @@
+// The proj stage on Hopper: one GEMM with a bias and the residual.
+#include "gemm_tiles.cuh"
+#include "stages.cuh"
+
+using namespace gpt2::hopper;
+
+GPT2_DEFINE_KERNEL(proj)
+
+cudaError_t gpt2::hopper::project(const Problem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
+                                  int* parts) {
+  return ResidualTiles::with_best(problem, [&](auto tile) {
+    if (parts) *parts = epilogue.parts<decltype(tile)>(problem.layer.out);
+    return launch_gemm<Kernel, decltype(tile)>(problem, epilogue, stream);
+  });
+}
+
+extern "C" size_t proj_packed_bytes(const LinearArgs* args) { return packed_layer(*args).bytes(); }
+
+extern "C" int proj_pack(const LinearArgs* args) {
+  return pack({args->weight, args->bias}, packed_layer(*args), args->call.stream);
+}
+
+extern "C" int proj(const LinearArgs* args) {
+  return project({args->x, int(args->rows), packed_layer(*args)}, {args->out, args->residual}, args->call.stream);
+}

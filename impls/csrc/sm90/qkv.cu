@@ -1,0 +1,19 @@
+// The qkv stage on Hopper: one GEMM with a bias.
+#include "gemm_tiles.cuh"
+#include "stages.cuh"
+
+using namespace gpt2::hopper;
+
+GPT2_DEFINE_KERNEL(qkv)
+
+extern "C" size_t qkv_packed_bytes(const LinearArgs* args) { return packed_layer(*args).bytes(); }
+
+extern "C" int qkv_pack(const LinearArgs* args) {
+  return pack({args->weight, args->bias}, packed_layer(*args), args->call.stream);
+}
+
+extern "C" int qkv(const LinearArgs* args) {
+  const Packed layer = packed_layer(*args);
+  return PlainTiles::launch<Kernel>({args->x, int(args->rows), layer}, Bias<false>{args->out, layer.bias()},
+                                    args->call.stream);
+}

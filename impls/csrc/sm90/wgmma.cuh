@@ -1,0 +1,100 @@
+// Warpgroup matrix instructions: 64 x N x 16, asynchronous, with fp32 accumulators in registers.
+//
+// Accumulator i of lane l in warp w of the warpgroup is row 16w + l/4 + 8((i/2) mod 2), column
+// 8(i/4) + 2(l mod 4) + i mod 2. Accumulators 8j to 8j+7, packed in pairs, are the A operand of step j of a next
+// product.
+#pragma once
+
+#include "../common/tensor_map.cuh"
+
+namespace gpt2::hopper {
+
+constexpr int kMmaRows = 64, kMmaDepth = 16;
+
+// Describes a slab in shared memory: 128-byte swizzle, 1024 bytes from one group of eight rows to the next.
+struct Descriptor {
+  uint64_t bits;
+
+  __device__ __forceinline__ explicit Descriptor(uint32_t address, int byte_offset = 0)
+      : bits(0x4000004000000000ull | (((address & 0x3ffff) >> 4) + (byte_offset >> 4))) {}
+};
+
+// Bytes from one step of 16 to the next, when the sum runs along a slab's rows and when it runs down them.
+constexpr int kStepAlongRow = kMmaDepth * 2, kStepDownRows = kMmaDepth * kSlabRowBytes;
+
+// Keeps the compiler from moving its own use of these registers across the asynchronous instructions.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+template <int kCount>
+__device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+__device__ __forceinline__ void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Returns once at most kPending of the committed groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+#if GPT2_MATMUL == GPT2_BF16
+#define GPT2_TYPES "f32.bf16.bf16"
+#else
+#define GPT2_TYPES "f32.f16.f16"
+#endif
+
+// PTX wants every accumulator spelled out. The descriptors come first, so that the numbering is the same for every N.
+// clang-format off
+#define GPT2_NAMES_32 "%2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17"
+#define GPT2_NAMES_64 GPT2_NAMES_32 ", %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33"
+#define GPT2_NAMES_96 GPT2_NAMES_64 ", %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49"
+#define GPT2_NAMES_128 GPT2_NAMES_96 ", %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65"
+#define GPT2_NAMES_160 GPT2_NAMES_128 ", %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81"
+#define GPT2_NAMES_192 GPT2_NAMES_160 ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
+#define GPT2_NAMES_224 GPT2_NAMES_192 ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113"
+#define GPT2_NAMES_256 GPT2_NAMES_224 ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
+#define GPT2_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define GPT2_SIXTEEN(i) GPT2_FOUR(i), GPT2_FOUR(i + 4), GPT2_FOUR(i + 8), GPT2_FOUR(i + 12)
+#define GPT2_BIND_32 GPT2_SIXTEEN(0)
+#define GPT2_BIND_64 GPT2_BIND_32, GPT2_SIXTEEN(16)
+#define GPT2_BIND_96 GPT2_BIND_64, GPT2_SIXTEEN(32)
+#define GPT2_BIND_128 GPT2_BIND_96, GPT2_SIXTEEN(48)
+#define GPT2_BIND_160 GPT2_BIND_128, GPT2_SIXTEEN(64)
+#define GPT2_BIND_192 GPT2_BIND_160, GPT2_SIXTEEN(80)
+#define GPT2_BIND_224 GPT2_BIND_192, GPT2_SIXTEEN(96)
+#define GPT2_BIND_256 GPT2_BIND_224, GPT2_SIXTEEN(112)
+
+// d = a * b^T, added to d if kAccumulate. Both operands are in shared memory, with the sum running along their rows.
+#define GPT2_DEFINE_MMA(N, ACCUMULATE)                                                                       \
+  template <bool kAccumulate = true>                                                                         \
+  __device__ __forceinline__ void mma(float (&d)[N / 2], Descriptor a, Descriptor b) {                       \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16." GPT2_TYPES                                    \
+                 " {" GPT2_NAMES_##N "}, %0, %1, " ACCUMULATE ", 1, 1, 0, 0;"                                \
+                 : "+l"(a.bits), "+l"(b.bits), GPT2_BIND_##N : "n"(int(kAccumulate)));                       \
+  }
+GPT2_DEFINE_MMA(32, "%18")
+GPT2_DEFINE_MMA(64, "%34")
+GPT2_DEFINE_MMA(96, "%50")
+GPT2_DEFINE_MMA(128, "%66")
+GPT2_DEFINE_MMA(160, "%82")
+GPT2_DEFINE_MMA(192, "%98")
+GPT2_DEFINE_MMA(224, "%114")
+GPT2_DEFINE_MMA(256, "%130")
+
+// d += a * b, 64 columns wide, with `a` in registers and the sum running down the rows of `b`.
+__device__ __forceinline__ void mma_from_registers(float (&d)[32], const uint32_t* a, Descriptor b) {
+  uint64_t unused = 0;  // keeps the accumulators' numbers
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16." GPT2_TYPES
+               " {" GPT2_NAMES_64 "}, {%34, %35, %36, %37}, %0, 1, 1, 1, 1;"
+               : "+l"(b.bits), "+l"(unused), GPT2_BIND_64 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+}
+// clang-format on
+
+}  // namespace gpt2::hopper
