@@ -12,26 +12,14 @@
 
 #include <atomic>
 
+#include "../ptx/pdl.cuh"
+
 #define GPT2_TRY(call)                                    \
   do {                                                    \
     if (const cudaError_t status = (call)) return status; \
   } while (0)
 
 namespace gpt2 {
-
-// Lets the next kernel start its prologue as soon as an SM has room for it.
-__device__ __forceinline__ void release_dependents() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-// Returns once every earlier kernel in the stream has finished and its writes are visible.
-__device__ __forceinline__ void await_inputs() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
 
 constexpr int kMaxDevices = 64;
 

@@ -18,8 +18,8 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   using Result = Octet<std::decay_t<decltype(*args.out)>>;
   const int lane = threadIdx.x % kWarp, chunks = args.width / Chunk::kSize;
   const int64_t row = int64_t(cta) * kWarps + threadIdx.x / kWarp;
-  release_dependents();
-  await_inputs();
+  ptx::release_dependents();
+  ptx::await_inputs();
   if (row >= args.rows) return;
 
   const Chunk* x = reinterpret_cast<const Chunk*>(args.x) + row * chunks;

@@ -7,7 +7,7 @@
 
 namespace gpt2 {
 
-constexpr int kWarp = 32;
+constexpr int kWarp = 32, kWarpgroup = 128;  // threads
 constexpr unsigned kAllLanes = 0xffffffffu;
 constexpr float kLog2e = 1.4426950408889634f;
 

@@ -3,8 +3,9 @@
 #pragma once
 
 #include "../ptx/mbarrier.cuh"
+#include "shared_memory.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2 {
 
 // A place in a ring. Every role keeps its own and moves it past the same stages.
 template <int kStages>
@@ -26,9 +27,9 @@ struct Cursor {
 template <int kStagesInRing, int kStageBytes, int kOffset = 0>
 struct Ring {
   static constexpr int kStages = kStagesInRing, kEnd = kOffset + kStages * kStageBytes;
-  using Cursor = hopper::Cursor<kStages>;
+  using Cursor = gpt2::Cursor<kStages>;
 
-  Barrier full[kStages], empty[kStages];
+  ptx::Barrier full[kStages], empty[kStages];
 
   __device__ __forceinline__ void init(int reading_warps) {
 #pragma unroll
@@ -36,11 +37,11 @@ struct Ring {
   }
 
   __device__ __forceinline__ uint32_t address(Cursor at) const {
-    return shared_address(dynamic_shared) + kOffset + at.stage * kStageBytes;
+    return ptx::shared_address(dynamic_shared) + kOffset + at.stage * kStageBytes;
   }
 
   // Producer: waits until the stage is free, and returns the barrier on which `bytes` must now land.
-  __device__ __forceinline__ Barrier& acquire(Cursor at, int bytes) {
+  __device__ __forceinline__ ptx::Barrier& acquire(Cursor at, int bytes) {
     empty[at.stage].wait(at.lap ^ 1);
     full[at.stage].arrive_expecting(bytes);
     return full[at.stage];
@@ -65,4 +66,4 @@ struct Ring {
   }
 };
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2

@@ -10,10 +10,10 @@
 #include <cstring>
 #include <vector>
 
-#include "../ptx/mbarrier.cuh"
+#include "../ptx/tma.cuh"
 #include "launch.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2 {
 
 constexpr int kSlabWidth = 64, kSlabRowBytes = 128;
 
@@ -75,37 +75,6 @@ inline cudaError_t matrix_map(CUtensorMap& map, const Operand* data, int rows, i
                     {kSlabWidth, cuuint32_t(box_rows)});
 }
 
-__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
-// A hint, so it may run before the memory is ready. Both the address and the size are multiples of 16 bytes.
-__device__ __forceinline__ void prefetch_to_l2(const void* from, unsigned bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-}
-
-// L2's eviction policies, as `createpolicy` encodes them.
-enum class Keep : uint64_t { kAsUsual = 0x1000'0000'0000'0000, kBriefly = 0x12f0'0000'0000'0000 };
-
-// With kCtas > 1 the box lands at the same address in each CTA of the cluster, and counts on each one's barrier.
-template <int kCtas = 1>
-__device__ __forceinline__ void load_box(uint32_t to, Barrier& landed, const CUtensorMap& map, int column, int row,
-                                         Keep keep = Keep::kAsUsual) {
-  if constexpr (kCtas == 1) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
-        "l"(&map), "r"(landed.address()), "r"(column), "r"(row), "l"(uint64_t(keep))
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-        " [%0], [%1, {%3, %4}], [%2], %5, %6;" ::"r"(to),
-        "l"(&map), "r"(landed.address()), "r"(column), "r"(row), "h"(uint16_t((1 << kCtas) - 1)), "l"(uint64_t(keep))
-        : "memory");
-  }
-}
-
 // A matrix that is loaded in boxes of kRows. TMA is slow to write zeros for rows past the end, so the last box has a
 // shorter map. The rest of its slab keeps whatever it held.
 template <int kRows>
@@ -121,29 +90,10 @@ struct BoxedMatrix {
 
   // `left` counts the matrix's rows from `row` on.
   template <int kCtas = 1>
-  __device__ __forceinline__ void load(uint32_t to, Barrier& landed, int column, int row, int left,
-                                       Keep keep = Keep::kAsUsual) const {
-    if (left > 0) load_box<kCtas>(to, landed, left < kRows ? last : whole, column, row, keep);
+  __device__ __forceinline__ void load(uint32_t to, ptx::Barrier& landed, int column, int row, int left,
+                                       ptx::Keep keep = ptx::Keep::kAsUsual) const {
+    if (left > 0) ptx::load_box<kCtas>(to, landed, left < kRows ? last : whole, column, row, keep);
   }
 };
 
-// Rows of one head, from a map over (64, seq, heads, batch).
-template <int kCtas = 1>
-__device__ __forceinline__ void load_head_box(uint32_t to, Barrier& landed, const CUtensorMap& map, int batch, int head,
-                                              int row) {
-  if constexpr (kCtas == 1) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {0, %3, %4, %5}], [%2];" ::"r"(to),
-        "l"(&map), "r"(landed.address()), "r"(row), "r"(head), "r"(batch)
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        " [%0], [%1, {0, %3, %4, %5}], [%2], %6;" ::"r"(to),
-        "l"(&map), "r"(landed.address()), "r"(row), "r"(head), "r"(batch), "h"(uint16_t((1 << kCtas) - 1))
-        : "memory");
-  }
-}
-
-}  // namespace gpt2::hopper
+}  // namespace gpt2

@@ -3,7 +3,9 @@
 #include "dataflow.cuh"
 #include "folded_gemm.cuh"
 
-using namespace gpt2::hopper;
+using namespace gpt2;
+using namespace gpt2::fused;
+using namespace gpt2::sm90;
 
 namespace {
 

@@ -4,7 +4,7 @@
 #include "../sm90/gemm.cuh"
 #include "block.h"
 
-namespace gpt2::hopper {
+namespace gpt2::fused {
 
 // Attention's result waits in the output until proj has read it. In a chain, the MLP's hidden layer reuses qkv's room.
 struct Dataflow {
@@ -40,4 +40,4 @@ struct Dataflow {
 size_t single_workspace_bytes(const BlockArgs& args);
 cudaError_t launch_single(const BlockArgs& args);
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::fused

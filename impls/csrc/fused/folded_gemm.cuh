@@ -5,10 +5,10 @@
 #include "block.h"
 #include "folded_norm.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::fused {
 
-using WatchingTiles =
-    Tiles<InTurns<64, 64>, InTurns<64, 96>, InTurns<64, 192>, Together<128, 160, 2>, Together<128, 192>>;
+using WatchingTiles = sm90::Tiles<sm90::InTurns<64, 64>, sm90::InTurns<64, 96>, sm90::InTurns<64, 192>,
+                                  sm90::Together<128, 160, 2>, sm90::Together<128, 192>>;
 
 // Room for the moments of every row, and how many parts a row are there already: none, or as an epilogue left them.
 struct RowMoments {
@@ -20,7 +20,7 @@ struct RowMoments {
 inline bool watches_its_rows(const Problem& problem) {
   constexpr float kWatchSlowdown = 1.05f, kLaunchCycles = 1500, kBytesPerCycle = 2500;
   const float launch = kLaunchCycles + float(problem.rows) * problem.layer.in * sizeof(Operand) / kBytesPerCycle;
-  return WatchingTiles::fastest(problem).cycles * kWatchSlowdown < PlainTiles::fastest(problem).cycles + launch;
+  return WatchingTiles::fastest(problem).cycles * kWatchSlowdown < sm90::PlainTiles::fastest(problem).cycles + launch;
 }
 
 template <class Kernel, bool kGelu>
@@ -30,7 +30,7 @@ cudaError_t folded_gemm(const Problem& problem, Operand* out, float eps, RowMome
     return WatchingTiles::launch<Kernel>(problem, FoldedNorm<kGelu, WatchedMoments>{out, eps}, stream);
 #endif
   if (!moments.parts) GPT2_TRY(take_moments(problem.x, moments.data, problem.rows, problem.layer.in, stream));
-  return PlainTiles::launch<Kernel>(
+  return sm90::PlainTiles::launch<Kernel>(
       problem, FoldedNorm<kGelu, StoredMoments>{out, eps, {moments.data, std::max(moments.parts, 1)}}, stream);
 }
 
@@ -41,7 +41,7 @@ cudaError_t folded_fc(const Problem& problem, Operand* out, float eps, RowMoment
 inline Packed first_layer(const FoldedArgs& args) { return {args.call.packed, int(args.width), int(args.features)}; }
 
 inline cudaError_t pack_first_layer(const FoldedArgs& args) {
-  return pack({args.weight, args.bias, args.gain, args.shift}, first_layer(args), args.call.stream);
+  return sm90::pack({args.weight, args.bias, args.gain, args.shift}, first_layer(args), args.call.stream);
 }
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::fused

@@ -4,23 +4,12 @@
 #pragma once
 
 #include "../sm90/epilogue.cuh"
+#include "row_moments.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::fused {
 
-struct RowScale {
-  float mean, deviation, inverse;
-
-  // From a quad whose four lanes each hold some of the row's moments.
-  __device__ __forceinline__ static RowScale from_quad(Moments partial, int width, float eps) {
-    // Below kFlat of the squared mean, a variance is rounding noise, and so is x W' - mean * colsum. Such a row is
-    // constant and normalises to zero, which a huge deviation gives it.
-    constexpr float kFlat = 0x1p-19f, kHugeVariance = 0x1p80f;
-    const Moments total = partial.across_lanes<4>();
-    const float share = __fdividef(1, width), mean = total.sum * share, variance = total.squares * share - mean * mean;
-    const float padded = variance <= kFlat * mean * mean ? kHugeVariance : variance + eps, inverse = rsqrtf(padded);
-    return {mean, padded * inverse, inverse};
-  }
-};
+using sm90::Place;
+using sm90::PlainThread;
 
 // A source gathers each row's moments, spread over the lanes of the quad that has the row.
 
@@ -86,12 +75,12 @@ struct WatchedMoments {
       Octet<Operand> chunks[2 * Tile::kLines];
 #pragma unroll
       for (int i = 0; i < 2 * Tile::kLines; ++i)
-        chunks[i] = load_shared((first ^ i / 2 * 64) + i % 2 * 8 * kSlabRowBytes);
+        chunks[i] = ptx::load_shared((first ^ i / 2 * 64) + i % 2 * 8 * kSlabRowBytes);
       retire(true);  // without the pause, the step's last wgmma and the release come only after the arithmetic below
 #pragma unroll
       for (int i = 0; i < 2 * Tile::kLines; ++i) {
         float values[8];
-        pin(chunks[i].words);
+        ptx::fence_operand(chunks[i].words);
         chunks[i].unpack(values);
         moments[i % 2].add(values);
       }
@@ -129,9 +118,10 @@ struct FoldedNorm {
         : args(args), layer(layer), place(place) {
       if constexpr (kAtEnd) {
 #pragma unroll
-        for (int group = 0; group < Tile::kGroups; ++group) read_vectors(group), pin(bias[group]), pin(sums[group]);
+        for (int group = 0; group < Tile::kGroups; ++group)
+          read_vectors(group), ptx::fence_operand(bias[group]), ptx::fence_operand(sums[group]);
       } else {
-        await_inputs();
+        ptx::await_inputs();
         source.fetch(args.source, place);
         find_scales();
       }
@@ -146,7 +136,7 @@ struct FoldedNorm {
       source.gather(args.source, place, moments);
 #pragma unroll
       for (int line = 0; line < Tile::kLines; ++line)
-        scales[line] = RowScale::from_quad(moments[line], layer.in, args.eps);
+        scales[line] = RowScale::from_lanes<4>(moments[line], layer.in, args.eps);
     }
 
     __device__ __forceinline__ void start(int line, int group, float (&values)[8]) {
@@ -174,46 +164,11 @@ struct FoldedNorm {
       const RowScale scale = scales[line];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        values[i] = kAtEnd ? fmaf(fmaf(-scale.mean, sums[group][i], values[i]), scale.inverse, bias[group][i])
-                           : values[i] * scale.inverse;
+        values[i] = kAtEnd ? scale.apply(values[i], sums[group][i], bias[group][i]) : values[i] * scale.inverse;
       }
-      activate_and_store<kGelu>(args.out, place, line, group, values);
+      sm90::activate_and_store<kGelu>(args.out, place, line, group, values);
     }
   };
 };
 
-// The moments of whole rows, a warp each, for a LayerNorm whose input no epilogue of ours wrote.
-constexpr int kMomentWarps = 8;
-
-static __global__ void __launch_bounds__(kMomentWarps* kWarp)
-    row_moments(const Operand* x, Moments* out, int rows, int width) {
-  const int row = blockIdx.x * kMomentWarps + threadIdx.x / kWarp, chunks = width / 8;
-  release_dependents();
-  await_inputs();
-  if (row >= rows) return;
-  Moments moments = {};
-  constexpr int kInFlight = 4;
-  for (int first = threadIdx.x % kWarp; first < chunks; first += kInFlight * kWarp) {
-    Octet<Operand> loaded[kInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int at = first + i * kWarp;
-      if (at < chunks) loaded[i] = reinterpret_cast<const Octet<Operand>*>(x)[int64_t(row) * chunks + at];
-    }
-#pragma unroll
-    for (const auto& chunk : loaded) {
-      float values[8];
-      chunk.unpack(values);
-      moments.add(values);
-    }
-  }
-  moments = moments.across_lanes<kWarp>();
-  if (threadIdx.x % kWarp == 0) out[row] = moments;
-}
-
-inline cudaError_t take_moments(const Operand* x, Moments* out, int rows, int width, cudaStream_t stream) {
-  return launch<row_moments>({unsigned(ceil_div(rows, kMomentWarps)), kMomentWarps * kWarp, stream}, x, out, rows,
-                             width);
-}
-
-}  // namespace gpt2::hopper
+}  // namespace gpt2::fused

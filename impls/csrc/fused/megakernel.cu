@@ -1,15 +1,17 @@
 // The tiles of the single launch: two sets for few rows, one for about a wave of them, and one for many.
 #include "megakernel.cuh"
 
-using namespace gpt2::hopper;
+using namespace gpt2;
+using namespace gpt2::fused;
+using namespace gpt2::sm90;
 
 namespace {
 
 template <class Qkv, class Head, class Proj, class Fc, class Out>
 struct TileSet {
   static float cycles(const Dataflow& flow) {
-    return estimate_cycles<Qkv>(flow.qkv_gemm()) + estimate_cycles<Proj>(flow.proj_gemm()) +
-           estimate_cycles<Fc>(flow.fc_gemm()) + estimate_cycles<Out>(flow.out_gemm());
+    return CostModel::cycles<Qkv>(flow.qkv_gemm()) + CostModel::cycles<Proj>(flow.proj_gemm()) +
+           CostModel::cycles<Fc>(flow.fc_gemm()) + CostModel::cycles<Out>(flow.out_gemm());
   }
 
   static cudaError_t launch(const Dataflow& flow) { return launch_stages<Stages<Qkv, Head, Proj, Fc, Out>>(flow); }
@@ -24,12 +26,12 @@ using Many = TileSet<Together<128, 192, 2>, AttentionTile<1>, Together<128, 192,
 
 }  // namespace
 
-size_t gpt2::hopper::single_workspace_bytes(const BlockArgs& args) {
+size_t fused::single_workspace_bytes(const BlockArgs& args) {
   const Dataflow flow = {args, true};
   return flow.bytes() + Board::bytes(flow.rows);
 }
 
-cudaError_t gpt2::hopper::launch_single(const BlockArgs& args) {
+cudaError_t fused::launch_single(const BlockArgs& args) {
   const Dataflow flow = {args, true};
   const float cycles[] = {Fewest::cycles(flow), Few::cycles(flow), Wave::cycles(flow), Many::cycles(flow)};
   constexpr std::array launches = {Fewest::launch, Few::launch, Wave::launch, Many::launch};

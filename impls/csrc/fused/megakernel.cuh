@@ -7,34 +7,34 @@
 #pragma once
 
 #include "../sm90/gemm_tiles.cuh"
+#include "counter_dependency.cuh"
 #include "dataflow.cuh"
 #include "folded_norm.cuh"
-#include "grid_counters.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::fused {
 
 template <class QkvTile, class HeadTile, class ProjTile, class FcTile, class OutTile>
 struct Stages {
   static_assert(FcTile::kRoomy, "its epilogue must read the moments only after its operands");
   static constexpr int kCount = 5;
-  Gemm<QkvTile, FoldedNorm<false, WatchedMoments>> qkv;
-  Attention<HeadTile> attention;
-  Gemm<ProjTile, Residual<Storage>> proj;
-  Gemm<FcTile, FoldedNorm<true, StoredMoments>> fc;
-  Gemm<OutTile, Residual<Storage>> out;
+  sm90::Gemm<QkvTile, FoldedNorm<false, WatchedMoments>> qkv;
+  sm90::Attention<HeadTile> attention;
+  sm90::Gemm<ProjTile, sm90::Residual<Storage>> proj;
+  sm90::Gemm<FcTile, FoldedNorm<true, StoredMoments>> fc;
+  sm90::Gemm<OutTile, sm90::Residual<Storage>> out;
   Neighbours neighbours[kCount];
   Board board;
 
   template <int kArenaBytes>
   struct ControlFor {
-    GemmControl<QkvTile, kArenaBytes> qkv[2];  // the head start, and the remainder
-    AttentionControl<HeadTile, kArenaBytes> attention;
-    GemmControl<ProjTile, kArenaBytes> proj;
-    GemmControl<FcTile, kArenaBytes> fc;
-    GemmControl<OutTile, kArenaBytes> out;
+    sm90::GemmControl<QkvTile, kArenaBytes> qkv[2];  // the head start, and the remainder
+    sm90::AttentionControl<HeadTile, kArenaBytes> attention;
+    sm90::GemmControl<ProjTile, kArenaBytes> proj;
+    sm90::GemmControl<FcTile, kArenaBytes> fc;
+    sm90::GemmControl<OutTile, kArenaBytes> out;
     Roster roster;
-    Barrier opened;
-    Barrier vacated[kCount];  // both CTAs of the pair have finished with a ring
+    ptx::Barrier opened;
+    ptx::Barrier vacated[kCount];  // both CTAs of the pair have finished with a ring
   };
   using Control = ControlFor<kArenaBeside<ControlFor>>;
   using Shared = SharedMemory<kArenaBeside<ControlFor>, Control>;
@@ -56,7 +56,7 @@ struct Stages {
 
   cudaError_t describe(const Dataflow& flow, int ctas) {
     const BlockArgs& args = flow.args;
-    const int proj_parts = Residual<Storage>::parts<ProjTile>(flow.width);
+    const int proj_parts = sm90::Residual<Storage>::parts<ProjTile>(flow.width);
     GPT2_TRY(qkv.describe(flow.qkv_gemm(), {flow.qkv(), args.eps}));
     GPT2_TRY(attention.describe(flow.attention()));
     GPT2_TRY(proj.describe(flow.proj_gemm(), {flow.stream(), args.x, flow.moments()}));
@@ -64,7 +64,7 @@ struct Stages {
     GPT2_TRY(out.describe(flow.out_gemm(), {args.out, flow.stream()}));
 
     board = {reinterpret_cast<Counter*>(static_cast<char*>(args.call.workspace) + flow.bytes()),
-             ceil_div(flow.rows, kMmaRows)};
+             ceil_div(flow.rows, kRowBlock)};
     const int parts[kCount - 1] = {qkv.order.across, int(args.heads), proj_parts, fc.order.across};
     const int dealt[kCount] = {qkv.ctas(), attention.ctas(), proj.ctas(), fc.ctas(), out.ctas()};
     const auto progress = [&](int i) {
@@ -79,21 +79,21 @@ struct Stages {
 };
 
 template <class Stages>
-__global__ void __launch_bounds__(kThreads, 1) whole_block(const __grid_constant__ Stages stages) {
+__global__ void __launch_bounds__(sm90::kThreads, 1) whole_block(const __grid_constant__ Stages stages) {
   auto& control = Stages::Shared::control();
-  const int warp = warp_index();
+  const int warp = ptx::warp_index();
   stages.for_each(control, [&](int turn, const auto& stage, auto& its, auto) {
-    if (warp == turn && elect_lane()) stage.prefetch_maps(), its.init();
+    if (warp == turn && ptx::elect_lane()) stage.prefetch_maps(), its.init();
   });
-  if (warp == Stages::kCount + 1 && elect_lane()) {
+  if (warp == Stages::kCount + 1 && ptx::elect_lane()) {
     control.opened.init(1), control.opened.arrive_expecting(sizeof(Roster));
-    for (Barrier& barrier : control.vacated) barrier.init(kPair);
+    for (ptx::Barrier& barrier : control.vacated) barrier.init(kPair);
   }
-  publish_barriers<kPair>();
-  release_dependents();
+  ptx::publish_barriers<kPair>();
+  ptx::release_dependents();
   if (warp < 4) {
-    become_producer();
-    if (warp == 0 && elect_lane()) {
+    ptx::warpgroup_reg_dealloc<sm90::kProducerRegisters>();
+    if (warp == 0 && ptx::elect_lane()) {
       stages.for_each(control, [&](int turn, const auto& stage, auto& its, const CounterLink& link) {
         stage.produce(its, link);
         if (turn == Stages::kCount) return;
@@ -101,10 +101,10 @@ __global__ void __launch_bounds__(kThreads, 1) whole_block(const __grid_constant
         control.vacated[turn].wait(0);
       });
     }
-    if (warp == 1 && blockIdx.x % kPair == 0) await_inputs(), stages.board.open(control.roster, control.opened);
+    if (warp == 1 && blockIdx.x % kPair == 0) ptx::await_inputs(), stages.board.open(control.roster, control.opened);
     if (warp == 2) control.opened.wait(0);  // a CTA must not end before its roster has landed
   } else {
-    become_consumer();
+    ptx::warpgroup_reg_alloc<sm90::kConsumerRegisters>();
     stages.for_each(control, [&](int, const auto& stage, auto& its, const CounterLink& link) {
       stage.consume(its, link, warp / 4 - 1);
     });
@@ -113,11 +113,11 @@ __global__ void __launch_bounds__(kThreads, 1) whole_block(const __grid_constant
 
 template <class Stages>
 cudaError_t launch_stages(const Dataflow& flow) {
-  Launch how = {unsigned(resident_ctas(sm_count(), kPair)), kThreads, flow.args.call.stream};
+  Launch how = {unsigned(resident_ctas(sm_count(), kPair)), sm90::kThreads, flow.args.call.stream};
   how.cluster = kPair;
   Stages stages;
   GPT2_TRY(stages.describe(flow, how.grid.x));
   return launch<whole_block<Stages>, Stages::Shared::kBytes>(how, stages);
 }
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::fused

@@ -2,12 +2,13 @@
 #include "../sm90/stages.cuh"
 #include "folded_gemm.cuh"
 
-using namespace gpt2::hopper;
+using namespace gpt2;
+using namespace gpt2::fused;
+using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(norm_fc)
 
-cudaError_t gpt2::hopper::folded_fc(const Problem& problem, Operand* out, float eps, RowMoments moments,
-                                    cudaStream_t stream) {
+cudaError_t fused::folded_fc(const Problem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
   return folded_gemm<Kernel, true>(problem, out, eps, moments, stream);
 }
 

@@ -1,12 +1,14 @@
 // The first LayerNorm and qkv as one GEMM.
 #include "folded_gemm.cuh"
 
-using namespace gpt2::hopper;
+using namespace gpt2;
+using namespace gpt2::fused;
+using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(norm_qkv)
 
-cudaError_t gpt2::hopper::folded_qkv(const Problem& problem, Operand* out, float eps, RowMoments moments,
-                                     cudaStream_t stream) {
+cudaError_t fused::folded_qkv(const Problem& problem, Operand* out, float eps, RowMoments moments,
+                              cudaStream_t stream) {
   return folded_gemm<Kernel, false>(problem, out, eps, moments, stream);
 }
 

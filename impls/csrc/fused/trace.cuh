@@ -3,7 +3,7 @@
 
 #include "../common/scheduler.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::fused {
 
 #ifdef GPT2_TRACE
 
@@ -60,4 +60,4 @@ struct Stopwatch : NoStopwatch {
 
 #endif
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::fused

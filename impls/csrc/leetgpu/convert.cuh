@@ -7,14 +7,13 @@
 #pragma once
 
 #include "../common/portable/copy.cuh"
-#include "../common/tensor_map.cuh"
+#include "../ptx/tma.cuh"
 #include "../sm90/pack.cuh"
 #include "problem.cuh"
 
-namespace gpt2::entry {
+namespace gpt2::leetgpu {
 
-using hopper::kGroup;
-using hopper::Packed;
+using sm90::kGroup;
 
 constexpr int strips_in(const Layer& layer) { return layer.in / kWidth * (layer.out / kGroup); }
 
@@ -83,14 +82,14 @@ struct Conversion {
     const int row = warp * kBandRows + own_row();
     portable::load(gain + row, folding.gains), portable::load(shift + row, folding.shifts);
     if (first < end) request(band(first, warp), memory.landings[0][warp]);
-    portable::commit_copies();
+    ptx::commit_copies();
     const int finished = first + warp * ctas;  // the strip whose vectors this warp writes, a lane a column
     const Band own = band(min(finished, end - 1), 0);
     ColumnTerms total = {0, own.layer.bias[own.left + lane]};
 #pragma unroll 1
     for (int number = first, turn = 0; number < end; number += ctas, ++turn) {
       if (kMostStrips > 1 && number + ctas < end) request(band(number + ctas, warp), memory.landings[~turn & 1][warp]);
-      portable::commit_copies();
+      ptx::commit_copies();
       convert(band(number, warp), memory.landings[turn & 1][warp], &folding, memory.terms[turn][warp]);
       __syncwarp();
     }
@@ -107,8 +106,8 @@ struct Conversion {
   // One band of a layer that does not fold, and not its bias.
   __device__ __forceinline__ static void run_alone(const Band& band, Landing& landing) {
     request(band, landing);
-    portable::commit_copies();
-    portable::commit_copies();  // an empty group, where `run` has the next strip
+    ptx::commit_copies();
+    ptx::commit_copies();  // an empty group, where `run` has the next strip
     convert(band, landing, nullptr, nullptr);
   }
 
@@ -126,7 +125,7 @@ struct Conversion {
     for (int row = 0; row < kBandRows; row += kRowsAtOnce) {
       const uint32_t to = __cvta_generic_to_shared(&landing.at(top + row, chunk));
       asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from + row * out),
-                   "l"(uint64_t(hopper::Keep::kBriefly))
+                   "l"(uint64_t(ptx::Keep::kBriefly))
                    : "memory");
     }
   }
@@ -158,7 +157,7 @@ struct Conversion {
       }
 #pragma unroll
       for (int n = 0; n < kAcross; ++n) {
-        const int row = band.left + hopper::shuffled(chunk * kAcross + n);
+        const int row = band.left + sm90::shuffled(chunk * kAcross + n);
         portable::store(layer.packed.weight() + row * layer.packed.in + band.top + top, columns[n]);
       }
     }
@@ -176,4 +175,4 @@ struct Conversion {
   }
 };
 
-}  // namespace gpt2::entry
+}  // namespace gpt2::leetgpu

@@ -8,7 +8,7 @@
 #include "../sm80/gemm.cuh"
 #include "problem.cuh"
 
-namespace gpt2::entry {
+namespace gpt2::leetgpu {
 
 constexpr int kNormWarps = 4;
 
@@ -45,7 +45,7 @@ cudaError_t run_stages(const Solve& call, const In* operands, Attend attend) {
 }
 
 inline cudaError_t run_on_mma(const Solve& call) {
-  using namespace portable::mma;
+  using namespace sm80;
   static_assert(kParameters * sizeof(Operand) <= Solve::kOperandBytes);
   Operand* operands = reinterpret_cast<Operand*>(call.scratch);
   GPT2_TRY(portable::round_all(call.weights, operands, kParameters, kStream));
@@ -55,9 +55,9 @@ inline cudaError_t run_on_mma(const Solve& call) {
 
 // Every tile fits the 64 KB that sm_75 gives a CTA.
 inline cudaError_t run_in_fp32(const Solve& call) {
-  using namespace portable::fp32;
+  using namespace simt;
   return run_stages<GemmTile<128, 64>, GemmTile<64, 64>>(
       call, call.weights, [](const auto& heads) { return attend_with<kHead, 64, 32>(heads, kStream); });
 }
 
-}  // namespace gpt2::entry
+}  // namespace gpt2::leetgpu

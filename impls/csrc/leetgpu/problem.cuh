@@ -4,7 +4,7 @@
 #include "../common/launch.cuh"
 #include "../common/layernorm.cuh"
 
-namespace gpt2::entry {
+namespace gpt2::leetgpu {
 
 constexpr int kWidth = 768, kHeads = 12, kHead = kWidth / kHeads, kInner = 3072;
 constexpr float kEps = 1e-5f, kScale = 0.125f;
@@ -77,4 +77,4 @@ struct Solve {
   }
 };
 
-}  // namespace gpt2::entry
+}  // namespace gpt2::leetgpu

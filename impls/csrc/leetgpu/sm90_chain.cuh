@@ -31,13 +31,13 @@
 #define SOLVE_PREFETCH 1
 #endif
 
-namespace gpt2::entry {
+namespace gpt2::leetgpu {
 
 template <class Tile>
-using ResidualThread = hopper::Residual<float>::Thread<Tile>;
+using ResidualThread = sm90::Residual<float>::Thread<Tile>;
 
 // Residual<float>, which also stores its result as the next product's operand.
-struct ResidualAndOperand : hopper::Residual<float> {
+struct ResidualAndOperand : sm90::Residual<float> {
   Operand* operand;
 
   template <class Tile>
@@ -45,7 +45,7 @@ struct ResidualAndOperand : hopper::Residual<float> {
     using Base = ResidualThread<Tile>;
     Operand* const operand;
 
-    __device__ __forceinline__ Thread(const ResidualAndOperand& args, const Packed& layer, hopper::Place<Tile> place)
+    __device__ __forceinline__ Thread(const ResidualAndOperand& args, const Packed& layer, sm90::Place<Tile> place)
         : Base(args, layer, place), operand(args.operand) {}
 
     __device__ __forceinline__ void finish(int line, int group, float (&values)[8]) {
@@ -56,9 +56,9 @@ struct ResidualAndOperand : hopper::Residual<float> {
 };
 
 // A launch also holds up the loads of the kernel that is running, so it comes only behind that one's last.
-struct HoldsNextBack : hopper::KernelBoundary {
+struct HoldsNextBack : KernelBoundary {
   __device__ __forceinline__ void started() const {}
-  __device__ __forceinline__ void requested_all() const { release_dependents(); }
+  __device__ __forceinline__ void requested_all() const { ptx::release_dependents(); }
 };
 
 // For weights that the kernel ahead is writing. The bias must come from elsewhere.
@@ -67,21 +67,21 @@ struct FreshWeights : HoldsNextBack {
 };
 
 // The tiles are picked for 1024 tokens. Their loops are persistent, so they serve every length.
-using QkvStage = hopper::Gemm<hopper::Together<128, 160, 2>, hopper::Bias<false>>;
-using AttentionStage = hopper::Attention<hopper::AttentionTile<1>>;
-using ProjStage = hopper::Gemm<hopper::InTurns<64, 96, 2>, ResidualAndOperand>;
-using FcStage = hopper::Gemm<hopper::Together<128, 192, 2>, hopper::FoldedNorm<true, hopper::StoredMoments>>;
-using OutStage = hopper::Gemm<hopper::InTurns<64, 96, 2>, hopper::Residual<float>>;
+using QkvStage = sm90::Gemm<sm90::Together<128, 160, 2>, sm90::Bias<false>>;
+using AttentionStage = sm90::Attention<sm90::AttentionTile<1>>;
+using ProjStage = sm90::Gemm<sm90::InTurns<64, 96, 2>, ResidualAndOperand>;
+using FcStage = sm90::Gemm<sm90::Together<128, 192, 2>, fused::FoldedNorm<true, fused::StoredMoments>>;
+using OutStage = sm90::Gemm<sm90::InTurns<64, 96, 2>, sm90::Residual<float>>;
 
 // In `prepare`, a warp normalises a row or converts a band of qkv's weights. At 1024 tokens that makes a CTA for nearly
 // every SM.
 constexpr int kRowWarps = 8, kBandWarps = 7, kPrepareThreads = (kRowWarps + kBandWarps) * kWarp;
 constexpr int kQkvBands = strips_in(kQkv) * kBands;
 constexpr int kMostHelperStrips = 8;
-static_assert(kBands * kWarp == hopper::kThreads && kBands * kWarp <= kPrepareThreads);
+static_assert(kBands * kWarp == sm90::kThreads && kBands * kWarp <= kPrepareThreads);
 using PrepareMemory = ConversionMemory<1>;
 // Over half an SM's, so that no two CTAs share its port.
-constexpr int kPrepareBytes = std::max<int>(sizeof(PrepareMemory), hopper::kSharedLimit / 2 + 1024);
+constexpr int kPrepareBytes = std::max<int>(sizeof(PrepareMemory), kSharedLimit / 2 + 1024);
 using HelperMemory = ConversionMemory<kMostHelperStrips>;
 static_assert(SOLVE_QKV_STRIPS >= 0 && SOLVE_QKV_STRIPS <= kMostHelperStrips, "SOLVE_QKV_STRIPS must be 0 to 8");
 static_assert(SOLVE_ATTENTION_STRIPS >= 0 && SOLVE_ATTENTION_STRIPS <= kMostHelperStrips,
@@ -94,15 +94,15 @@ __global__ void __launch_bounds__(kPrepareThreads, 1)
     prepare(const __grid_constant__ Conversion rest, const Norm<Operand> norm) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   auto& memory = portable::dynamic_shared<PrepareMemory>();
-  const int warp = hopper::warp_index(), band = blockIdx.x * kBandWarps + warp - kRowWarps;
+  const int warp = ptx::warp_index(), band = blockIdx.x * kBandWarps + warp - kRowWarps;
   const bool converts = warp >= kRowWarps && band < kQkvBands;
   // A prefetch is safe even while the weights are being written, since every write goes through L2.
-  if (SOLVE_PREFETCH && converts && hopper::elect_lane()) {
+  if (SOLVE_PREFETCH && converts && ptx::elect_lane()) {
     constexpr int kShare = kBandRows * kGroup;
-    hopper::prefetch_to_l2(rest.layers[0].weight + band * kShare, kShare * sizeof(float));
+    ptx::prefetch_to_l2(rest.layers[0].weight + band * kShare, kShare * sizeof(float));
   }
-  await_inputs();
-  release_dependents();
+  ptx::await_inputs();
+  ptx::release_dependents();
   if (blockIdx.x >= rest.first_cta) {
     if (warp < kBands) rest.run(memory);
   } else if (warp < kRowWarps) {
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kPrepareThreads, 1)
 template <class Link, class Stage>
 __device__ __forceinline__ void work(const Stage& stage) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  hopper::run_stage<Link>(stage);
+  sm90::run_stage<Link>(stage);
 #endif
 }
 
@@ -127,36 +127,36 @@ template <class Link, class Stage>
 __device__ __forceinline__ void work_or_help(const Stage& stage, const Conversion& conversion) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if (blockIdx.x < conversion.first_cta) return work<Link>(stage);
-  release_dependents();
-  conversion.run(reinterpret_cast<HelperMemory&>(hopper::dynamic_shared));
+  ptx::release_dependents();
+  conversion.run(reinterpret_cast<HelperMemory&>(dynamic_shared));
 #endif
 }
 
-__global__ void __launch_bounds__(hopper::kThreads, 1)
+__global__ void __launch_bounds__(sm90::kThreads, 1)
     qkv(const __grid_constant__ QkvStage stage, const __grid_constant__ Conversion conversion) {
   work_or_help<FreshWeights>(stage, conversion);
 }
 
-__global__ void __launch_bounds__(hopper::kThreads, 1)
+__global__ void __launch_bounds__(sm90::kThreads, 1)
     attention(const __grid_constant__ AttentionStage stage, const __grid_constant__ Conversion conversion) {
   work_or_help<HoldsNextBack>(stage, conversion);
 }
 
-__global__ void __launch_bounds__(hopper::kThreads, 1) proj(const __grid_constant__ ProjStage stage) {
+__global__ void __launch_bounds__(sm90::kThreads, 1) proj(const __grid_constant__ ProjStage stage) {
   work<HoldsNextBack>(stage);
 }
 
-__global__ void __launch_bounds__(hopper::kThreads, 1) norm_fc(const __grid_constant__ FcStage stage) {
+__global__ void __launch_bounds__(sm90::kThreads, 1) norm_fc(const __grid_constant__ FcStage stage) {
   work<HoldsNextBack>(stage);
 }
 
-__global__ void __launch_bounds__(hopper::kThreads, 1) mlp_out(const __grid_constant__ OutStage stage) {
+__global__ void __launch_bounds__(sm90::kThreads, 1) mlp_out(const __grid_constant__ OutStage stage) {
   work<HoldsNextBack>(stage);
 }
 
 template <class Stage>
 int seats() {
-  return hopper::resident_ctas(sm_count(), Stage::Tile::kCluster);
+  return resident_ctas(sm_count(), Stage::Tile::kCluster);
 }
 
 template <class Stage>
@@ -166,10 +166,10 @@ int workers(const Stage& stage) {
 
 template <auto kKernel, class Stage, class... Help>
 cudaError_t start(const Stage& stage, const Help&... help) {
-  Launch how = {unsigned((workers(stage) + ... + help.ctas)), hopper::kThreads, kStream};
+  Launch how = {unsigned((workers(stage) + ... + help.ctas)), sm90::kThreads, kStream};
   how.cluster = Stage::Tile::kCluster;
   constexpr int kHelperBytes = sizeof...(Help) * sizeof(HelperMemory);
-  return launch<kKernel, std::max(hopper::StageMemory<Stage>::Shared::kBytes, kHelperBytes)>(how, stage, help...);
+  return launch<kKernel, std::max(sm90::StageMemory<Stage>::Shared::kBytes, kHelperBytes)>(how, stage, help...);
 }
 
 // The whole conversion, with the packed layers one after another in the scratch memory.
@@ -205,7 +205,7 @@ inline cudaError_t run_on_hopper(const Solve& call) {
   const int rows = call.rows, parts = ResidualAndOperand::parts<ProjStage::Tile>(kWidth);
   Operand *narrow = call.narrow<Operand>(), *rounded_stream = narrow + size_t(rows) * kWidth;
   Operand* wide = call.wide<Operand>();
-  auto* moments = reinterpret_cast<hopper::Moments*>(wide + size_t(rows) * kInner);
+  auto* moments = reinterpret_cast<Moments*>(wide + size_t(rows) * kInner);
 
   QkvStage qkv_stage;
   AttentionStage attention_stage;
@@ -232,4 +232,4 @@ inline cudaError_t run_on_hopper(const Solve& call) {
   return start<mlp_out>(out_stage);
 }
 
-}  // namespace gpt2::entry
+}  // namespace gpt2::leetgpu

@@ -12,7 +12,7 @@
 #include "portable_chain.cuh"
 #include "sm90_chain.cuh"
 
-namespace gpt2::entry {
+namespace gpt2::leetgpu {
 
 constexpr int kExactTokens = 128;  // up to here attention averages too few rounding errors away for fp16
 
@@ -52,11 +52,11 @@ inline cudaError_t run(Solve call) {
   return device.path == Path::kHopper ? run_on_hopper(call) : run_on_mma(call);
 }
 
-}  // namespace gpt2::entry
+}  // namespace gpt2::leetgpu
 
 extern "C" void solve(const float* x, float* output, const float* weights, int seq_len) {
   if (seq_len <= 0) return;
-  if (const cudaError_t status = gpt2::entry::run({x, output, weights, seq_len})) {
+  if (const cudaError_t status = gpt2::leetgpu::run({x, output, weights, seq_len})) {
     std::fprintf(stderr, "solve failed: %s\n", cudaGetErrorString(status));
   }
 }

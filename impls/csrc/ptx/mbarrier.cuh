@@ -1,50 +1,9 @@
 // Barriers in shared memory, named barriers, clusters and the register split between warpgroups.
 #pragma once
 
-#include "../common/math.cuh"
+#include "memory.cuh"
 
-namespace gpt2::hopper {
-
-constexpr int kWarpgroup = 128;
-constexpr int kSharedLimit = 232448;  // bytes a CTA can have
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-__device__ __forceinline__ Octet<Operand> load_shared(uint32_t address) {
-  Octet<Operand> octet;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(octet.words[0]), "=r"(octet.words[1]), "=r"(octet.words[2]), "=r"(octet.words[3])
-               : "r"(address));
-  return octet;
-}
-
-// With no static allocation before it, this has the 1024-byte alignment that swizzling needs.
-extern __shared__ __align__(1024) unsigned char dynamic_shared[];
-
-// A kernel's shared memory: the arena, in which rings keep their stages, and then its barriers and whatever else.
-template <int kArenaBytes, class Control>
-struct SharedMemory {
-  static constexpr int kBytes = kArenaBytes + sizeof(Control);
-  static_assert(kBytes <= kSharedLimit);
-
-  __device__ __forceinline__ static Control& control() {
-    return *reinterpret_cast<Control*>(dynamic_shared + kArenaBytes);
-  }
-};
-
-// The arena that fits beside a control, whose own size hardly depends on the arena.
-template <template <int> class Control>
-constexpr int kArenaBeside = (kSharedLimit - sizeof(Control<kSharedLimit>)) / 1024 * 1024;
-
-// The shuffle tells the compiler that the value is the same across the warp, so descriptors stay in uniform registers.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
-
-// True in one lane of a converged warp.
-__device__ __forceinline__ bool elect_lane() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected;
-}
+namespace gpt2::ptx {
 
 // The same shared-memory address in another CTA of the cluster.
 __device__ __forceinline__ uint32_t in_cta(uint32_t address, int rank) {
@@ -102,19 +61,4 @@ __device__ __forceinline__ void send_to_cta(int rank, const float4* slot, Barrie
                : "memory");
 }
 
-// Named barriers, for some warpgroups of a CTA. Number 0 is __syncthreads.
-__device__ __forceinline__ void named_sync(int number, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-
-__device__ __forceinline__ void named_arrive(int number, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-
-// A CTA is a producer warpgroup, which needs few registers, and two consumer warpgroups, which take the rest.
-constexpr int kConsumers = 2, kThreads = (1 + kConsumers) * kWarpgroup;
-
-__device__ __forceinline__ void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-__device__ __forceinline__ void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
-
-}  // namespace gpt2::hopper
+}  // namespace gpt2::ptx

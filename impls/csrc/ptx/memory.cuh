@@ -1,37 +1,85 @@
 // Words that one CTA writes while another may be reading them. Each is either marked as pending or final.
 #pragma once
 
-#include "../fused/grid_counters.cuh"
+#include "../common/math.cuh"
 
-namespace gpt2::hopper::decode {
+namespace gpt2::ptx {
 
-// No conversion or arithmetic gives this NaN, in one 32-bit value or in two 16-bit ones.
-constexpr uint32_t kPending = ~0u;
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-__device__ __forceinline__ void post(void* to, uint32_t word) {
+__device__ __forceinline__ Octet<Operand> load_shared(uint32_t address) {
+  Octet<Operand> octet;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(octet.words[0]), "=r"(octet.words[1]), "=r"(octet.words[2]), "=r"(octet.words[3])
+               : "r"(address));
+  return octet;
+}
+
+// In PTX because nvcc sometimes splits a vector assignment into 4-byte stores.
+__device__ __forceinline__ void store_chunk(void* to, const uint32_t* words) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+               "r"(words[3])
+               : "memory");
+}
+
+// Predicated 16-byte accesses, for where an `if` would become a branch. A load that is not wanted gives zeros.
+__device__ __forceinline__ void store_if(bool wanted, void* to, const uint32_t (&words)[4]) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
+               "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+template <class T>
+__device__ __forceinline__ Octet<T> load_if(bool wanted, const T* from) {
+  Octet<T> octet = {};
+  static_assert(sizeof(octet) == 16, "One predicated load moves 16 bytes.");
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+               : "+r"(octet.words[0]), "+r"(octet.words[1]), "+r"(octet.words[2]), "+r"(octet.words[3])
+               : "r"(int(wanted)), "l"(from));
+  return octet;
+}
+
+// Reads what is needed once, or gives zeros. `volatile` keeps the load ahead of any wait that follows.
+__device__ __forceinline__ Octet<Operand> stream_if(bool wanted, const Operand* from) {
+  Octet<Operand> octet = {};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+               : "+r"(octet.words[0]), "+r"(octet.words[1]), "+r"(octet.words[2]), "+r"(octet.words[3])
+               : "r"(int(wanted)), "l"(from));
+  return octet;
+}
+
+// Relaxed accesses at GPU scope, for words that one CTA writes while another may be reading them.
+__device__ __forceinline__ void store_relaxed(void* to, uint32_t word) {
   asm volatile("st.relaxed.gpu.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
 }
 
-__device__ __forceinline__ void post(void* to, uint2 w) {
+__device__ __forceinline__ void store_relaxed(void* to, uint2 w) {
   asm volatile("st.relaxed.gpu.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w.x), "r"(w.y) : "memory");
 }
 
-__device__ __forceinline__ void post(void* to, uint4 w) {
+__device__ __forceinline__ void store_relaxed(void* to, uint4 w) {
   asm volatile("st.relaxed.gpu.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w)
                : "memory");
 }
 
-__device__ __forceinline__ uint32_t highest_of(uint4 w) { return max(max(w.x, w.y), max(w.z, w.w)); }
-
-__device__ __forceinline__ void peek(uint32_t& word, const void* from) {
+__device__ __forceinline__ void load_relaxed(uint32_t& word, const void* from) {
   asm volatile("ld.relaxed.gpu.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
 }
 
-__device__ __forceinline__ void peek(uint4& w, const void* from) {
+__device__ __forceinline__ void load_relaxed(uint4& w, const void* from) {
   asm volatile("ld.relaxed.gpu.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
                : "l"(from)
                : "memory");
 }
 
-}  // namespace gpt2::hopper::decode
+__device__ __forceinline__ void fence_acquire() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
+__device__ __forceinline__ void fence_acq_rel() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// Order ordinary accesses against TMA's, which go through the async proxy.
+__device__ __forceinline__ void fence_proxy_async_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+__device__ __forceinline__ void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+}  // namespace gpt2::ptx

@@ -6,7 +6,7 @@
 
 #include "../common/math.cuh"
 
-namespace gpt2::portable::mma {
+namespace gpt2::ptx {
 
 struct Fragment {
   uint32_t quarters[4];
@@ -55,4 +55,4 @@ __device__ __forceinline__ void multiply_add(float* upper, float* lower, const F
 
 #undef GPT2_MMA
 
-}  // namespace gpt2::portable::mma
+}  // namespace gpt2::ptx

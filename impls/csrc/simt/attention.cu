@@ -11,15 +11,16 @@
 #define BLOCK_N 32
 #endif
 
+using namespace gpt2;
 using namespace gpt2::portable;
 
 template <bool kBounded>
 static cudaError_t run(const Attention<float, float>& problem, cudaStream_t stream, const Bounds& bounds) {
 #ifdef TUNED
-  return problem.head_dim > 64 ? fp32::attend_with<128, BLOCK_M, BLOCK_N, kBounded>(problem, stream, bounds)
-                               : fp32::attend_with<64, BLOCK_M, BLOCK_N, kBounded>(problem, stream, bounds);
+  return problem.head_dim > 64 ? simt::attend_with<128, BLOCK_M, BLOCK_N, kBounded>(problem, stream, bounds)
+                               : simt::attend_with<64, BLOCK_M, BLOCK_N, kBounded>(problem, stream, bounds);
 #else
-  return fp32::attend<kBounded>(problem, stream, bounds);
+  return simt::attend<kBounded>(problem, stream, bounds);
 #endif
 }
 

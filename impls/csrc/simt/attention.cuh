@@ -11,7 +11,7 @@
 #include "../common/portable/attention.cuh"
 #include "tiles.cuh"
 
-namespace gpt2::portable::fp32 {
+namespace gpt2::simt {
 
 template <int kHead, int kQueries, int kKeys>
 struct AttentionShared {
@@ -53,18 +53,18 @@ __global__ void __launch_bounds__(kCtaThreads, 1)
   auto& shared = dynamic_shared<AttentionShared<kHead, kQueries, kKeys>>();
   const QueryTile<kQueries, float, float, kBounded> tile(problem, band, bounds);
 
-  await_inputs();
+  ptx::await_inputs();
   copy_tile<kCtaThreads>(shared.q, tile.q);
   copy_tile<kCtaThreads>(shared.k, tile.k);
-  commit_copies();
+  ptx::commit_copies();
 
   Output out;
   OnlineSoftmax<kThreadsAcross, kAcrossSpacing, kBounded> softmax[Output::kOwnRows];
 #pragma unroll 1
   for (int first = 0; first < tile.k.rows; first += kKeys) {
-    await_copies<0>();
+    ptx::await_copies<0>();
     copy_tile<kCtaThreads>(shared.v, tile.v.down(first));
-    commit_copies();
+    ptx::commit_copies();
     float scores[Output::kOwnRows][kOwnKeys] = {};
     add_scores(scores, shared.q, shared.k);
 #pragma unroll
@@ -79,14 +79,14 @@ __global__ void __launch_bounds__(kCtaThreads, 1)
       for (int j = 0; j < kOwnKeys; ++j) shared.weights.at[Output::row(i)][own_key(j)] = scores[i][j];
     }
 
-    await_copies<0>();
+    ptx::await_copies<0>();
     if (first + kKeys < tile.k.rows) copy_tile<kCtaThreads>(shared.k, tile.k.down(first + kKeys));
-    commit_copies();
+    ptx::commit_copies();
     out.add(shared.weights, shared.v);
   }
 
-  if constexpr (kBounded) await_copies<0>();  // with no valid key, the loop has not waited for the first ones
-  release_dependents();
+  if constexpr (kBounded) ptx::await_copies<0>();  // with no valid key, the loop has not waited for the first ones
+  ptx::release_dependents();
 #pragma unroll
   for (int i = 0; i < Output::kOwnRows; ++i) {
     softmax[i].normalise(out.sums[i]);
@@ -117,4 +117,4 @@ cudaError_t attend(const Attention<T, T>& problem, cudaStream_t stream, const Bo
                                : attend_with<64, 64, kSide, kBounded>(problem, stream, bounds);
 }
 
-}  // namespace gpt2::portable::fp32
+}  // namespace gpt2::simt

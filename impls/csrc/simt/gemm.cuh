@@ -10,7 +10,7 @@
 #include "../common/portable/gemm.cuh"
 #include "tiles.cuh"
 
-namespace gpt2::portable::fp32 {
+namespace gpt2::simt {
 
 template <class Tile>
 struct GemmShared {
@@ -29,11 +29,11 @@ __global__ void __launch_bounds__(kCtaThreads) fp32_gemm(const Product<float, fl
   const auto copy_next_slice = [&](int stage) {  // zeros past the end, so the loop needs no tail
     copy_tile<kCtaThreads>(shared.x[stage], x);
     copy_tile<kCtaThreads>(shared.weight[stage], weight);
-    commit_copies();
+    ptx::commit_copies();
     x = x.right(Tile::kK), weight = weight.down(Tile::kK);
   };
 
-  await_inputs();
+  ptx::await_inputs();
 #pragma unroll
   for (int stage = 0; stage < kStages - 1; ++stage) copy_next_slice(stage);
 
@@ -41,14 +41,14 @@ __global__ void __launch_bounds__(kCtaThreads) fp32_gemm(const Product<float, fl
   int reading = 0, vacant = kStages - 1;
 #pragma unroll 1
   for (int left_to_do = product.depth; left_to_do > 0; left_to_do -= Tile::kK) {
-    await_copies<kStages - 2>();
+    ptx::await_copies<kStages - 2>();
     copy_next_slice(vacant);
     sums.add(shared.x[reading], shared.weight[reading]);
     vacant = reading, reading = reading + 1 == kStages ? 0 : reading + 1;
   }
 
-  release_dependents();
-  await_copies<0>();  // no copy may outlive the CTA's shared memory
+  ptx::release_dependents();
+  ptx::await_copies<0>();  // no copy may outlive the CTA's shared memory
 #pragma unroll
   for (int j = 0; j < Sums::kOwnColumns; j += kRun) {
     float runs[Sums::kOwnRows][kRun];
@@ -101,4 +101,4 @@ struct Gemm {
 };
 #endif
 
-}  // namespace gpt2::portable::fp32
+}  // namespace gpt2::simt

@@ -6,7 +6,9 @@
 
 #include "../common/portable/copy.cuh"
 
-namespace gpt2::portable::fp32 {
+namespace gpt2::simt {
+
+using namespace portable;
 
 constexpr int kThreadsDown = 16, kThreadsAcross = 8, kCtaThreads = kThreadsDown * kThreadsAcross;
 constexpr int kRun = kPerChunk<float>;
@@ -70,4 +72,4 @@ struct Accumulator {
   }
 };
 
-}  // namespace gpt2::portable::fp32
+}  // namespace gpt2::simt

@@ -12,7 +12,7 @@
 #include "../common/portable/attention.cuh"
 #include "tiles.cuh"
 
-namespace gpt2::portable::mma {
+namespace gpt2::sm80 {
 
 template <class In, int kHead, int kQueries, int kKeys, int kWarps>
 union AttentionShared {
@@ -36,13 +36,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
   const auto copy_keys = [&](int first, int buffer) {
     copy_tile<kThreads>(shared.tiles.k[buffer], tile.k.down(first));
     copy_tile<kThreads>(shared.tiles.v[buffer], tile.v.down(first));
-    commit_copies();
+    ptx::commit_copies();
   };
 
-  await_inputs();
+  ptx::await_inputs();
   copy_tile<kThreads>(shared.tiles.q, tile.q);
   copy_keys(0, 0);
-  await_copies<0>();
+  ptx::await_copies<0>();
 
   Output out;
   OnlineSoftmax<kQuad, 1, kBounded> softmax[Output::kLaneRows];
@@ -53,12 +53,12 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
       Scores scores;
 #pragma unroll
       for (int d = 0; d < Output::kAcross; ++d) {
-        Fragment q[Scores::kDown];
+        ptx::Fragment q[Scores::kDown];
 #pragma unroll
         for (int m = 0; m < Scores::kDown; ++m) q[m] = shared.tiles.q.left_operand(top + m * kSide, d * kSide);
 #pragma unroll
         for (int n = 0; n < Scores::kAcross; ++n) {
-          const Fragment k = shared.tiles.k[buffer].right_operand_transposed(n * kSide, d * kSide);
+          const ptx::Fragment k = shared.tiles.k[buffer].right_operand_transposed(n * kSide, d * kSide);
 #pragma unroll
           for (int m = 0; m < Scores::kDown; ++m) scores.template add<In>(m, n, q[m], k);
         }
@@ -77,21 +77,21 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
       for (int i = 0; i < Scores::kLaneRows; ++i) softmax[i].absorb(scores.sums[i], out.sums[i], problem.scale);
 #pragma unroll
       for (int n = 0; n < Scores::kAcross; ++n) {
-        Fragment weights[Scores::kDown];
+        ptx::Fragment weights[Scores::kDown];
 #pragma unroll
         for (int m = 0; m < Scores::kDown; ++m) weights[m] = scores.template left_operand<In>(m, n);
 #pragma unroll
         for (int d = 0; d < Output::kAcross; ++d) {
-          const Fragment v = shared.tiles.v[buffer].right_operand(n * kSide, d * kSide);
+          const ptx::Fragment v = shared.tiles.v[buffer].right_operand(n * kSide, d * kSide);
 #pragma unroll
           for (int m = 0; m < Output::kDown; ++m) out.template add<In>(m, d, weights[m], v);
         }
       }
     }
-    await_copies<0>();  // after the last tile, this frees the memory that the staging lies over
+    ptx::await_copies<0>();  // after the last tile, this frees the memory that the staging lies over
   }
 
-  release_dependents();
+  ptx::release_dependents();
 #pragma unroll
   for (int i = 0; i < Output::kLaneRows; ++i) softmax[i].normalise(out.sums[i]);
   out.for_each_strip(shared.staging[warp], [&](auto& runs, auto place) {
@@ -128,4 +128,4 @@ cudaError_t attend_within(const Attention<In, Out>& problem, cudaStream_t stream
                                : attend_with<64, 64, 64, 4, true>(problem, stream, bounds);
 }
 
-}  // namespace gpt2::portable::mma
+}  // namespace gpt2::sm80

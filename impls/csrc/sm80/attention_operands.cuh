@@ -4,7 +4,7 @@
 
 #include "../common/portable/attention.cuh"
 
-namespace gpt2::portable::mma {
+namespace gpt2::sm80 {
 
 constexpr int kRoundingThreads = 256, kRoundingRun = 8;
 
@@ -23,8 +23,8 @@ template <class To>
 __global__ void __launch_bounds__(kRoundingThreads) round_heads(const Attention<float, float> p, int keys, To* to) {
   const int which = blockIdx.y, tokens = which ? keys : p.seq;
   const int64_t at = (int64_t(blockIdx.x) * kRoundingThreads + threadIdx.x) * kRoundingRun;
-  await_inputs();
-  release_dependents();
+  ptx::await_inputs();
+  ptx::release_dependents();
   if (at >= elements_in(p, tokens)) return;
   const Heads<float> from = which == 0 ? p.q : which == 1 ? p.k : p.v;
   const int64_t head = at / p.head_dim, token = head / p.heads;  // both counted through the whole batch
@@ -56,4 +56,4 @@ cudaError_t with_operands(const Attention<From, From>& p, const Bounds& bounds, 
   }
 }
 
-}  // namespace gpt2::portable::mma
+}  // namespace gpt2::sm80

@@ -12,7 +12,7 @@
 #include "../common/portable/gemm.cuh"
 #include "tiles.cuh"
 
-namespace gpt2::portable::mma {
+namespace gpt2::sm80 {
 
 template <class Tile, class In>
 union GemmShared {
@@ -36,10 +36,10 @@ __global__ void __launch_bounds__(Tile::kThreads) mma_gemm(const Product<In, Out
   const auto copy_next_slice = [&](int stage) {  // zeros past the end, so the loop needs no tail
     copy_tile<Tile::kThreads>(shared.stages[stage].x, x);
     copy_tile<Tile::kThreads>(shared.stages[stage].weight, weight);
-    commit_copies();
+    ptx::commit_copies();
     x = x.right(Tile::kK), weight = weight.down(Tile::kK);
   };
-  Fragment a[2][Sums::kDown], b[2][Sums::kAcross];
+  ptx::Fragment a[2][Sums::kDown], b[2][Sums::kAcross];
   const auto load_fragments = [&](int stage, int step) {
     const auto& from = shared.stages[stage];
 #pragma unroll
@@ -48,10 +48,10 @@ __global__ void __launch_bounds__(Tile::kThreads) mma_gemm(const Product<In, Out
     for (int n = 0; n < Sums::kAcross; ++n) b[step % 2][n] = from.weight.right_operand(step * kSide, left + n * kSide);
   };
 
-  await_inputs();
+  ptx::await_inputs();
 #pragma unroll
   for (int stage = 0; stage < kStages - 1; ++stage) copy_next_slice(stage);
-  await_copies<kStages - 2>();
+  ptx::await_copies<kStages - 2>();
   load_fragments(0, 0);
 
   Sums sums;
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(Tile::kThreads) mma_gemm(const Product<In, Out
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step == kSteps - 1) {
-        await_copies<kStages - 2>();
+        ptx::await_copies<kStages - 2>();
         vacant = reading, reading = reading + 1 == kStages ? 0 : reading + 1;
       }
       load_fragments(reading, (step + 1) % kSteps);
@@ -74,8 +74,8 @@ __global__ void __launch_bounds__(Tile::kThreads) mma_gemm(const Product<In, Out
     }
   }
 
-  release_dependents();
-  await_copies<0>();  // the staging lies over the stages
+  ptx::release_dependents();
+  ptx::await_copies<0>();  // the staging lies over the stages
   sums.for_each_strip(shared.staging[warp], [&](auto& runs, auto place) {
     tile.finish(epilogue, runs, [&](int i) { return Cell{top + place(i).row, left + place(i).column}; });
   });
@@ -121,4 +121,4 @@ using Gemm = Cheapest<GemmTile<BLOCK_M, BLOCK_N, BLOCK_K, STAGES, WARPS_M, WARPS
 using Gemm = Cheapest<GemmTile<128, 128, 32, 4>, GemmTile<128, 64, 64, 3>, GemmTile<64, 64, 64, 4>>;
 #endif
 
-}  // namespace gpt2::portable::mma
+}  // namespace gpt2::sm80

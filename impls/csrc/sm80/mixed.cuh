@@ -10,7 +10,7 @@
 #define GPT2_MIXED (GPT2_DTYPE != GPT2_MATMUL)
 
 #if GPT2_MIXED
-namespace gpt2::portable::mma::mixed {
+namespace gpt2::sm80::mixed {
 
 inline Operand* operands(void* room) { return static_cast<Operand*>(room); }
 
@@ -50,5 +50,5 @@ cudaError_t run_mlp(const MlpArgs& a) {
   return Tiles::run(down, BiasResidual<Storage>{{a.out_bias}, a.residual}, a.call.stream);
 }
 
-}  // namespace gpt2::portable::mma::mixed
+}  // namespace gpt2::sm80::mixed
 #endif

@@ -5,7 +5,9 @@
 #include "../common/portable/order.cuh"
 #include "../ptx/mma.cuh"
 
-namespace gpt2::portable::mma {
+namespace gpt2::sm80 {
+
+using namespace portable;
 
 constexpr int kSide = 16;  // of a Fragment
 constexpr int kQuad = 4;   // lanes that share a row of one
@@ -27,25 +29,25 @@ struct alignas(128) SwizzledTile {
   __device__ __forceinline__ void* chunk(int row, int chunk) { return bytes + offset(row, chunk); }
 
   // The 16 × 16 block at (top, left), both multiples of 16, as a left operand.
-  __device__ __forceinline__ Fragment left_operand(int top, int left) const {
+  __device__ __forceinline__ ptx::Fragment left_operand(int top, int left) const {
     return block<false>(top, left, lane() % 16, lane() / 16);
   }
 
   // As a right operand whose depth runs down the tile: (in, out) weights, and V.
-  __device__ __forceinline__ Fragment right_operand(int top, int left) const {
+  __device__ __forceinline__ ptx::Fragment right_operand(int top, int left) const {
     return block<true>(top, left, lane() % 16, lane() / 16);
   }
 
   // As a right operand whose depth runs across the tile: K.
-  __device__ __forceinline__ Fragment right_operand_transposed(int top, int left) const {
+  __device__ __forceinline__ ptx::Fragment right_operand_transposed(int top, int left) const {
     return block<false>(top, left, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
   }
 
   // `top` does not change the pattern and `left` only flips bits, so one offset per lane serves every block.
   template <bool kTranspose>
-  __device__ __forceinline__ Fragment block(int top, int left, unsigned row, unsigned chunk) const {
-    return load_quarters<kTranspose>(bytes + top * kChunks * kChunkBytes +
-                                     (offset(row, chunk) ^ left * int(sizeof(T))));
+  __device__ __forceinline__ ptx::Fragment block(int top, int left, unsigned row, unsigned chunk) const {
+    return ptx::load_quarters<kTranspose>(bytes + top * kChunks * kChunkBytes +
+                                          (offset(row, chunk) ^ left * int(sizeof(T))));
   }
 };
 
@@ -63,14 +65,14 @@ struct Accumulator {
 
   // Adds a · b to the 16 × 16 block number (m, n).
   template <class T>
-  __device__ __forceinline__ void add(int m, int n, const Fragment& a, const Fragment& b) {
-    multiply_add<T>(&sums[2 * m][4 * n], &sums[2 * m + 1][4 * n], a, b.quarters[0], b.quarters[1]);
-    multiply_add<T>(&sums[2 * m][4 * n + 2], &sums[2 * m + 1][4 * n + 2], a, b.quarters[2], b.quarters[3]);
+  __device__ __forceinline__ void add(int m, int n, const ptx::Fragment& a, const ptx::Fragment& b) {
+    ptx::multiply_add<T>(&sums[2 * m][4 * n], &sums[2 * m + 1][4 * n], a, b.quarters[0], b.quarters[1]);
+    ptx::multiply_add<T>(&sums[2 * m][4 * n + 2], &sums[2 * m + 1][4 * n + 2], a, b.quarters[2], b.quarters[3]);
   }
 
   // Block (m, n), rounded. Sums and left operands are spread alike, so nothing moves between lanes.
   template <class T>
-  __device__ __forceinline__ Fragment left_operand(int m, int n) const {
+  __device__ __forceinline__ ptx::Fragment left_operand(int m, int n) const {
     const float *upper = &sums[2 * m][4 * n], *lower = &sums[2 * m + 1][4 * n];
     return {{pack_pair<T>(upper[0], upper[1]), pack_pair<T>(lower[0], lower[1]), pack_pair<T>(upper[2], upper[3]),
              pack_pair<T>(lower[2], lower[3])}};
@@ -106,4 +108,4 @@ struct Accumulator {
   }
 };
 
-}  // namespace gpt2::portable::mma
+}  // namespace gpt2::sm80

@@ -2,15 +2,16 @@
 #include "kernel.cuh"
 #include "stages.cuh"
 
-using namespace gpt2::hopper;
+using namespace gpt2;
+using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(attention)
 
 // Pairs halve the longest tile's time, and pay a handover on every tile.
 [[maybe_unused]] static bool pairs_are_faster(const AttentionArgs& args) {
   constexpr float kAloneOverhead = 0.6f, kPairOverhead = 1.8f;  // for a tile, in the time a CTA takes for one block
-  const float down = gpt2::ceil_div(args.seq, kKeyBlock), tiles = args.batch * args.heads * down;
-  const float mean_blocks = args.causal ? (down + 1) / 2 : down, sms = gpt2::sm_count();
+  const float down = ceil_div(args.seq, kKeyBlock), tiles = args.batch * args.heads * down;
+  const float mean_blocks = args.causal ? (down + 1) / 2 : down, sms = sm_count();
   const auto time = [&](float ctas, float overhead) {
     const float rounds = tiles * ctas / sms;
     return std::max(down + overhead,
@@ -20,7 +21,7 @@ GPT2_DEFINE_KERNEL(attention)
   return time(2, kPairOverhead) < time(1, kAloneOverhead);
 }
 
-cudaError_t gpt2::hopper::attend(const AttentionArgs& args) {
+cudaError_t sm90::attend(const AttentionArgs& args) {
 #ifdef CLUSTER
   return launch_attention<Kernel, AttentionTile<CLUSTER>>(args);
 #else

@@ -8,9 +8,9 @@
 #include <algorithm>
 
 #include "../common/scheduler.cuh"
-#include "attention_mainloop.cuh"
+#include "attention_combine.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 template <int kCtas>
 struct AttentionTile {
@@ -68,7 +68,7 @@ struct Attention {
   int ctas() const { return heads.batch * heads.heads * ceil_div(heads.seq, kKeyBlock) * Tile::kCluster; }
 
   __device__ __forceinline__ void prefetch_maps() const {
-    prefetch_map(heads.q), prefetch_map(heads.k), prefetch_map(heads.v);
+    ptx::prefetch_map(heads.q), ptx::prefetch_map(heads.k), ptx::prefetch_map(heads.v);
   }
 
   // Calls visit(tile, rank) with this CTA's share of each of its tiles. A group's are dealt out longest first, back and
@@ -94,10 +94,10 @@ struct Attention {
     typename Control::Stages::Cursor keys;
     typename Control::Queries::Cursor queries;
     for_each_tile(link.template seat<Tile::kCluster>(), [&](QueryTile tile, int rank) {
-      Barrier& landed = control.queries.acquire(queries, Tile::kBands * kQueryBytes);
+      ptx::Barrier& landed = control.queries.acquire(queries, Tile::kBands * kQueryBytes);
       const int first = tile.batch * heads.seq;
       link.await_operands(first, first + min(heads.seq, (heads.last_block(tile) + 1) * kKeyBlock));
-      load_head_box(control.queries.address(queries), landed, heads.q, tile.batch, tile.head, tile.row);
+      ptx::load_head_box(control.queries.address(queries), landed, heads.q, tile.batch, tile.head, tile.row);
       queries.advance();
       load_keys<Tile::kCluster>(control.ring, keys, heads, tile, rank);
     });
@@ -139,4 +139,4 @@ struct Attention {
   }
 };
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

@@ -6,10 +6,11 @@
 #pragma once
 
 #include "../common/pipeline.cuh"
+#include "cta.cuh"
 #include "softmax.cuh"
 #include "wgmma.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 constexpr int kHeadDim = 64, kKeyBlock = 128;
 constexpr int kQueryBytes = kMmaRows * kSlabRowBytes, kKeyBytes = kKeyBlock * kSlabRowBytes;
@@ -36,21 +37,21 @@ __device__ __forceinline__ void load_keys(Ring& ring, typename Ring::Cursor& at,
                                           int peer) {
 #pragma unroll 1
   for (int row = heads.last_block(tile) * kKeyBlock; row >= 0; row -= kKeyBlock, at.advance()) {
-    Barrier& landed = ring.acquire(at, 2 * kKeyBytes);
-    if (peer == 0) load_head_box<kPeers>(ring.address(at), landed, heads.k, tile.batch, tile.head, row);
+    ptx::Barrier& landed = ring.acquire(at, 2 * kKeyBytes);
+    if (peer == 0) ptx::load_head_box<kPeers>(ring.address(at), landed, heads.k, tile.batch, tile.head, row);
     if (peer == kPeers - 1)
-      load_head_box<kPeers>(ring.address(at) + kKeyBytes, landed, heads.v, tile.batch, tile.head, row);
+      ptx::load_head_box<kPeers>(ring.address(at) + kKeyBytes, landed, heads.v, tile.batch, tile.head, row);
   }
 }
 
 // Two warpgroups on the same keys take turns at the softmax. Left alone they fall into step, and then the tensor cores
 // idle while both compete for the same units.
 struct SoftmaxTurns {
-  static constexpr int kFirst = 5, kBoth = kConsumers * kWarpgroup;  // named barriers, one for each warpgroup
+  static constexpr int kBoth = kConsumers * kWarpgroup;
 
   __device__ __forceinline__ static int consumer() { return threadIdx.x / kWarpgroup - 1; }
-  __device__ __forceinline__ static void take() { named_sync(kFirst + consumer(), kBoth); }
-  __device__ __forceinline__ static void pass() { named_arrive(kFirst + 1 - consumer(), kBoth); }
+  __device__ __forceinline__ static void take() { ptx::named_sync(kSoftmaxTurn0 + consumer(), kBoth); }
+  __device__ __forceinline__ static void pass() { ptx::named_arrive(kSoftmaxTurn1 - consumer(), kBoth); }
 };
 
 // One warpgroup's 64 queries.
@@ -85,9 +86,9 @@ struct Attender {
       mma_commit();
     };
     const auto weigh = [&] {
-      if constexpr (kStride == 1) SoftmaxTurns::take(), pin(scores);
+      if constexpr (kStride == 1) SoftmaxTurns::take(), ptx::fence_operand(scores);
       softmax.weigh(scores, heads.scale, weights);
-      pin(weights), pin(softmax.added);
+      ptx::fence_operand(weights), ptx::fence_operand(softmax.added);
       // The wait returns at once, but its branch stops ptxas from passing the turn before the exponentials.
       if constexpr (kStride == 1) ring.await(at), SoftmaxTurns::pass();
     };
@@ -95,7 +96,7 @@ struct Attender {
     ring.await(at);
     start_scores(ring.address(at));
     mma_wait<0>();
-    pin(scores);
+    ptx::fence_operand(scores);
     const int first_key = block * kKeyBlock;
     if (first_key + kKeyBlock > (heads.causal ? tile.row : heads.seq)) {
       const auto visible = [&](int line) { return (heads.causal ? row_of(tile, line) + 1 : heads.seq) - first_key; };
@@ -104,7 +105,7 @@ struct Attender {
     softmax.start(scores, heads.scale);
     weigh();
     softmax.accept();
-    pin(sums);
+    ptx::fence_operand(sums);
 
 #pragma unroll 1
     for (block -= kStride; block >= 0; block -= kStride) {
@@ -115,20 +116,20 @@ struct Attender {
       start_scores(ring.address(at));
       start_sums(ring.address(previous));
       mma_wait<0>();
-      pin(scores), pin(sums), pin(weights);
+      ptx::fence_operand(scores), ptx::fence_operand(sums), ptx::fence_operand(weights);
       ring.template release<kPeers>(previous);
       weigh();
       if (__builtin_expect(softmax.overflowed(), 0)) {
-        pin(scores);
+        ptx::fence_operand(scores);
         softmax.raise(scores, heads.scale, sums);
         softmax.weigh(scores, heads.scale, weights);
       }
       softmax.accept();
-      pin(sums), pin(weights);
+      ptx::fence_operand(sums), ptx::fence_operand(weights);
     }
     start_sums(ring.address(at));
     mma_wait<0>();
-    pin(sums), pin(weights);
+    ptx::fence_operand(sums), ptx::fence_operand(weights);
     ring.template release<kPeers>(at);
   }
 
@@ -168,44 +169,4 @@ struct Attender {
   }
 };
 
-// Where two warpgroups that took alternate key blocks for the same queries combine their results.
-struct Handover {
-  static constexpr int kFilled = 1, kTaken = 2, kBoth = kConsumers * kWarpgroup;  // named barriers
-  float4 sums[kHeadDim / 8][kWarpgroup], statistics[kWarpgroup];
-
-  __device__ __forceinline__ void give(const Attender& from) {
-    const int thread = threadIdx.x % kWarpgroup;
-#pragma unroll
-    for (int i = 0; i < kHeadDim / 8; ++i) {
-      sums[i][thread] = {from.sums[4 * i], from.sums[4 * i + 1], from.sums[4 * i + 2], from.sums[4 * i + 3]};
-    }
-    statistics[thread] = {from.softmax.reference[0], from.softmax.reference[1], from.softmax.total[0],
-                          from.softmax.total[1]};
-    named_arrive(kFilled, kBoth);
-    named_sync(kTaken, kBoth);
-  }
-
-  __device__ __forceinline__ void take(Attender& into) {
-    const int thread = threadIdx.x % kWarpgroup;
-    named_sync(kFilled, kBoth);
-    const float4 other = statistics[thread];
-    const float reference[2] = {other.x, other.y}, total[2] = {other.z, other.w};
-    float mine[2], theirs[2];
-#pragma unroll
-    for (int line = 0; line < 2; ++line) {
-      const float joint = fmaxf(into.softmax.reference[line], reference[line]);
-      mine[line] = fast_exp2(into.softmax.reference[line] - joint), theirs[line] = fast_exp2(reference[line] - joint);
-      into.softmax.total[line] = into.softmax.total[line] * mine[line] + total[line] * theirs[line];
-    }
-#pragma unroll
-    for (int i = 0; i < kHeadDim / 8; ++i) {
-      const float4 four = sums[i][thread];
-      const float values[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int j = 0; j < 4; ++j) into.sums[4 * i + j] = into.sums[4 * i + j] * mine[j / 2] + values[j] * theirs[j / 2];
-    }
-    named_arrive(kTaken, kBoth);
-  }
-};
-
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

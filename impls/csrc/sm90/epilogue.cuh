@@ -14,9 +14,10 @@
 //   end(...)      after the last octet
 #pragma once
 
+#include "../common/epilogue_math.cuh"
 #include "fragment.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 // The hooks that most epilogues leave empty.
 struct PlainThread {
@@ -35,10 +36,7 @@ struct PlainThread {
 template <bool kGelu, class Tile>
 __device__ __forceinline__ void activate_and_store(Operand* out, const Place<Tile>& place, int line, int group,
                                                    float (&values)[8]) {
-  if constexpr (kGelu) {
-#pragma unroll
-    for (float& value : values) value = gelu(value);
-  }
+  activate<kGelu>(values);
   place.store(out, line, group, Octet<Operand>::pack(values));
 }
 
@@ -62,23 +60,6 @@ struct Bias {
       activate_and_store<kGelu>(args.out, place, line, group, values);
     }
   };
-};
-
-// The sum and the sum of squares of part of a row.
-struct alignas(8) Moments {
-  float sum, squares;
-
-  __device__ __forceinline__ void add(const float (&values)[8]) {
-#pragma unroll
-    for (float value : values) sum += value, squares = fmaf(value, value, squares);
-  }
-
-  __device__ __forceinline__ void add(Moments other) { sum += other.sum, squares += other.squares; }
-
-  template <int kLanes>
-  __device__ __forceinline__ Moments across_lanes() const {
-    return {lane_sum<kLanes>(sum), lane_sum<kLanes>(squares)};
-  }
 };
 
 // out = residual + x W + b. If asked, it also leaves the moments of each row of `out` for a LayerNorm, in parts.
@@ -151,4 +132,4 @@ struct Residual {
   };
 };
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

@@ -6,7 +6,7 @@
 
 #include "gemm_mainloop.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 template <class Tile>
 struct Place {
@@ -36,12 +36,12 @@ struct Place {
   // Zeros outside the matrix.
   template <class T>
   __device__ __forceinline__ Octet<T> load(const T* matrix, int line, int group) const {
-    return load_if(inside(line, group), matrix + offset(line) + group * kGroup);
+    return ptx::load_if(inside(line, group), matrix + offset(line) + group * kGroup);
   }
 
   template <class T>
   __device__ __forceinline__ void store(T* matrix, int line, int group, const Octet<T>& octet) const {
-    store_if(inside(line, group), matrix + offset(line) + group * kGroup, octet.words);
+    ptx::store_if(inside(line, group), matrix + offset(line) + group * kGroup, octet.words);
   }
 
   // L2 is slow to take half a sector, so two neighbouring lanes store one's octet together, and then the other's.
@@ -55,7 +55,7 @@ struct Place {
       first[i] = odd ? received : low, second[i] = odd ? high : received;
     }
     float* to = matrix + offset(line) + group * kGroup - 4 * odd;
-    store_if(inside(line, group), to, first), store_if(inside(line, group), to + 8, second);
+    ptx::store_if(inside(line, group), to, first), ptx::store_if(inside(line, group), to + 8, second);
   }
 
   // Eight entries of a vector with one for each column. A group past its end repeats the thread's first.
@@ -73,23 +73,6 @@ struct Place {
   __device__ __forceinline__ int64_t offset(int line) const {
     return int64_t(first_row) * columns + (first_column + (row(line) - first_row) * columns);
   }
-
-  __device__ __forceinline__ static void store_if(bool wanted, void* to, const uint32_t (&words)[4]) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
-        "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-        : "memory");
-  }
-
-  template <class T>
-  __device__ __forceinline__ static Octet<T> load_if(bool wanted, const T* from) {
-    Octet<T> octet = {};
-    static_assert(sizeof(octet) == 16, "An fp32 residual comes through the ring.");
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-                 : "+r"(octet.words[0]), "+r"(octet.words[1]), "+r"(octet.words[2]), "+r"(octet.words[3])
-                 : "r"(int(wanted)), "l"(from));
-    return octet;
-  }
 };
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

@@ -11,32 +11,7 @@
 #include "residual.cuh"
 #include "split_k.cuh"
 
-namespace gpt2::hopper {
-
-// Tiles are numbered down a strip of rows and then across it, so that those in flight together share operands in L2.
-template <class Tile>
-struct TileOrder {
-  int down, across, strip, steps;  // `down` and `strip` count a cluster's peers as one
-
-  TileOrder() = default;
-  explicit TileOrder(const Problem& problem)
-      : down(ceil_div(problem.rows, Tile::kRows * Tile::kPeers)),
-        across(ceil_div(problem.layer.out, Tile::kColumns)),
-        steps(problem.layer.in / kSlabWidth) {
-    constexpr int kFewAcross = 16, kStripRows = 2048;
-    strip = across <= kFewAcross ? 1 : kStripRows / (Tile::kRows * Tile::kPeers);
-  }
-
-  __host__ __device__ int tiles() const { return down * across; }
-
-  __device__ __forceinline__ TileWork work(unsigned tile, int rank, bool upwards) const {
-    if (upwards) tile = tiles() - 1 - tile;
-    const unsigned top = tile / (strip * across) * strip, inside = tile - top * across, height = min(strip, down - top);
-    const int part = rank % Tile::kSplit, first_step = steps * part / Tile::kSplit;
-    return {int((top + inside % height) * Tile::kPeers + rank % Tile::kPeers) * Tile::kRows,
-            int(inside / height) * Tile::kColumns, first_step, steps * (part + 1) / Tile::kSplit - first_step};
-  }
-};
+namespace gpt2::sm90 {
 
 // A GEMM's barriers, for a ring that fits in kArenaBytes.
 template <class Tile, int kArenaBytes>
@@ -46,7 +21,7 @@ struct GemmControl {
 
   Inbox<Tile> inbox;
   Stages ring;
-  Barrier turns[2];  // by team: the other has issued the last products of its tile
+  ptx::Barrier turns[2];  // by team: the other has issued the last products of its tile
 
   __device__ __forceinline__ void init() {
     ring.init(4 * Tile::kTeam * Tile::kPeers), inbox.init();
@@ -121,7 +96,8 @@ struct Gemm {
       // The first team starts without waiting.
       if constexpr (Tile::kTeams > 1) sums.pin(), control.turns[team].wait((round ^ team ^ 1) & 1);
       control.ring.await(at);
-      await_inputs();  // over already, since the producer waited for it, but owed by every thread that reads or writes
+      ptx::await_inputs();  // over already, since the producer waited for it, but owed by every thread that reads or
+                            // writes
       stopwatch.start();
       thread.fetch();
       const auto pass_turn = [&] {
@@ -143,4 +119,4 @@ struct Gemm {
   }
 };
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

@@ -6,10 +6,12 @@
 #pragma once
 
 #include "../common/pipeline.cuh"
+#include "../common/tile_order.cuh"
+#include "cta.cuh"
 #include "pack.cuh"
 #include "wgmma.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 // kTeam warpgroups share a tile, split by rows. With kTeams = 2, two teams take alternate tiles and turns at the tensor
 // cores, so that one's epilogue hides under the other's products. A cluster either multicasts the weights to kPeers
@@ -29,15 +31,6 @@ struct Tile {
   static_assert(kSplit == 1 || (kPeers == 1 && kTeams == 1));
 };
 
-struct Problem {
-  const Operand* x;
-  int rows;
-  Packed layer;
-  int sms = sm_count();
-  bool upwards = false;        // takes the last rows first
-  Keep keep = Keep::kAsUsual;  // of x
-};
-
 template <class Tile>
 struct Operands {
   BoxedMatrix<Tile::kRows> input;
@@ -49,13 +42,9 @@ struct Operands {
   }
 
   __device__ __forceinline__ void prefetch() const {
-    prefetch_map(weight.whole), prefetch_map(input.whole), prefetch_map(weight.last), prefetch_map(input.last);
+    ptx::prefetch_map(weight.whole), ptx::prefetch_map(input.whole), ptx::prefetch_map(weight.last),
+        ptx::prefetch_map(input.last);
   }
-};
-
-// A tile's first row and column, and the steps of 64 that this CTA sums over.
-struct TileWork {
-  int row, column, first_step, steps;
 };
 
 // The weights of the first `early` steps are requested before `await_input` is called, and activations only after.
@@ -110,7 +99,7 @@ struct Accumulators {
 
   __device__ __forceinline__ void pin() {
 #pragma unroll
-    for (auto& band : bands) hopper::pin(band);
+    for (auto& band : bands) ptx::fence_operand(band);
   }
 };
 
@@ -153,4 +142,4 @@ __device__ __forceinline__ void multiply_tile(Accumulators<Tile>& sums, Ring& ri
   ring.template release<Tile::kPeers>(previous);
 }
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

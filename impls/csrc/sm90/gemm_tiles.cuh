@@ -1,67 +1,41 @@
 // Picks a GEMM's tile from a short list, by an estimate of the cycles that each would take.
 #pragma once
 
+#include "../common/tile_picker.cuh"
 #include "kernel.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 // A step of 64 takes as long as the slowest of the tensor cores, the SM's port and L2. Rates are bytes a cycle. The
 // constants are fitted to an H100's times for each tile inside the fused block, and only differences mean anything.
-template <class Tile>
-float estimate_cycles(const Problem& problem) {
-  constexpr float kOutputsPerCycle = 34, kIdleColumns = 27, kPortRate = 59, kMulticastShare = 0.84f, kL2Rate = 7500;
-  constexpr float kTileCycles = 2700, kTurnsEpilogue = 0.27f, kEpilogue = 0.19f, kClusterCycles = 160;
-  constexpr float kSplitCycles = 1100, kSplitPerOutput = 0.1f;
-  constexpr int kOutputs = Tile::kRows * Tile::kColumns;
-  const TileOrder<Tile> order(problem);
-  if (order.steps < Tile::kSplit) return INFINITY;
-  const int seats = resident_ctas(problem.sms, Tile::kCluster) / Tile::kCluster;
-  const float waves = ceil_div(order.tiles(), seats), busy = std::min(order.tiles(), seats) * Tile::kCluster;
-  const float step =
-      std::max({Tile::kRows * (Tile::kColumns + kIdleColumns) / kOutputsPerCycle,
-                (Tile::kInputBytes + Tile::kWeightBytes * (Tile::kPeers > 1 ? kMulticastShare : 1)) / kPortRate,
-                busy * (Tile::kInputBytes + Tile::kWeightBytes / Tile::kPeers) / kL2Rate});
-  const float epilogues = kOutputs * (Tile::kTeams > 1 ? kTurnsEpilogue : waves * kEpilogue);
-  const float exchanges = Tile::kSplit > 1 ? waves * (kSplitCycles + kOutputs * kSplitPerOutput) : 0;
-  return waves * (ceil_div(order.steps, Tile::kSplit) * step + kTileCycles) + epilogues + exchanges +
-         (Tile::kCluster > 1) * kClusterCycles;
-}
+struct CostModel {
+  template <class Tile>
+  static float cycles(const Problem& problem) {
+    constexpr float kOutputsPerCycle = 34, kIdleColumns = 27, kPortRate = 59, kMulticastShare = 0.84f, kL2Rate = 7500;
+    constexpr float kTileCycles = 2700, kTurnsEpilogue = 0.27f, kEpilogue = 0.19f, kClusterCycles = 160;
+    constexpr float kSplitCycles = 1100, kSplitPerOutput = 0.1f;
+    constexpr int kOutputs = Tile::kRows * Tile::kColumns;
+    const TileOrder<Tile> order(problem);
+    if (order.steps < Tile::kSplit) return INFINITY;
+    const int seats = resident_ctas(problem.sms, Tile::kCluster) / Tile::kCluster;
+    const float waves = ceil_div(order.tiles(), seats), busy = std::min(order.tiles(), seats) * Tile::kCluster;
+    const float step =
+        std::max({Tile::kRows * (Tile::kColumns + kIdleColumns) / kOutputsPerCycle,
+                  (Tile::kInputBytes + Tile::kWeightBytes * (Tile::kPeers > 1 ? kMulticastShare : 1)) / kPortRate,
+                  busy * (Tile::kInputBytes + Tile::kWeightBytes / Tile::kPeers) / kL2Rate});
+    const float epilogues = kOutputs * (Tile::kTeams > 1 ? kTurnsEpilogue : waves * kEpilogue);
+    const float exchanges = Tile::kSplit > 1 ? waves * (kSplitCycles + kOutputs * kSplitPerOutput) : 0;
+    return waves * (ceil_div(order.steps, Tile::kSplit) * step + kTileCycles) + epilogues + exchanges +
+           (Tile::kCluster > 1) * kClusterCycles;
+  }
+};
 
 template <class... Choices>
-struct Tiles {
-  struct Choice {
-    std::array<int, 4> sizes;
-    int index;
-    float cycles;
-  };
-
-  // The last few are remembered, which spares the host some 60 estimates in every call of a block.
-  static Choice fastest(const Problem& problem) {
-    static thread_local std::array<Choice, 4> recent;
-    const std::array<int, 4> sizes = {problem.rows, problem.layer.in, problem.layer.out, problem.sms};
-    for (const Choice& choice : recent) {
-      if (choice.sizes == sizes) return choice;
-    }
-    const float estimates[] = {estimate_cycles<Choices>(problem)...};
-    const float* best = std::min_element(estimates, estimates + sizeof...(Choices));
-    std::rotate(recent.begin(), recent.end() - 1, recent.end());
-    return recent[0] = {sizes, int(best - estimates), *best};
-  }
-
-  // Returns use(tile) for the fastest.
-  template <class Use>
-  static cudaError_t with_best(const Problem& problem, Use use) {
-    const int best = fastest(problem).index;
-    cudaError_t status = cudaSuccess;
-    int index = 0;
-    ((index++ == best ? void(status = use(Choices{})) : void()), ...);
-    return status;
-  }
-
+struct Tiles : TilePicker<CostModel, Choices...> {
   template <class Kernel, class Epilogue>
   static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, cudaStream_t stream) {
-    return with_best(problem,
-                     [&](auto tile) { return launch_gemm<Kernel, decltype(tile)>(problem, epilogue, stream); });
+    return Tiles::with_best(problem,
+                            [&](auto tile) { return launch_gemm<Kernel, decltype(tile)>(problem, epilogue, stream); });
   }
 };
 
@@ -111,4 +85,4 @@ using ResidualTiles =
           Together<128, 224, 2>, Together<128, 256>, InTurns<128, 160, 2>, InTurns<128, 192, 2>>;
 #endif
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

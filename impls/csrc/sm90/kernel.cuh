@@ -4,7 +4,7 @@
 #include "attention.cuh"
 #include "gemm.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 template <class Stage>
 struct StageMemory {
@@ -15,33 +15,33 @@ struct StageMemory {
 template <class Link = KernelBoundary, class Stage>
 __device__ __forceinline__ void run_stage(const Stage& stage) {
   auto& control = StageMemory<Stage>::Shared::control();
-  const int warp = warp_index();
-  if (warp == 0 && elect_lane()) stage.prefetch_maps();
-  if (warp == 1 && elect_lane()) control.init();
-  publish_barriers<Stage::Tile::kCluster>();
+  const int warp = ptx::warp_index();
+  if (warp == 0 && ptx::elect_lane()) stage.prefetch_maps();
+  if (warp == 1 && ptx::elect_lane()) control.init();
+  ptx::publish_barriers<Stage::Tile::kCluster>();
   if (warp < 4) {
-    become_producer();
-    if (warp == 0 && elect_lane()) stage.produce(control, Link{});
+    ptx::warpgroup_reg_dealloc<kProducerRegisters>();
+    if (warp == 0 && ptx::elect_lane()) stage.produce(control, Link{});
     if (warp == 1) Link{}.started();
   } else {
-    become_consumer();
+    ptx::warpgroup_reg_alloc<kConsumerRegisters>();
     stage.consume(control, Link{}, warp / 4 - 1);
   }
 }
 
 // Defines the kernel template gpt2::kernels::NAME, which is what a profiler shows, and the tag Kernel that launches it.
-#define GPT2_DEFINE_KERNEL(NAME)                                                                     \
-  namespace gpt2::kernels {                                                                          \
-  template <class Stage>                                                                             \
-  __global__ void __launch_bounds__(hopper::kThreads, 1) NAME(const __grid_constant__ Stage stage) { \
-    hopper::run_stage(stage);                                                                        \
-  }                                                                                                  \
-  }                                                                                                  \
-  namespace {                                                                                        \
-  struct Kernel {                                                                                    \
-    template <class Stage>                                                                           \
-    static constexpr auto of = gpt2::kernels::NAME<Stage>;                                           \
-  };                                                                                                 \
+#define GPT2_DEFINE_KERNEL(NAME)                                                                   \
+  namespace gpt2::kernels {                                                                        \
+  template <class Stage>                                                                           \
+  __global__ void __launch_bounds__(sm90::kThreads, 1) NAME(const __grid_constant__ Stage stage) { \
+    sm90::run_stage(stage);                                                                        \
+  }                                                                                                \
+  }                                                                                                \
+  namespace {                                                                                      \
+  struct Kernel {                                                                                  \
+    template <class Stage>                                                                         \
+    static constexpr auto of = gpt2::kernels::NAME<Stage>;                                         \
+  };                                                                                               \
   }
 
 template <class Kernel, class Stage>
@@ -50,9 +50,6 @@ cudaError_t launch_stage(const Stage& stage, int ctas, cudaStream_t stream) {
   how.cluster = Stage::Tile::kCluster;
   return launch<Kernel::template of<Stage>, StageMemory<Stage>::Shared::kBytes>(how, stage);
 }
-
-// Clusters do not cross GPCs, so those of four leave some SMs out: 12 of an H100's 132.
-inline int resident_ctas(int sms, int cluster) { return (cluster > 2 ? sms * 10 / 11 : sms) / cluster * cluster; }
 
 template <class Kernel, class Tile, class Epilogue>
 cudaError_t launch_gemm(const Problem& problem, const Epilogue& epilogue, cudaStream_t stream) {
@@ -70,4 +67,4 @@ cudaError_t launch_attention(const AttentionArgs& args) {
                               args.call.stream);
 }
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

@@ -2,14 +2,15 @@
 #include "gemm_tiles.cuh"
 #include "stages.cuh"
 
-using namespace gpt2::hopper;
+using namespace gpt2;
+using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(mlp_out)
 
 // The hidden layer can be larger than L2, which holds the rows that were written last. So those go first, and what has
 // been read makes way for them. Across a wide layer the tiles drift too far apart for that.
-cudaError_t gpt2::hopper::close_mlp(Problem problem, const Residual<Storage>& epilogue, cudaStream_t stream) {
+cudaError_t sm90::close_mlp(Problem problem, const Residual<Storage>& epilogue, cudaStream_t stream) {
   constexpr int kNarrow = 1024;
-  problem.upwards = true, problem.keep = problem.layer.out <= kNarrow ? Keep::kBriefly : Keep::kAsUsual;
+  problem.upwards = true, problem.keep = problem.layer.out <= kNarrow ? ptx::Keep::kBriefly : ptx::Keep::kAsUsual;
   return ResidualTiles::launch<Kernel>(problem, epilogue, stream);
 }

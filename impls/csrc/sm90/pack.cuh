@@ -7,30 +7,16 @@
 // Folding uses LN(x) W + b = (x W' - mean * colsum(W')) / deviation + b', where W' = gain * W and b' = shift W + b.
 #pragma once
 
-#include "../common/launch.cuh"
+#include "../common/gemm_problem.cuh"
 #include "../common/math.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 constexpr int kGroup = 32;  // output columns that are shuffled together
 
 struct Linear {
   const Storage *weight, *bias;
   const Storage *gain = nullptr, *shift = nullptr;  // of the LayerNorm to fold in
-};
-
-// One buffer: the matrix, then the bias and the column sums in fp32.
-struct Packed {
-  void* data;
-  int in, out;
-
-  __host__ __device__ Operand* weight() const { return static_cast<Operand*>(data); }
-  __host__ __device__ float* bias() const { return reinterpret_cast<float*>(weight() + size_t(in) * out); }
-  __host__ __device__ float* column_sums() const { return bias() + out; }
-  size_t bytes() const { return (in * sizeof(Operand) + 2 * sizeof(float)) * out; }
-
-  // The layer that is stored right behind this one and takes its output back to the input's width.
-  Packed following() const { return {static_cast<char*>(data) + bytes(), out, in}; }
 };
 
 // Output 8q + 2j + e of a group is computed in the instruction's column 8j + 2q + e.
@@ -70,4 +56,4 @@ inline cudaError_t pack(const Linear& layer, const Packed& packed, cudaStream_t 
   return launch<pack_fence>(how);
 }
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

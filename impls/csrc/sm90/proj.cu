@@ -2,12 +2,12 @@
 #include "gemm_tiles.cuh"
 #include "stages.cuh"
 
-using namespace gpt2::hopper;
+using namespace gpt2;
+using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(proj)
 
-cudaError_t gpt2::hopper::project(const Problem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
-                                  int* parts) {
+cudaError_t sm90::project(const Problem& problem, const Residual<Storage>& epilogue, cudaStream_t stream, int* parts) {
   return ResidualTiles::with_best(problem, [&](auto tile) {
     if (parts) *parts = epilogue.parts<decltype(tile)>(problem.layer.out);
     return launch_gemm<Kernel, decltype(tile)>(problem, epilogue, stream);

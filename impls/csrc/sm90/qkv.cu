@@ -2,7 +2,8 @@
 #include "gemm_tiles.cuh"
 #include "stages.cuh"
 
-using namespace gpt2::hopper;
+using namespace gpt2;
+using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(qkv)
 

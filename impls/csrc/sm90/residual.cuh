@@ -6,7 +6,7 @@
 
 #include "gemm_mainloop.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 // `Stream` is the residual's type, or void if it does not come this way.
 template <class Tile, class Stream>
@@ -23,7 +23,7 @@ struct QueuedResidual {
     return matrix.describe(words, problem.rows, problem.layer.out * kWords);
   }
 
-  __device__ __forceinline__ void prefetch() const { prefetch_map(matrix.whole), prefetch_map(matrix.last); }
+  __device__ __forceinline__ void prefetch() const { ptx::prefetch_map(matrix.whole), ptx::prefetch_map(matrix.last); }
 
   template <class Ring>
   __device__ __forceinline__ void load(Ring& ring, typename Ring::Cursor& at, const Problem& problem,
@@ -33,7 +33,7 @@ struct QueuedResidual {
 #pragma unroll 1
     for (int first = 0; first < kSlabs; first += kSlabsInStage, at.advance()) {
       const int count = max(min(slabs - first, kSlabsInStage), 0);
-      Barrier& landed = ring.acquire(at, count * min(rows, Tile::kRows) * kSlabRowBytes);
+      ptx::Barrier& landed = ring.acquire(at, count * min(rows, Tile::kRows) * kSlabRowBytes);
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
         const int column = work.column * kWords + (first + i) * kSlabWidth;
@@ -63,13 +63,14 @@ struct QueuedResidual {
                             (line / 2 * kMmaRows + line % 2 * 8) * kSlabRowBytes;
       Octet<Operand> chunks[kWords];
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) chunks[i] = load_shared(rows + (own ^ (group % kGroupsInSlab * 64 + i * 16)));
+      for (int i = 0; i < kWords; ++i)
+        chunks[i] = ptx::load_shared(rows + (own ^ (group % kGroupsInSlab * 64 + i * 16)));
       float residual[8];
       reinterpret_cast<const Octet<Stream>&>(chunks).unpack(residual);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] += residual[i];
       if (line == Tile::kLines - 1 && (group == Tile::kGroups - 1 || (group + 1) % kGroupsInStage == 0)) {
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // the loads, before TMA writes here again
+        ptx::fence_proxy_async_shared();  // the loads, before TMA writes here again
         __syncwarp();
         ring.template release<Tile::kPeers>(at), at.advance();
       }
@@ -95,4 +96,4 @@ struct QueuedResidual<Tile, void> {
   __device__ __forceinline__ void add_to(Unused&&...) const {}
 };
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

@@ -3,7 +3,7 @@
 
 #include "../common/math.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 // Which of a thread's two rows, and which column past the thread's first, accumulator i belongs to.
 __device__ __forceinline__ constexpr int line_of(int i) { return i / 2 % 2; }
@@ -85,4 +85,4 @@ struct Softmax {
   }
 };
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

@@ -6,7 +6,7 @@
 
 #include "fragment.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 template <class Tile, bool = (Tile::kSplit > 1)>
 struct Inbox {
@@ -14,8 +14,8 @@ struct Inbox {
   static constexpr int kOwned = Tile::kLines * Tile::kGroups / kSplit;
   static_assert(kOwned * kSplit == Tile::kLines * Tile::kGroups);
   float4 slots[kSplit - 1][kOwned][2][kSenders];
-  Barrier landed;
-  Barrier emptied;  // every CTA of the cluster has read the last tile's octets
+  ptx::Barrier landed;
+  ptx::Barrier emptied;  // every CTA of the cluster has read the last tile's octets
 
   __device__ __forceinline__ void init() {
     landed.init(1), emptied.init(4 * Tile::kTeam * kSplit), landed.arrive_expecting(sizeof(slots));
@@ -30,8 +30,8 @@ struct Inbox {
       if (place.owns(line, group)) return;
       const int owner = place.number(line, group) % kSplit;
       auto& slot = slots[rank - (rank > owner)][place.number(line, group) / kSplit];
-      send_to_cta(owner, &slot[0][thread], landed, {v[0], v[1], v[2], v[3]});
-      send_to_cta(owner, &slot[1][thread], landed, {v[4], v[5], v[6], v[7]});
+      ptx::send_to_cta(owner, &slot[0][thread], landed, {v[0], v[1], v[2], v[3]});
+      ptx::send_to_cta(owner, &slot[1][thread], landed, {v[4], v[5], v[6], v[7]});
     });
     landed.wait(round & 1);
     sums.for_each_octet([&](int line, int group, float (&v)[8]) {
@@ -56,4 +56,4 @@ struct Inbox<Tile, false> {
   __device__ __forceinline__ void exchange(Accumulators<Tile>&, const Place<Tile>&, uint32_t, bool) {}
 };
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

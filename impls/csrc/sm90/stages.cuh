@@ -3,7 +3,7 @@
 
 #include "gemm.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 // attention.cu
 cudaError_t attend(const AttentionArgs& args);
@@ -19,4 +19,4 @@ inline Packed packed_layer(const LinearArgs& args) {
   return {args.call.packed, int(args.in_features), int(args.out_features)};
 }
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

@@ -6,8 +6,9 @@
 #pragma once
 
 #include "../common/tensor_map.cuh"
+#include "../ptx/warp.cuh"
 
-namespace gpt2::hopper {
+namespace gpt2::sm90 {
 
 constexpr int kMmaRows = 64, kMmaDepth = 16;
 
@@ -21,19 +22,6 @@ struct Descriptor {
 
 // Bytes from one step of 16 to the next, when the sum runs along a slab's rows and when it runs down them.
 constexpr int kStepAlongRow = kMmaDepth * 2, kStepDownRows = kMmaDepth * kSlabRowBytes;
-
-// Keeps the compiler from moving its own use of these registers across the asynchronous instructions.
-template <int kCount>
-__device__ __forceinline__ void pin(float (&registers)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
-}
-
-template <int kCount>
-__device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
-}
 
 __device__ __forceinline__ void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -97,4 +85,4 @@ __device__ __forceinline__ void mma_from_registers(float (&d)[32], const uint32_
 }
 // clang-format on
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::sm90

@@ -5,12 +5,15 @@
 // Everyone waits on a stage's barrier for its bytes, multiplies, and meets at __syncthreads. Then thread 0 has the
 // stage refilled. Only a second CTA on the SM keeps the tensor cores busy meanwhile, and during the epilogue.
 // The depth and the columns must be multiples of 64.
+#include "../../csrc/common/shared_memory.cuh"
 #include "../../csrc/sm90/wgmma.cuh"
 #include "stages.cuh"
 
 static_assert(sizeof(Storage) == 2, "This kernel runs in dtype=bf16 or dtype=fp16.");
 
-namespace gpt2::hopper {
+namespace gpt2::ladder {
+
+using namespace sm90;
 
 constexpr int kRows = 128, kColumns = 128, kDepth = kSlabWidth, kStages = 3;
 constexpr int kCtaThreads = kRows / kMmaRows * kWarpgroup;
@@ -18,7 +21,7 @@ constexpr int kCtaThreads = kRows / kMmaRows * kWarpgroup;
 // A stage is a slab of x, and then the weights as two slabs side by side.
 constexpr int kInputBytes = kRows * kSlabRowBytes, kWeightSlabBytes = kDepth * kSlabRowBytes;
 constexpr int kWeightSlabs = kColumns / kSlabWidth, kStageBytes = kInputBytes + kWeightSlabs * kWeightSlabBytes;
-using Shared = SharedMemory<kStages * kStageBytes, Barrier[kStages]>;
+using Shared = SharedMemory<kStages * kStageBytes, ptx::Barrier[kStages]>;
 
 // d += a · b, 64 × 128 × 16. The weights stay (in, out), so the sum runs down the rows of `b`: that is the last flag.
 // Bits 16 to 29 of its descriptor give the distance to the slab with the next 64 columns.
@@ -33,25 +36,25 @@ struct Maps {
 };
 
 __global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_constant__ Maps maps, const Product p) {
-  Barrier* landed = Shared::control();
+  ptx::Barrier* landed = Shared::control();
   const Corner tile = p.corner(kRows, kColumns);
-  const int steps = p.depth / kDepth, warp = warp_index(), lane = threadIdx.x % kWarp;
-  const auto stage_of = [](int step) { return shared_address(dynamic_shared) + step % kStages * kStageBytes; };
+  const int steps = p.depth / kDepth, warp = ptx::warp_index(), lane = threadIdx.x % kWarp;
+  const auto stage_of = [](int step) { return ptx::shared_address(dynamic_shared) + step % kStages * kStageBytes; };
   const auto request = [&](int step) {  // what lies past an edge arrives as zeros
     if (threadIdx.x == 0 && step < steps) {
-      Barrier& barrier = landed[step % kStages];
+      ptx::Barrier& barrier = landed[step % kStages];
       barrier.arrive_expecting(kStageBytes);
-      load_box(stage_of(step), barrier, maps.x, step * kDepth, tile.top);
+      ptx::load_box(stage_of(step), barrier, maps.x, step * kDepth, tile.top);
       for (int slab = 0; slab < kWeightSlabs; ++slab) {
-        load_box(stage_of(step) + kInputBytes + slab * kWeightSlabBytes, barrier, maps.weight,
-                 tile.left + slab * kSlabWidth, step * kDepth);
+        ptx::load_box(stage_of(step) + kInputBytes + slab * kWeightSlabBytes, barrier, maps.weight,
+                      tile.left + slab * kSlabWidth, step * kDepth);
       }
     }
     __syncwarp();
   };
 
   if (threadIdx.x < kStages) landed[threadIdx.x].init(1);
-  publish_barriers<1>();
+  ptx::publish_barriers<1>();
   for (int step = 0; step < kStages; ++step) request(step);
 
   // A warp has 16 rows, and a lane has pairs of neighbours in two of them.
@@ -68,7 +71,7 @@ __global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_consta
                skipped = p.residual ? Run<2>::load(p.residual + offset) : Run<2>{};
     for (int j = 0; j < 2; ++j) sums[i + j] = float(shift.at[j]) + float(skipped.at[j]);
   }
-  pin(sums);
+  ptx::fence_operand(sums);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     const uint32_t x = stage_of(step) + warp / 4 * kMmaRows * kSlabRowBytes, weight = stage_of(step) + kInputBytes;
@@ -80,7 +83,7 @@ __global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_consta
     }
     mma_commit();
     mma_wait<0>();
-    pin(sums);
+    ptx::fence_operand(sums);
     __syncthreads();
     request(step + kStages);
   }
@@ -92,15 +95,16 @@ __global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_consta
   }
 }
 
-}  // namespace gpt2::hopper
+}  // namespace gpt2::ladder
 
 cudaError_t multiply(const Product& p, cudaStream_t stream) {
-  using namespace gpt2::hopper;
+  using namespace gpt2;
+  using namespace gpt2::ladder;
   if (p.depth % kSlabWidth || p.columns % kSlabWidth) return cudaErrorInvalidValue;
   Maps maps;
   GPT2_TRY(matrix_map(maps.x, p.x, p.rows, p.depth, kRows));
   GPT2_TRY(matrix_map(maps.weight, p.weight, p.depth, p.columns, kDepth));
-  gpt2::Launch how = {p.tiles(kRows, kColumns), kCtaThreads, stream};
+  Launch how = {p.tiles(kRows, kColumns), kCtaThreads, stream};
   how.dependent = false;
-  return gpt2::launch<wgmma_gemm, Shared::kBytes>(how, maps, p);
+  return launch<wgmma_gemm, Shared::kBytes>(how, maps, p);
 }

@@ -82,7 +82,7 @@ struct QueryTile {
     out = p.out + (int64_t(batch) * p.seq + top) * out_stride + head * p.head_dim;
     diagonal = p.causal ? top : p.seq;
     if constexpr (kBounded) {
-      await_inputs();  // the kernel before this one may be writing the bounds
+      ptx::await_inputs();  // the kernel before this one may be writing the bounds
       const auto bound = [&](const int32_t* counts, int otherwise) {
         return counts ? min(max(counts[batch], 0), bounds.keys) : otherwise;
       };

@@ -4,6 +4,8 @@
 // finished on return, so the same commit, wait and barrier sequence is right on both.
 #pragma once
 
+#include "../../ptx/cp_async.cuh"
+#include "../../ptx/memory.cuh"
 #include "../math.cuh"
 
 namespace gpt2::portable {
@@ -17,36 +19,6 @@ template <class T>
 __device__ __forceinline__ T& dynamic_shared() {
   extern __shared__ __align__(128) unsigned char portable_shared[];
   return *reinterpret_cast<T*>(portable_shared);
-}
-
-// Writes zeros, and reads nothing, unless `valid`.
-__device__ __forceinline__ void copy_chunk(void* to, const void* from, bool valid) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
-               "l"(from), "r"(valid ? kChunkBytes : 0)
-               : "memory");
-#else
-  uint4 chunk = {};
-  if (valid) chunk = *static_cast<const uint4*>(from);
-  *static_cast<uint4*>(to) = chunk;
-#endif
-}
-
-// Closes a group: this thread's copies since the last call.
-__device__ __forceinline__ void commit_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
-// Waits for all but the latest kInFlight groups, then for the CTA. So every thread's copies are visible afterwards,
-// and every thread has finished with what it read before.
-template <int kInFlight>
-__device__ __forceinline__ void await_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
-#endif
-  __syncthreads();
 }
 
 // A row-major matrix in global memory. `columns` and `stride` are whole chunks.
@@ -72,7 +44,7 @@ __device__ __forceinline__ void copy_tile(Tile& tile, const Window<T>& from) {
   const T* source = from.origin + (top * from.stride + chunk * kPerChunk<T>);
 #pragma unroll
   for (int down = 0; down < Tile::kRows; down += kRowsPerPass) {
-    copy_chunk(tile.chunk(top + down, chunk), source + down * from.stride, in_columns && top + down < from.rows);
+    ptx::copy_chunk(tile.chunk(top + down, chunk), source + down * from.stride, in_columns && top + down < from.rows);
   }
 }
 
@@ -87,26 +59,19 @@ __device__ __forceinline__ void load(const float* from, float (&values)[4]) {
   values[0] = chunk.x, values[1] = chunk.y, values[2] = chunk.z, values[3] = chunk.w;
 }
 
-// In PTX because nvcc sometimes splits a vector assignment into 4-byte stores.
-__device__ __forceinline__ void store_chunk(void* to, const uint32_t* words) {
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
-               "r"(words[3])
-               : "memory");
-}
-
 // The reverse of `load`, for global memory only.
 template <class T>
 __device__ __forceinline__ void store(T* to, const float (&values)[8]) {
   const Octet<T> octet = Octet<T>::pack(values);
-  store_chunk(to, octet.words);
-  if constexpr (sizeof(octet) > kChunkBytes) store_chunk(to + kPerChunk<T>, octet.words + 4);
+  ptx::store_chunk(to, octet.words);
+  if constexpr (sizeof(octet) > kChunkBytes) ptx::store_chunk(to + kPerChunk<T>, octet.words + 4);
 }
 
 __device__ __forceinline__ void store(float* to, const float (&values)[4]) {
   uint32_t words[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) words[i] = __float_as_uint(values[i]);
-  store_chunk(to, words);
+  ptx::store_chunk(to, words);
 }
 
 }  // namespace gpt2::portable

@@ -11,8 +11,8 @@ constexpr int kRoundThreads = 256;
 template <class Out>
 __global__ void __launch_bounds__(kRoundThreads) round_values(const float* from, Out* to, int64_t count) {
   const int64_t first = (int64_t(blockIdx.x) * kRoundThreads + threadIdx.x) * Octet<Out>::kSize;
-  await_inputs();
-  release_dependents();
+  ptx::await_inputs();
+  ptx::release_dependents();
   if (first >= count) return;
   float values[Octet<Out>::kSize];
   load(from + first, values);

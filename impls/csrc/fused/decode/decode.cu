@@ -6,9 +6,10 @@
 // are numbered by stage, which is the order in which the hardware starts them, so none waits for one that has no room.
 #include <algorithm>
 
+#include "../trace.cuh"
 #include "attention.cuh"
 
-namespace gpt2::hopper::decode {
+namespace gpt2::fused::decode {
 
 struct Stages {
   static constexpr int kCount = 5, kCtasPerSm = 2;
@@ -58,7 +59,7 @@ struct Stages {
     Stopwatch stopwatch(threadIdx.x == 0, 0, kNumber);
     constexpr bool kMarks = kNumber > 0 && kNumber < kCount - 1;  // the first stage has no time to spare for it
     const auto ready = [&] {
-      await_inputs();
+      ptx::await_inputs();
       if (kNumber == 0 && cta == 0) {
         for (const Gate& gate : gates) gate.arm();
       }
@@ -78,14 +79,14 @@ struct Stages {
 };
 
 __global__ void __launch_bounds__(kCtaThreads, Stages::kCtasPerSm) decode_block(const __grid_constant__ Stages stages) {
-  release_dependents();
+  ptx::release_dependents();
   stages.serve<0>(stages.qkv) || stages.serve<1>(stages.attention) || stages.serve<2>(stages.proj) ||
       stages.serve<3>(stages.fc) || stages.serve<4>(stages.out);
 }
 
-}  // namespace gpt2::hopper::decode
+}  // namespace gpt2::fused::decode
 
-using namespace gpt2::hopper::decode;
+using namespace gpt2::fused::decode;
 
 extern "C" size_t decode_token_workspace_bytes(const DecodeArgs* args) { return Stages(*args).workspace_bytes; }
 

@@ -5,12 +5,13 @@
 // is right as long as it takes the same eight activations.
 #pragma once
 
+#include "../../common/epilogue_math.cuh"
 #include "../../common/portable/copy.cuh"
 #include "../../ptx/mma.cuh"
-#include "../folded_norm.cuh"
+#include "../../sm90/pack.cuh"
 #include "stage_barrier.cuh"
 
-namespace gpt2::hopper::decode {
+namespace gpt2::fused::decode {
 
 constexpr int kRowsAtOnce = 8, kChunk = 32, kDeepest = 3072, kWidest = 32;
 
@@ -29,15 +30,6 @@ struct ProductMemory {
   Staged<kDepth> activations;
 };
 
-// Reads what is needed once, or gives zeros. `volatile` keeps the load ahead of any wait that follows.
-__device__ __forceinline__ Octet<Operand> stream_if(bool wanted, const Operand* from) {
-  Octet<Operand> octet = {};
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-               : "+r"(octet.words[0]), "+r"(octet.words[1]), "+r"(octet.words[2]), "+r"(octet.words[3])
-               : "r"(int(wanted)), "l"(from));
-  return octet;
-}
-
 // Activations in global memory.
 struct Rows {
   const Operand* data;
@@ -51,7 +43,7 @@ struct Rows {
 #pragma unroll
       for (int skipped = 0; skipped < Staged::kOctets; skipped += Staged::kCopiers) {
         const int column = (skipped + threadIdx.x % Staged::kCopiers) * 8;
-        if (column < depth) portable::copy_chunk(&to.rows[row][column], from + column, true);
+        if (column < depth) ptx::copy_chunk(&to.rows[row][column], from + column, true);
       }
     }
   }
@@ -91,14 +83,14 @@ struct Product {
   // The first of the two outputs in a row that this thread finishes.
   __device__ __forceinline__ static int column_of(int across) {
     const int packed = across * kColumns + threadIdx.x % kPairs * 2;
-    return packed / kGroup * kGroup + shuffled(packed % kGroup);
+    return packed / sm90::kGroup * sm90::kGroup + sm90::shuffled(packed % sm90::kGroup);
   }
 
   __device__ __forceinline__ void mark(int cta) const {
     const Share share = share_of(cta);
 #pragma unroll 1
     for (int row = share.first + threadIdx.x / kPairs; row < share.end; row += kCtaThreads / kPairs)
-      post(out + row * layer.out + column_of(share.across), kPending);
+      ptx::store_relaxed(out + row * layer.out + column_of(share.across), kPending);
   }
 
   // `ready()` returns once the activations can be fetched. `near()` is called when little is left to do.
@@ -108,7 +100,7 @@ struct Product {
     const Operand* own = layer.weight() + size_t(across) * kColumns * layer.in;
     Weights weights;
     load(weights, own, 0);
-    if (layer.in > kDepth && threadIdx.x == 0) prefetch_to_l2(own, kColumns * layer.in * sizeof(Operand));
+    if (layer.in > kDepth && threadIdx.x == 0) ptx::prefetch_to_l2(own, kColumns * layer.in * sizeof(Operand));
     const int column = column_of(across), line = threadIdx.x / kPairs;
     const float2 bias = *reinterpret_cast<const float2*>(layer.bias() + column);
     const float2 column_sums = kNorm ? *reinterpret_cast<const float2*>(layer.column_sums() + column) : float2{};
@@ -120,14 +112,14 @@ struct Product {
       const int count = min(kRowsAtOnce, end - top), at = (top + line) * layer.out + column;
       const int slot = (top - first) & (together - 1);
       uint32_t added = 0;
-      if (!kNorm && line < count) peek(added, residual + at);
+      if (!kNorm && line < count) ptx::load_relaxed(added, residual + at);
 #pragma unroll 1
       for (int left = 0; left < layer.in; left += kDepth) {
         const int depth = min(kDepth, layer.in - left);
         if (slot == 0) source.fetch(memory.activations, top, min(together, end - top), layer.in, left, depth);
-        portable::commit_copies();
+        ptx::commit_copies();
         if (layer.in > kDepth && (top > first || left)) load(weights, own, left);
-        portable::await_copies<0>();
+        ptx::await_copies<0>();
         if (top + count == end && left + depth == layer.in) near();
         const int fed = threadIdx.x % kWarp / 4;  // the row that this lane feeds in
         const int fed_depth = fed < count ? depth : 0;
@@ -143,17 +135,17 @@ struct Product {
       if constexpr (kNorm) {
         Moments moments = memory.moments[line][threadIdx.x % 4];
         moments.add(memory.moments[line][4 + threadIdx.x % 4]);
-        const RowScale scale = RowScale::from_quad(moments, layer.in, eps);
-        sum.x = fmaf(fmaf(-scale.mean, column_sums.x, sum.x), scale.inverse, bias.x);
-        sum.y = fmaf(fmaf(-scale.mean, column_sums.y, sum.y), scale.inverse, bias.y);
+        const RowScale scale = RowScale::from_lanes<4>(moments, layer.in, eps);
+        sum.x = scale.apply(sum.x, column_sums.x, bias.x);
+        sum.y = scale.apply(sum.y, column_sums.y, bias.y);
         if constexpr (kEnding == Ending::kNormGelu) sum = {gelu(sum.x), gelu(sum.y)};
       } else {
         if (kEnding == Ending::kMarkedResidual && added == kPending)
-          poll_until([&] { return peek(added, residual + at), added != kPending; });
+          poll_until([&] { return ptx::load_relaxed(added, residual + at), added != kPending; });
         const float2 stream = unpack_pair<Storage>(added);
         sum = {sum.x + bias.x + stream.x, sum.y + bias.y + stream.y};
       }
-      if (line < count) post(out + at, pack_pair<Storage>(sum.x, sum.y));
+      if (line < count) ptx::store_relaxed(out + at, pack_pair<Storage>(sum.x, sum.y));
     }
   }
 
@@ -168,7 +160,7 @@ struct Product {
     for (int tile = 0; tile < kTiles; ++tile) {
       const Operand* row = own + (8 * tile + threadIdx.x % kWarp / 4) * layer.in + left;
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) weights[i][tile] = stream_if(left + offset(i) < layer.in, row + offset(i));
+      for (int i = 0; i < kChunks; ++i) weights[i][tile] = ptx::stream_if(left + offset(i) < layer.in, row + offset(i));
     }
   }
 
@@ -186,7 +178,7 @@ struct Product {
       if (highest != kPending) return true;
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
-        if (offset(i) < depth) portable::copy_chunk(row + offset(i), from + offset(i), true);
+        if (offset(i) < depth) ptx::copy_chunk(row + offset(i), from + offset(i), true);
       }
       asm volatile("cp.async.wait_all;" ::: "memory");
       return false;
@@ -208,8 +200,8 @@ struct Product {
       for (int k = 0; k < 4; k += 2) {
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
-          portable::mma::multiply_add<Operand>(sums[tile], unused[tile], {x.words[k], 0, x.words[k + 1], 0},
-                                               weights[i][tile].words[k], weights[i][tile].words[k + 1]);
+          ptx::multiply_add<Operand>(sums[tile], unused[tile], {x.words[k], 0, x.words[k + 1], 0},
+                                     weights[i][tile].words[k], weights[i][tile].words[k + 1]);
         }
       }
       if constexpr (kNorm) {
@@ -232,4 +224,4 @@ struct Product {
   }
 };
 
-}  // namespace gpt2::hopper::decode
+}  // namespace gpt2::fused::decode

@@ -9,16 +9,21 @@
 // that the results are near: a consumer reads again whatever it finds still marked.
 #pragma once
 
-#include "../../ptx/memory.cuh"
+#include "../counter.cuh"
 
-namespace gpt2::hopper::decode {
+namespace gpt2::fused::decode {
 
 constexpr int kCtaWarps = 8, kCtaThreads = kCtaWarps * kWarp;
+
+// No conversion or arithmetic gives this NaN, in one 32-bit value or in two 16-bit ones.
+constexpr uint32_t kPending = ~0u;
+
+__device__ __forceinline__ uint32_t highest_of(uint4 w) { return max(max(w.x, w.y), max(w.z, w.w)); }
 
 // Every thread of a CTA makes each call.
 struct Gate {
   static constexpr int kCountBits = 20;
-  static constexpr unsigned long long kKey = Board::kKey << kCountBits;
+  static constexpr unsigned long long kKey = kInitKey << kCountBits;
   static constexpr int kKeeper = kCtaThreads - 1;  // counts a producer in, and is in a warp that stores no results
   Counter* counter;
   int producers, consumers;
@@ -37,7 +42,7 @@ struct Gate {
     __syncthreads();
     if (threadIdx.x != kKeeper) return;
     const unsigned long long seen = counter->peek();  // travels while the fence waits for the stores
-    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    ptx::fence_acq_rel();
     if (count(seen) < 0) spin_until([&] { return count(counter->peek()) >= 0; });
   }
 
@@ -61,4 +66,4 @@ struct Gate {
   }
 };
 
-}  // namespace gpt2::hopper::decode
+}  // namespace gpt2::fused::decode

@@ -1,0 +1,55 @@
+// The epilogue arithmetic that does not depend on how accumulators are laid out: GELU, and a LayerNorm folded into a
+// GEMM.
+#pragma once
+
+#include "math.cuh"
+
+namespace gpt2 {
+
+template <bool kGelu>
+__device__ __forceinline__ void activate(float (&values)[8]) {
+  if constexpr (kGelu) {
+#pragma unroll
+    for (float& value : values) value = gelu(value);
+  }
+}
+
+// The sum and the sum of squares of part of a row.
+struct alignas(8) Moments {
+  float sum, squares;
+
+  __device__ __forceinline__ void add(const float (&values)[8]) {
+#pragma unroll
+    for (float value : values) sum += value, squares = fmaf(value, value, squares);
+  }
+
+  __device__ __forceinline__ void add(Moments other) { sum += other.sum, squares += other.squares; }
+
+  template <int kLanes>
+  __device__ __forceinline__ Moments across_lanes() const {
+    return {lane_sum<kLanes>(sum), lane_sum<kLanes>(squares)};
+  }
+};
+
+struct RowScale {
+  float mean, deviation, inverse;
+
+  // From a quad whose four lanes each hold some of the row's moments.
+  template <int kLanes>
+  __device__ __forceinline__ static RowScale from_lanes(Moments partial, int width, float eps) {
+    // Below kFlat of the squared mean, a variance is rounding noise, and so is x W' - mean * colsum. Such a row is
+    // constant and normalises to zero, which a huge deviation gives it.
+    constexpr float kFlat = 0x1p-19f, kHugeVariance = 0x1p80f;
+    const Moments total = partial.across_lanes<kLanes>();
+    const float share = __fdividef(1, width), mean = total.sum * share, variance = total.squares * share - mean * mean;
+    const float padded = variance <= kFlat * mean * mean ? kHugeVariance : variance + eps, inverse = rsqrtf(padded);
+    return {mean, padded * inverse, inverse};
+  }
+
+  // One output of LN(x) W + b, from its accumulator x W', its column's sum of W' and its folded bias.
+  __device__ __forceinline__ float apply(float acc, float column_sum, float bias) const {
+    return fmaf(fmaf(-mean, column_sum, acc), inverse, bias);
+  }
+};
+
+}  // namespace gpt2

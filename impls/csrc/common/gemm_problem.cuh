@@ -1,0 +1,32 @@
+// A GEMM on packed weights, as the persistent TMA kernels take it.
+#pragma once
+
+#include "../ptx/tma.cuh"
+#include "launch.cuh"
+
+namespace gpt2 {
+
+// One buffer: the matrix, then the bias and the column sums in fp32.
+struct Packed {
+  void* data;
+  int in, out;
+
+  __host__ __device__ Operand* weight() const { return static_cast<Operand*>(data); }
+  __host__ __device__ float* bias() const { return reinterpret_cast<float*>(weight() + size_t(in) * out); }
+  __host__ __device__ float* column_sums() const { return bias() + out; }
+  size_t bytes() const { return (in * sizeof(Operand) + 2 * sizeof(float)) * out; }
+
+  // The layer that is stored right behind this one and takes its output back to the input's width.
+  Packed following() const { return {static_cast<char*>(data) + bytes(), out, in}; }
+};
+
+struct Problem {
+  const Operand* x;
+  int rows;
+  Packed layer;
+  int sms = sm_count();
+  bool upwards = false;                  // takes the last rows first
+  ptx::Keep keep = ptx::Keep::kAsUsual;  // of x
+};
+
+}  // namespace gpt2

@@ -1,0 +1,89 @@
+// Tile-level dependencies between the megakernel's stages, through one counter for each stage and block of 64 rows.
+//
+// A warpgroup that has stored its part of some rows adds their number to the row block's counter. The row block is
+// complete when the counter reaches its rows times the parts that make up a row.
+#pragma once
+
+#include "../sm90/cta.cuh"
+#include "grid_counters.cuh"
+#include "trace.cuh"
+
+namespace gpt2::fused {
+
+// One stage's counters. Without any, it stands for the block's input or output.
+struct Progress {
+  Counter* bands = nullptr;
+  int parts = 0;
+};
+
+// A stage's place in the launch.
+struct Neighbours {
+  Progress operands, output;
+  int rows;
+  int first_cta;  // where its tiles are dealt from, when every CTA is present
+};
+
+// The first stage does not wait for the roll call: each CTA takes a head start on the tile that it has if all are
+// present. If they are not, that tile goes unpublished, and the stage's remainder is the whole stage.
+enum class Share { kHeadStart, kRemainder, kAll };
+
+// The link of a stage within the single launch. deal.cuh says who calls what.
+struct CounterLink : Neighbours {
+  static constexpr int kEarlySteps = 6;  // its waits are longer than a kernel's
+  int stage;
+  Share share;
+  const Roster& roster;
+  ptx::Barrier& opened;
+
+  template <int kCluster>
+  __device__ __forceinline__ Seat seat() const {
+    constexpr int kBeyond = 1 << 28;  // more than there are tiles
+    const int rank = blockIdx.x % kCluster;
+    if (share == Share::kHeadStart) return {int(blockIdx.x / kCluster), kBeyond, rank};
+    opened.wait(0);
+    const int cta = roster.cta, ctas = roster.ctas, count = ctas / kCluster;
+    if (ctas < gridDim.x) return {cta < 0 ? kBeyond : cta / kCluster, count, rank};
+    const int number = (cta + (cta < first_cta ? ctas : 0) - first_cta) / kCluster;
+    return {share == Share::kRemainder ? number + count : number, count, rank};
+  }
+
+  __device__ __forceinline__ Stopwatch stopwatch() const {
+    return {threadIdx.x % kWarpgroup == 0, int(threadIdx.x / kWarpgroup) - 1, stage};
+  }
+
+  __device__ __forceinline__ void requested_all() const {}
+
+  __device__ __forceinline__ void await_operands(int first_row, int end_row) const {
+    if (!operands.bands) return ptx::await_inputs();
+    const int first = first_row / kRowBlock, last = ceil_div(min(end_row, rows), kRowBlock) - 1;
+    constexpr int kAtOnce = 8;  // loads in flight
+#pragma unroll 1
+    for (int top = last; top >= first; top -= kAtOnce) {
+      spin_until([&] {
+        unsigned seen[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) seen[i] = top - i >= first ? operands.bands[top - i].peek() : ~0u;
+        bool complete = seen[0] >= min(kRowBlock, rows - top * kRowBlock) * operands.parts;
+#pragma unroll
+        for (int i = 1; i < kAtOnce; ++i) complete &= seen[i] >= kRowBlock * operands.parts;
+        return complete;
+      });
+    }
+    ptx::fence_proxy_async_global();  // TMA is about to read what ordinary stores wrote
+  }
+
+  __device__ __forceinline__ void publish(int first_row, int end_row) const {
+    if (!output.bands) return;
+    ptx::named_sync(sm90::kTileStored0 - 1 + threadIdx.x / kWarpgroup, kWarpgroup);  // warpgroup 1 is consumer 0
+    const int band = first_row / kRowBlock + threadIdx.x % kWarpgroup;
+    const int stored = min(min(end_row, rows), (band + 1) * kRowBlock) - max(first_row, band * kRowBlock);
+    opened.wait(0);
+    const bool counts = stored > 0 && (share != Share::kHeadStart || roster.ctas == gridDim.x);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p red.release.gpu.add.u64 [%0], %1; }" ::"l"(output.bands + band),
+        "l"(uint64_t(stored)), "r"(int(counts))
+        : "memory");
+  }
+};
+
+}  // namespace gpt2::fused

@@ -1,0 +1,21 @@
+// Programmatic dependent launch (PDL), on the device. Both calls do nothing before sm_90, or in a launch without the
+// PDL attribute. common/launch.cuh has the rules.
+#pragma once
+
+namespace gpt2::ptx {
+
+// Lets the next kernel start its prologue as soon as an SM has room for it.
+__device__ __forceinline__ void release_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Returns once every earlier kernel in the stream has finished and its writes are visible.
+__device__ __forceinline__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace gpt2::ptx
