@@ -31,24 +31,25 @@ struct alignas(8) Moments {
   }
 };
 
-struct RowScale {
-  float mean, deviation, inverse;
+struct RowNorm {
+  float mean, sigma, rstd;
 
   // From a quad whose four lanes each hold some of the row's moments.
   template <int kLanes>
-  __device__ __forceinline__ static RowScale from_lanes(Moments partial, int width, float eps) {
+  __device__ __forceinline__ static RowNorm from_lanes(Moments partial, int width, float eps) {
     // Below kFlat of the squared mean, a variance is rounding noise, and so is x W' - mean * colsum. Such a row is
     // constant and normalises to zero, which a huge deviation gives it.
     constexpr float kFlat = 0x1p-19f, kHugeVariance = 0x1p80f;
     const Moments total = partial.across_lanes<kLanes>();
-    const float share = __fdividef(1, width), mean = total.sum * share, variance = total.squares * share - mean * mean;
-    const float padded = variance <= kFlat * mean * mean ? kHugeVariance : variance + eps, inverse = rsqrtf(padded);
-    return {mean, padded * inverse, inverse};
+    const float inverse_width = __fdividef(1, width), mean = total.sum * inverse_width,
+                variance = total.squares * inverse_width - mean * mean;
+    const float padded = variance <= kFlat * mean * mean ? kHugeVariance : variance + eps, rstd = rsqrtf(padded);
+    return {mean, padded * rstd, rstd};
   }
 
   // One output of LN(x) W + b, from its accumulator x W', its column's sum of W' and its folded bias.
   __device__ __forceinline__ float apply(float acc, float column_sum, float bias) const {
-    return fmaf(fmaf(-mean, column_sum, acc), inverse, bias);
+    return fmaf(fmaf(-mean, column_sum, acc), rstd, bias);
   }
 };
 

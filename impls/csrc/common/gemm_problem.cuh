@@ -7,7 +7,7 @@
 namespace gpt2 {
 
 // One buffer: the matrix, then the bias and the column sums in fp32.
-struct Packed {
+struct PackedLinear {
   void* data;
   int in, out;
 
@@ -17,16 +17,16 @@ struct Packed {
   size_t bytes() const { return (in * sizeof(Operand) + 2 * sizeof(float)) * out; }
 
   // The layer that is stored right behind this one and takes its output back to the input's width.
-  Packed following() const { return {static_cast<char*>(data) + bytes(), out, in}; }
+  PackedLinear next_layer() const { return {static_cast<char*>(data) + bytes(), out, in}; }
 };
 
-struct Problem {
+struct GemmProblem {
   const Operand* x;
   int rows;
-  Packed layer;
+  PackedLinear layer;
   int sms = sm_count();
-  bool upwards = false;                  // takes the last rows first
-  ptx::Keep keep = ptx::Keep::kAsUsual;  // of x
+  bool reversed = false;                            // takes the last rows first
+  ptx::Eviction eviction = ptx::Eviction::kNormal;  // of x
 };
 
 }  // namespace gpt2

@@ -1,6 +1,6 @@
 // Launching kernels, with programmatic dependent launch where the card has it.
 //
-// A dependent kernel may start while the one before it in the stream still runs. It must call `await_inputs` before
+// A dependent kernel may start while the one before it in the stream still runs. It must call `pdl_wait` before
 // it reads anything that an earlier kernel writes, or writes anything at all. It must not read those inputs through
 // `const __restrict__`, which lets the compiler move the load above the wait.
 //
@@ -46,7 +46,7 @@ struct Launch {
   int threads;
   cudaStream_t stream;
   int cluster = 1;        // CTAs along x
-  bool dependent = true;  // the kernel calls await_inputs
+  bool dependent = true;  // the kernel calls pdl_wait
 };
 
 // `used` keeps the symbol in the object file even where the call is inlined.

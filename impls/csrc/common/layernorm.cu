@@ -8,9 +8,9 @@
 
 namespace gpt2 {
 
-template <int kCachedOctets>
+template <int kCachedVecs>
 __global__ void __launch_bounds__(WARPS* kWarp) layernorm_rows(const LayernormArgs args) {
-  normalise_rows<kCachedOctets, WARPS>(args, blockIdx.x);
+  normalise_rows<kCachedVecs, WARPS>(args, blockIdx.x);
 }
 
 }  // namespace gpt2

@@ -44,7 +44,7 @@ __device__ __forceinline__ float2 unpack_pair(uint32_t pair) {
 
 // Eight neighbouring elements, moved 16 bytes at a time.
 template <class T>
-struct alignas(16) Octet {
+struct alignas(16) Vec8 {
   static constexpr int kSize = 8;
   uint32_t words[sizeof(T) * kSize / 4];
 
@@ -61,17 +61,17 @@ struct alignas(16) Octet {
     }
   }
 
-  __device__ __forceinline__ static Octet pack(const float (&values)[kSize]) {
-    Octet octet;
+  __device__ __forceinline__ static Vec8 pack(const float (&values)[kSize]) {
+    Vec8 vec;
 #pragma unroll
     for (int i = 0; i < kSize; i += 2) {
       if constexpr (sizeof(T) == 4) {
-        octet.words[i] = __float_as_uint(values[i]), octet.words[i + 1] = __float_as_uint(values[i + 1]);
+        vec.words[i] = __float_as_uint(values[i]), vec.words[i + 1] = __float_as_uint(values[i + 1]);
       } else {
-        octet.words[i / 2] = pack_pair<T>(values[i], values[i + 1]);
+        vec.words[i / 2] = pack_pair<T>(values[i], values[i + 1]);
       }
     }
-    return octet;
+    return vec;
   }
 };
 

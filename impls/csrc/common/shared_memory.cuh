@@ -10,18 +10,18 @@ constexpr int kSharedLimit = 232448;  // the most bytes a CTA can have
 extern __shared__ __align__(1024) unsigned char dynamic_shared[];
 
 // A kernel's shared memory: the arena, in which rings keep their stages, and then its barriers and whatever else.
-template <int kArenaBytes, class Control>
+template <int kBufferBytes, class Control>
 struct SharedMemory {
-  static constexpr int kBytes = kArenaBytes + sizeof(Control);
+  static constexpr int kBytes = kBufferBytes + sizeof(Control);
   static_assert(kBytes <= kSharedLimit);
 
   __device__ __forceinline__ static Control& control() {
-    return *reinterpret_cast<Control*>(dynamic_shared + kArenaBytes);
+    return *reinterpret_cast<Control*>(dynamic_shared + kBufferBytes);
   }
 };
 
 // The arena that fits beside a control, whose own size hardly depends on the arena.
 template <template <int> class Control>
-constexpr int kArenaBeside = (kSharedLimit - sizeof(Control<kSharedLimit>)) / 1024 * 1024;
+constexpr int kBufferBytesBeside = (kSharedLimit - sizeof(Control<kSharedLimit>)) / 1024 * 1024;
 
 }  // namespace gpt2

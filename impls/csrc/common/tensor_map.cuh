@@ -15,12 +15,12 @@
 
 namespace gpt2 {
 
-constexpr int kSlabWidth = 64, kSlabRowBytes = 128;
+constexpr int kBoxWidth = 64, kBoxRowBytes = 128;
 
 // `sizes` and `box` run from the innermost dimension out. `strides`, in bytes, starts at the second.
 template <int kRank>
-cudaError_t encode_afresh(CUtensorMap& map, const Operand* data, const cuuint64_t (&sizes)[kRank],
-                          const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank]) {
+cudaError_t encode_uncached(CUtensorMap& map, const Operand* data, const cuuint64_t (&sizes)[kRank],
+                            const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank]) {
   static const auto encode = [] {  // through the runtime, so that libcuda need not be linked
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -65,20 +65,20 @@ cudaError_t encode_map(CUtensorMap& map, const Operand* data, const cuuint64_t (
     std::memcpy(&map, entry.map, sizeof(map));
     return cudaSuccess;
   }
-  GPT2_TRY(encode_afresh(map, data, sizes, strides, box));
+  GPT2_TRY(encode_uncached(map, data, sizes, strides, box));
   entry.key = key, std::memcpy(entry.map, &map, sizeof(map));
   return cudaSuccess;
 }
 
 inline cudaError_t matrix_map(CUtensorMap& map, const Operand* data, int rows, int columns, int box_rows) {
   return encode_map(map, data, {cuuint64_t(columns), cuuint64_t(rows)}, {columns * sizeof(Operand)},
-                    {kSlabWidth, cuuint32_t(box_rows)});
+                    {kBoxWidth, cuuint32_t(box_rows)});
 }
 
 // A matrix that is loaded in boxes of kRows. TMA is slow to write zeros for rows past the end, so the last box has a
 // shorter map. The rest of its slab keeps whatever it held.
 template <int kRows>
-struct BoxedMatrix {
+struct TmaMatrix {
   CUtensorMap whole, last;
 
   cudaError_t describe(const Operand* data, int rows, int columns) {
@@ -90,9 +90,9 @@ struct BoxedMatrix {
 
   // `left` counts the matrix's rows from `row` on.
   template <int kCtas = 1>
-  __device__ __forceinline__ void load(uint32_t to, ptx::Barrier& landed, int column, int row, int left,
-                                       ptx::Keep keep = ptx::Keep::kAsUsual) const {
-    if (left > 0) ptx::load_box<kCtas>(to, landed, left < kRows ? last : whole, column, row, keep);
+  __device__ __forceinline__ void load(uint32_t to, ptx::Mbarrier& full, int column, int row, int left,
+                                       ptx::Eviction eviction = ptx::Eviction::kNormal) const {
+    if (left > 0) ptx::tma_load<kCtas>(to, full, left < kRows ? last : whole, column, row, eviction);
   }
 };
 

@@ -8,31 +8,33 @@ namespace gpt2 {
 
 // A tile's first row and column, and the steps of 64 that this CTA sums over.
 struct TileWork {
-  int row, column, first_step, steps;
+  int row, column, first_k_block, k_blocks;
 };
 
 // Tiles are numbered down a strip of rows and then across it, so that those in flight together share operands in L2.
 template <class Tile>
 struct TileOrder {
-  int down, across, strip, steps;  // `down` and `strip` count a cluster's peers as one
+  int tiles_m, tiles_n, group_m, k_blocks;  // `down` and `strip` count a cluster's peers as one
 
   TileOrder() = default;
-  explicit TileOrder(const Problem& problem)
-      : down(ceil_div(problem.rows, Tile::kRows * Tile::kPeers)),
-        across(ceil_div(problem.layer.out, Tile::kColumns)),
-        steps(problem.layer.in / kSlabWidth) {
-    constexpr int kFewAcross = 16, kStripRows = 2048;
-    strip = across <= kFewAcross ? 1 : kStripRows / (Tile::kRows * Tile::kPeers);
+  explicit TileOrder(const GemmProblem& problem)
+      : tiles_m(ceil_div(problem.rows, Tile::kRows * Tile::kMulticast)),
+        tiles_n(ceil_div(problem.layer.out, Tile::kColumns)),
+        k_blocks(problem.layer.in / kBoxWidth) {
+    constexpr int kFewTilesN = 16, kGroupRows = 2048;
+    group_m = tiles_n <= kFewTilesN ? 1 : kGroupRows / (Tile::kRows * Tile::kMulticast);
   }
 
-  __host__ __device__ int tiles() const { return down * across; }
+  __host__ __device__ int tiles() const { return tiles_m * tiles_n; }
 
-  __device__ __forceinline__ TileWork work(unsigned tile, int rank, bool upwards) const {
-    if (upwards) tile = tiles() - 1 - tile;
-    const unsigned top = tile / (strip * across) * strip, inside = tile - top * across, height = min(strip, down - top);
-    const int part = rank % Tile::kSplit, first_step = steps * part / Tile::kSplit;
-    return {int((top + inside % height) * Tile::kPeers + rank % Tile::kPeers) * Tile::kRows,
-            int(inside / height) * Tile::kColumns, first_step, steps * (part + 1) / Tile::kSplit - first_step};
+  __device__ __forceinline__ TileWork work(unsigned tile, int rank, bool reversed) const {
+    if (reversed) tile = tiles() - 1 - tile;
+    const unsigned top = tile / (group_m * tiles_n) * group_m, inside = tile - top * tiles_n,
+                   height = min(group_m, tiles_m - top);
+    const int split = rank % Tile::kSplitK, first_k_block = k_blocks * split / Tile::kSplitK;
+    return {int((top + inside % height) * Tile::kMulticast + rank % Tile::kMulticast) * Tile::kRows,
+            int(inside / height) * Tile::kColumns, first_k_block,
+            k_blocks * (split + 1) / Tile::kSplitK - first_k_block};
   }
 };
 

@@ -18,7 +18,7 @@ struct TilePicker {
   };
 
   // The last few are remembered, which spares the host some 60 estimates in every call of a block.
-  static Choice fastest(const Problem& problem) {
+  static Choice fastest(const GemmProblem& problem) {
     static thread_local std::array<Choice, 4> recent;
     const std::array<int, 4> sizes = {problem.rows, problem.layer.in, problem.layer.out, problem.sms};
     for (const Choice& choice : recent) {
@@ -32,7 +32,7 @@ struct TilePicker {
 
   // Returns use(tile) for the fastest.
   template <class Use>
-  static cudaError_t with_best(const Problem& problem, Use use) {
+  static cudaError_t with_best(const GemmProblem& problem, Use use) {
     const int best = fastest(problem).index;
     cudaError_t status = cudaSuccess;
     int index = 0;

@@ -14,25 +14,25 @@ cudaError_t launch_chain(const BlockArgs& args) {
   const cudaStream_t stream = args.call.stream;
   RowMoments moments = {flow.moments()};
   GPT2_TRY(folded_qkv(flow.qkv_gemm(), flow.qkv(), args.eps, moments, stream));
-  GPT2_TRY(attend(flow.attention()));
-  GPT2_TRY(project(flow.proj_gemm(), {flow.stream(), args.x, moments.data}, stream, &moments.parts));
+  GPT2_TRY(run_attention(flow.attention()));
+  GPT2_TRY(run_proj_gemm(flow.proj_gemm(), {flow.residual(), args.x, moments.data}, stream, &moments.parts));
   GPT2_TRY(folded_fc(flow.fc_gemm(), flow.hidden(), args.eps, moments, stream));
-  return close_mlp(flow.out_gemm(), {args.out, flow.stream()}, stream);
+  return run_mlp_out(flow.out_gemm(), {args.out, flow.residual()}, stream);
 }
 
 // Left to choose, this takes the chain: on an H100 it is the faster at every shape measured, since it has more tiles to
 // pick from and its boundaries cost no more than counters.
-bool in_one_launch(const BlockArgs& args) { return args.launch == kSingle; }
+bool uses_megakernel(const BlockArgs& args) { return args.launch == kSingle; }
 
 }  // namespace
 
 extern "C" size_t block_workspace_bytes(const BlockArgs* args) {
-  if (in_one_launch(*args)) return single_workspace_bytes(*args);
+  if (uses_megakernel(*args)) return megakernel_workspace_bytes(*args);
   return Dataflow{*args, false}.bytes();
 }
 
 extern "C" int block(const BlockArgs* args) {
-  return in_one_launch(*args) ? launch_single(*args) : launch_chain(*args);
+  return uses_megakernel(*args) ? launch_megakernel(*args) : launch_chain(*args);
 }
 
 // With what changes from call to call as arguments, which ctypes passes faster than it fills a struct.

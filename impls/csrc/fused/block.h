@@ -6,7 +6,7 @@
 // A LayerNorm with the layers behind it: qkv, where the last two weights are null, or the MLP.
 struct FoldedArgs {
   Call call;
-  const Storage *gain, *shift, *weight, *bias, *out_weight, *out_bias;
+  const Storage *norm_weight, *norm_bias, *weight, *bias, *out_weight, *out_bias;
   int64_t width, features;  // into and out of the first layer
   float eps;
   const Storage* x;

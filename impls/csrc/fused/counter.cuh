@@ -11,7 +11,7 @@ constexpr unsigned long long kInitKey = 0x7fc3'7e5a'ffd9'fe27;  // four NaNs, or
 struct alignas(128) Counter {  // a cache line each, so that polling one does not hold up adding to another
   unsigned long long value;
 
-  __device__ __forceinline__ unsigned long long peek() const {
+  __device__ __forceinline__ unsigned long long load() const {
     unsigned long long seen;
     asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(seen) : "l"(this) : "memory");
     return seen;
@@ -21,16 +21,16 @@ struct alignas(128) Counter {  // a cache line each, so that polling one does no
 // A wait of many seconds can only be a fault, and ends the kernel with an error.
 template <class Ready>
 __device__ __forceinline__ void poll_until(Ready ready) {
-  constexpr int kMostPolls = 1 << 26;
+  constexpr int kMaxPolls = 1 << 26;
 #pragma unroll 1
   for (int polls = 0; !ready(); ++polls) {
-    if (polls == kMostPolls) __trap();
+    if (polls == kMaxPolls) __trap();
   }
 }
 
 // Waits until `ready()`, and then sees what was written before the counters that it read.
 template <class Ready>
-__device__ __forceinline__ void spin_until(Ready ready) {
+__device__ __forceinline__ void acquire_when(Ready ready) {
   poll_until(ready);
   ptx::fence_acquire();
 }

@@ -11,78 +11,78 @@
 namespace gpt2::fused {
 
 // One stage's counters. Without any, it stands for the block's input or output.
-struct Progress {
-  Counter* bands = nullptr;
+struct StageProgress {
+  Counter* row_blocks = nullptr;
   int parts = 0;
 };
 
 // A stage's place in the launch.
-struct Neighbours {
-  Progress operands, output;
+struct StageDependencies {
+  StageProgress operands, output;
   int rows;
   int first_cta;  // where its tiles are dealt from, when every CTA is present
 };
 
 // The first stage does not wait for the roll call: each CTA takes a head start on the tile that it has if all are
 // present. If they are not, that tile goes unpublished, and the stage's remainder is the whole stage.
-enum class Share { kHeadStart, kRemainder, kAll };
+enum class Pass { kSpeculative, kRemainder, kAll };
 
 // The link of a stage within the single launch. deal.cuh says who calls what.
-struct CounterLink : Neighbours {
-  static constexpr int kEarlySteps = 6;  // its waits are longer than a kernel's
+struct CounterDependency : StageDependencies {
+  static constexpr int kEarlyKBlocks = 6;  // its waits are longer than a kernel's
   int stage;
-  Share share;
-  const Roster& roster;
-  ptx::Barrier& opened;
+  Pass pass;
+  const ResidentCtas& resident;
+  ptx::Mbarrier& resident_ready;
 
   template <int kCluster>
-  __device__ __forceinline__ Seat seat() const {
-    constexpr int kBeyond = 1 << 28;  // more than there are tiles
+  __device__ __forceinline__ WorkerId worker_id() const {
+    constexpr int kNoTile = 1 << 28;  // more than there are tiles
     const int rank = blockIdx.x % kCluster;
-    if (share == Share::kHeadStart) return {int(blockIdx.x / kCluster), kBeyond, rank};
-    opened.wait(0);
-    const int cta = roster.cta, ctas = roster.ctas, count = ctas / kCluster;
-    if (ctas < gridDim.x) return {cta < 0 ? kBeyond : cta / kCluster, count, rank};
-    const int number = (cta + (cta < first_cta ? ctas : 0) - first_cta) / kCluster;
-    return {share == Share::kRemainder ? number + count : number, count, rank};
+    if (pass == Pass::kSpeculative) return {int(blockIdx.x / kCluster), kNoTile, rank};
+    resident_ready.wait(0);
+    const int cta = resident.cta, ctas = resident.ctas, count = ctas / kCluster;
+    if (ctas < gridDim.x) return {cta < 0 ? kNoTile : cta / kCluster, count, rank};
+    const int index = (cta + (cta < first_cta ? ctas : 0) - first_cta) / kCluster;
+    return {pass == Pass::kRemainder ? index + count : index, count, rank};
   }
 
-  __device__ __forceinline__ Stopwatch stopwatch() const {
+  __device__ __forceinline__ TileTimer timer() const {
     return {threadIdx.x % kWarpgroup == 0, int(threadIdx.x / kWarpgroup) - 1, stage};
   }
 
-  __device__ __forceinline__ void requested_all() const {}
+  __device__ __forceinline__ void on_loads_issued() const {}
 
-  __device__ __forceinline__ void await_operands(int first_row, int end_row) const {
-    if (!operands.bands) return ptx::await_inputs();
+  __device__ __forceinline__ void wait_for_rows(int first_row, int end_row) const {
+    if (!operands.row_blocks) return ptx::pdl_wait();
     const int first = first_row / kRowBlock, last = ceil_div(min(end_row, rows), kRowBlock) - 1;
-    constexpr int kAtOnce = 8;  // loads in flight
+    constexpr int kInFlight = 8;  // loads in flight
 #pragma unroll 1
-    for (int top = last; top >= first; top -= kAtOnce) {
-      spin_until([&] {
-        unsigned seen[kAtOnce];
+    for (int top = last; top >= first; top -= kInFlight) {
+      acquire_when([&] {
+        unsigned seen[kInFlight];
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) seen[i] = top - i >= first ? operands.bands[top - i].peek() : ~0u;
+        for (int i = 0; i < kInFlight; ++i) seen[i] = top - i >= first ? operands.row_blocks[top - i].load() : ~0u;
         bool complete = seen[0] >= min(kRowBlock, rows - top * kRowBlock) * operands.parts;
 #pragma unroll
-        for (int i = 1; i < kAtOnce; ++i) complete &= seen[i] >= kRowBlock * operands.parts;
+        for (int i = 1; i < kInFlight; ++i) complete &= seen[i] >= kRowBlock * operands.parts;
         return complete;
       });
     }
     ptx::fence_proxy_async_global();  // TMA is about to read what ordinary stores wrote
   }
 
-  __device__ __forceinline__ void publish(int first_row, int end_row) const {
-    if (!output.bands) return;
+  __device__ __forceinline__ void signal_rows(int first_row, int end_row) const {
+    if (!output.row_blocks) return;
     ptx::named_sync(sm90::kTileStored0 - 1 + threadIdx.x / kWarpgroup, kWarpgroup);  // warpgroup 1 is consumer 0
-    const int band = first_row / kRowBlock + threadIdx.x % kWarpgroup;
-    const int stored = min(min(end_row, rows), (band + 1) * kRowBlock) - max(first_row, band * kRowBlock);
-    opened.wait(0);
-    const bool counts = stored > 0 && (share != Share::kHeadStart || roster.ctas == gridDim.x);
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p red.release.gpu.add.u64 [%0], %1; }" ::"l"(output.bands + band),
-        "l"(uint64_t(stored)), "r"(int(counts))
-        : "memory");
+    const int row_block = first_row / kRowBlock + threadIdx.x % kWarpgroup;
+    const int stored = min(min(end_row, rows), (row_block + 1) * kRowBlock) - max(first_row, row_block * kRowBlock);
+    resident_ready.wait(0);
+    const bool counts = stored > 0 && (pass != Pass::kSpeculative || resident.ctas == gridDim.x);
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p red.release.gpu.add.u64 [%0], %1; }" ::"l"(
+                     output.row_blocks + row_block),
+                 "l"(uint64_t(stored)), "r"(int(counts))
+                 : "memory");
   }
 };
 

@@ -13,7 +13,7 @@ struct Dataflow {
   const int rows = args.batch * args.seq, width = args.width, inner = args.inner;
 
   Operand* at(size_t features) const { return static_cast<Operand*>(args.call.workspace) + rows * features; }
-  Storage* stream() const { return at(0); }  // the residual stream between proj and the MLP
+  Storage* residual() const { return at(0); }  // the residual stream between proj and the MLP
   Operand* qkv() const { return at(width); }
   Operand* hidden() const { return at(overlapping ? 4 * width : width); }
   size_t features() const { return overlapping ? 4 * width + inner : width + std::max(3 * width, inner); }
@@ -23,10 +23,10 @@ struct Dataflow {
     return round_up(rows * (features() * sizeof(Operand) + width / kNarrowestPart * sizeof(Moments)), 128);
   }
 
-  Problem qkv_gemm() const { return {args.x, rows, {args.qkv, width, 3 * width}}; }
-  Problem proj_gemm() const { return {args.out, rows, {args.proj, width, width}}; }
-  Problem fc_gemm() const { return {stream(), rows, {args.mlp, width, inner}}; }
-  Problem out_gemm() const { return {hidden(), rows, fc_gemm().layer.following()}; }
+  GemmProblem qkv_gemm() const { return {args.x, rows, {args.qkv, width, 3 * width}}; }
+  GemmProblem proj_gemm() const { return {args.out, rows, {args.proj, width, width}}; }
+  GemmProblem fc_gemm() const { return {residual(), rows, {args.mlp, width, inner}}; }
+  GemmProblem out_gemm() const { return {hidden(), rows, fc_gemm().layer.next_layer()}; }
 
   AttentionArgs attention() const {
     const int64_t head_dim = width / args.heads;
@@ -37,7 +37,7 @@ struct Dataflow {
 };
 
 // single.cu
-size_t single_workspace_bytes(const BlockArgs& args);
-cudaError_t launch_single(const BlockArgs& args);
+size_t megakernel_workspace_bytes(const BlockArgs& args);
+cudaError_t launch_megakernel(const BlockArgs& args);
 
 }  // namespace gpt2::fused

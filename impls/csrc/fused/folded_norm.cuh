@@ -8,8 +8,8 @@
 
 namespace gpt2::fused {
 
-using sm90::Place;
-using sm90::PlainThread;
+using sm90::DefaultHooks;
+using sm90::Fragment;
 
 // A source gathers each row's moments, spread over the lanes of the quad that has the row.
 
@@ -19,38 +19,39 @@ struct StoredMoments {
   int parts;
 
   template <class Tile>
-  struct Thread : PlainThread {
+  struct Thread : DefaultHooks {
     // Pieces a lane has in flight: as many as there are registers for, since each further batch costs a trip to L2 and
     // the narrow tiles of few rows leave 48 parts. A tile that is not roomy fetches before its accumulators exist.
-    static constexpr int kAhead = !Tile::kRoomy ? 6 : Tile::kLines * Tile::kGroups <= 6 ? 12 : 4;
-    Moments pieces[kAhead][Tile::kLines];
+    static constexpr int kInFlight = !Tile::kHasSpareRegisters ? 6 : Tile::kThreadRows * Tile::kGroups <= 6 ? 12 : 4;
+    Moments parts[kInFlight][Tile::kThreadRows];
 
-    __device__ __forceinline__ static Moments piece(const StoredMoments& source, const Place<Tile>& place, int part,
-                                                    int line) {
+    __device__ __forceinline__ static Moments load_part(const StoredMoments& source, const Fragment<Tile>& fragment,
+                                                        int part, int row) {
       // Past L1, which in the single launch may hold the line from before its other rows were written.
-      const auto* at = reinterpret_cast<const float2*>(source.data) + int64_t(part) * place.rows + place.row(line);
-      const float2 pair = part < source.parts && place.row(line) < place.rows ? __ldcg(at) : float2{};
+      const auto* at =
+          reinterpret_cast<const float2*>(source.data) + int64_t(part) * fragment.rows + fragment.global_row(row);
+      const float2 pair = part < source.parts && fragment.global_row(row) < fragment.rows ? __ldcg(at) : float2{};
       return {pair.x, pair.y};
     }
 
-    __device__ __forceinline__ void fetch(const StoredMoments& source, const Place<Tile>& place, int first = 0) {
+    __device__ __forceinline__ void fetch(const StoredMoments& source, const Fragment<Tile>& fragment, int first = 0) {
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
+      for (int i = 0; i < kInFlight; ++i) {
 #pragma unroll
-        for (int line = 0; line < Tile::kLines; ++line)
-          pieces[i][line] = piece(source, place, first + 4 * i + threadIdx.x % 4, line);
+        for (int row = 0; row < Tile::kThreadRows; ++row)
+          parts[i][row] = load_part(source, fragment, first + 4 * i + threadIdx.x % 4, row);
       }
     }
 
-    __device__ __forceinline__ void gather(const StoredMoments& source, const Place<Tile>& place,
-                                           Moments (&moments)[Tile::kLines]) {
+    __device__ __forceinline__ void gather(const StoredMoments& source, const Fragment<Tile>& fragment,
+                                           Moments (&moments)[Tile::kThreadRows]) {
 #pragma unroll 1
-      for (int fetched = 4 * kAhead;; fetched += 4 * kAhead) {
+      for (int fetched = 4 * kInFlight;; fetched += 4 * kInFlight) {
 #pragma unroll
-        for (int i = 0; i < kAhead * Tile::kLines; ++i)
-          moments[i % Tile::kLines].add(pieces[i / Tile::kLines][i % Tile::kLines]);
+        for (int i = 0; i < kInFlight * Tile::kThreadRows; ++i)
+          moments[i % Tile::kThreadRows].add(parts[i / Tile::kThreadRows][i % Tile::kThreadRows]);
         if (fetched >= source.parts) return;
-        fetch(source, place, fetched);
+        fetch(source, fragment, fetched);
       }
     }
   };
@@ -58,27 +59,27 @@ struct StoredMoments {
 
 // From shared memory, while the tensor cores work. Every tile across repeats that, which pays only when there are few
 // tiles: it saves a launch.
-struct WatchedMoments {
+struct InlineMoments {
   template <class Tile>
   struct Thread {
-    static_assert(Tile::kBands == 1 && Tile::kRoomy);
-    Moments moments[Tile::kLines] = {};
+    static_assert(Tile::kMmasM == 1 && Tile::kHasSpareRegisters);
+    Moments moments[Tile::kThreadRows] = {};
 
-    __device__ __forceinline__ void fetch(const WatchedMoments&, const Place<Tile>&) {}
+    __device__ __forceinline__ void fetch(const InlineMoments&, const Fragment<Tile>&) {}
 
     // A quad reads its two rows whole. A sum ignores order, and so the swizzle; odd rows start with their second half
     // so that eight neighbouring lanes cover all the banks.
     template <class Retire>
-    __device__ __forceinline__ void watch(uint32_t slab, Retire retire) {
+    __device__ __forceinline__ void on_k_block(uint32_t input, Retire retire) {
       const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
-      const uint32_t first = slab + (16 * warp + lane / 4) * kSlabRowBytes + lane % 8 * 16;
-      Octet<Operand> chunks[2 * Tile::kLines];
+      const uint32_t first = input + (16 * warp + lane / 4) * kBoxRowBytes + lane % 8 * 16;
+      Vec8<Operand> chunks[2 * Tile::kThreadRows];
 #pragma unroll
-      for (int i = 0; i < 2 * Tile::kLines; ++i)
-        chunks[i] = ptx::load_shared((first ^ i / 2 * 64) + i % 2 * 8 * kSlabRowBytes);
+      for (int i = 0; i < 2 * Tile::kThreadRows; ++i)
+        chunks[i] = ptx::load_shared((first ^ i / 2 * 64) + i % 2 * 8 * kBoxRowBytes);
       retire(true);  // without the pause, the step's last wgmma and the release come only after the arithmetic below
 #pragma unroll
-      for (int i = 0; i < 2 * Tile::kLines; ++i) {
+      for (int i = 0; i < 2 * Tile::kThreadRows; ++i) {
         float values[8];
         ptx::fence_operand(chunks[i].words);
         chunks[i].unpack(values);
@@ -86,10 +87,10 @@ struct WatchedMoments {
       }
     }
 
-    __device__ __forceinline__ void gather(const WatchedMoments&, const Place<Tile>&,
-                                           Moments (&totals)[Tile::kLines]) const {
+    __device__ __forceinline__ void gather(const InlineMoments&, const Fragment<Tile>&,
+                                           Moments (&totals)[Tile::kThreadRows]) const {
 #pragma unroll
-      for (int line = 0; line < Tile::kLines; ++line) totals[line] = moments[line];
+      for (int row = 0; row < Tile::kThreadRows; ++row) totals[row] = moments[row];
     }
   };
 };
@@ -102,71 +103,71 @@ struct FoldedNorm {
   Source source = {};
 
   template <class Tile>
-  struct Thread : PlainThread {
-    static_assert(Tile::kSplit == 1);
+  struct Thread : DefaultHooks {
+    static_assert(Tile::kSplitK == 1);
     // With room, the two vectors wait in registers and the moments are not needed until the end. Without, everything
     // but the last division goes into the starting value.
-    static constexpr bool kAtEnd = Tile::kRoomy;
+    static constexpr bool kAtEnd = Tile::kHasSpareRegisters;
     const FoldedNorm& args;
-    const Packed& layer;
-    const Place<Tile> place;
+    const PackedLinear& layer;
+    const Fragment<Tile> fragment;
     typename Source::template Thread<Tile> source;
-    RowScale scales[Tile::kLines];
-    float bias[Tile::kGroups][8], sums[Tile::kGroups][8];
+    RowNorm norms[Tile::kThreadRows];
+    float bias[Tile::kGroups][8], column_sums[Tile::kGroups][8];
 
-    __device__ __forceinline__ Thread(const FoldedNorm& args, const Packed& layer, Place<Tile> place)
-        : args(args), layer(layer), place(place) {
+    __device__ __forceinline__ Thread(const FoldedNorm& args, const PackedLinear& layer, Fragment<Tile> fragment)
+        : args(args), layer(layer), fragment(fragment) {
       if constexpr (kAtEnd) {
 #pragma unroll
         for (int group = 0; group < Tile::kGroups; ++group)
-          read_vectors(group), ptx::fence_operand(bias[group]), ptx::fence_operand(sums[group]);
+          read_vectors(group), ptx::fence_operand(bias[group]), ptx::fence_operand(column_sums[group]);
       } else {
-        ptx::await_inputs();
-        source.fetch(args.source, place);
-        find_scales();
+        ptx::pdl_wait();
+        source.fetch(args.source, fragment);
+        find_norms();
       }
     }
 
     __device__ __forceinline__ void read_vectors(int group) {
-      place.read(layer.bias(), group, bias[group]), place.read(layer.column_sums(), group, sums[group]);
+      fragment.read(layer.bias(), group, bias[group]), fragment.read(layer.column_sums(), group, column_sums[group]);
     }
 
-    __device__ __forceinline__ void find_scales() {
-      Moments moments[Tile::kLines] = {};
-      source.gather(args.source, place, moments);
+    __device__ __forceinline__ void find_norms() {
+      Moments moments[Tile::kThreadRows] = {};
+      source.gather(args.source, fragment, moments);
 #pragma unroll
-      for (int line = 0; line < Tile::kLines; ++line)
-        scales[line] = RowScale::from_lanes<4>(moments[line], layer.in, args.eps);
+      for (int row = 0; row < Tile::kThreadRows; ++row)
+        norms[row] = RowNorm::from_lanes<4>(moments[row], layer.in, args.eps);
     }
 
-    __device__ __forceinline__ void start(int line, int group, float (&values)[8]) {
+    __device__ __forceinline__ void init(int row, int group, float (&values)[8]) {
       if constexpr (!kAtEnd) read_vectors(group);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        values[i] = kAtEnd ? 0 : bias[group][i] * scales[line].deviation - scales[line].mean * sums[group][i];
+        values[i] = kAtEnd ? 0 : bias[group][i] * norms[row].sigma - norms[row].mean * column_sums[group][i];
       }
     }
 
     __device__ __forceinline__ void fetch() {
-      if constexpr (kAtEnd) source.fetch(args.source, place);
+      if constexpr (kAtEnd) source.fetch(args.source, fragment);
     }
 
     template <class Retire>
-    __device__ __forceinline__ void watch(uint32_t slab, Retire retire) {
-      source.watch(slab, retire);
+    __device__ __forceinline__ void on_k_block(uint32_t input, Retire retire) {
+      source.on_k_block(input, retire);
     }
 
-    __device__ __forceinline__ void settle() {
-      if constexpr (kAtEnd) find_scales();
+    __device__ __forceinline__ void after_mainloop() {
+      if constexpr (kAtEnd) find_norms();
     }
 
-    __device__ __forceinline__ void finish(int line, int group, float (&values)[8]) {
-      const RowScale scale = scales[line];
+    __device__ __forceinline__ void finish(int row, int group, float (&values)[8]) {
+      const RowNorm norm = norms[row];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        values[i] = kAtEnd ? scale.apply(values[i], sums[group][i], bias[group][i]) : values[i] * scale.inverse;
+        values[i] = kAtEnd ? norm.apply(values[i], column_sums[group][i], bias[group][i]) : values[i] * norm.rstd;
       }
-      sm90::activate_and_store<kGelu>(args.out, place, line, group, values);
+      sm90::activate_and_store<kGelu>(args.out, fragment, row, group, values);
     }
   };
 };

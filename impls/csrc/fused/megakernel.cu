@@ -14,24 +14,24 @@ struct TileSet {
            CostModel::cycles<Fc>(flow.fc_gemm()) + CostModel::cycles<Out>(flow.out_gemm());
   }
 
-  static cudaError_t launch(const Dataflow& flow) { return launch_stages<Stages<Qkv, Head, Proj, Fc, Out>>(flow); }
+  static cudaError_t launch(const Dataflow& flow) { return launch_with<Megakernel<Qkv, Head, Proj, Fc, Out>>(flow); }
 };
 
-using Fewest = TileSet<InTurns<64, 64>, AttentionTile<2>, InTurns<64, 64>, InTurns<64, 64>, Split<64, 64, 2>>;
-using Few = TileSet<InTurns<64, 96>, AttentionTile<2>, InTurns<64, 64>, InTurns<64, 64>, Split<64, 64, 2>>;
-using Wave =
-    TileSet<Together<128, 160, 2>, AttentionTile<2>, InTurns<64, 96, 2>, Together<128, 192, 2>, InTurns<64, 96, 2>>;
-using Many = TileSet<Together<128, 192, 2>, AttentionTile<1>, Together<128, 192, 2>, Together<128, 192, 2>,
-                     Together<128, 192, 2>>;
+using Fewest = TileSet<PingPong<64, 64>, AttentionTile<2>, PingPong<64, 64>, PingPong<64, 64>, SplitK<64, 64, 2>>;
+using Few = TileSet<PingPong<64, 96>, AttentionTile<2>, PingPong<64, 64>, PingPong<64, 64>, SplitK<64, 64, 2>>;
+using Wave = TileSet<Cooperative<128, 160, 2>, AttentionTile<2>, PingPong<64, 96, 2>, Cooperative<128, 192, 2>,
+                     PingPong<64, 96, 2>>;
+using Many = TileSet<Cooperative<128, 192, 2>, AttentionTile<1>, Cooperative<128, 192, 2>, Cooperative<128, 192, 2>,
+                     Cooperative<128, 192, 2>>;
 
 }  // namespace
 
-size_t fused::single_workspace_bytes(const BlockArgs& args) {
+size_t fused::megakernel_workspace_bytes(const BlockArgs& args) {
   const Dataflow flow = {args, true};
-  return flow.bytes() + Board::bytes(flow.rows);
+  return flow.bytes() + GridCounters::bytes(flow.rows);
 }
 
-cudaError_t fused::launch_single(const BlockArgs& args) {
+cudaError_t fused::launch_megakernel(const BlockArgs& args) {
   const Dataflow flow = {args, true};
   const float cycles[] = {Fewest::cycles(flow), Few::cycles(flow), Wave::cycles(flow), Many::cycles(flow)};
   constexpr std::array launches = {Fewest::launch, Few::launch, Wave::launch, Many::launch};

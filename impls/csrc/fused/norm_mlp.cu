@@ -8,17 +8,18 @@ using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(norm_fc)
 
-cudaError_t fused::folded_fc(const Problem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
+cudaError_t fused::folded_fc(const GemmProblem& problem, Operand* out, float eps, RowMoments moments,
+                             cudaStream_t stream) {
   return folded_gemm<Kernel, true>(problem, out, eps, moments, stream);
 }
 
 extern "C" size_t norm_mlp_packed_bytes(const FoldedArgs* args) {
-  return first_layer(*args).bytes() + first_layer(*args).following().bytes();
+  return first_layer(*args).bytes() + first_layer(*args).next_layer().bytes();
 }
 
 extern "C" int norm_mlp_pack(const FoldedArgs* args) {
   GPT2_TRY(pack_first_layer(*args));
-  return pack({args->out_weight, args->out_bias}, first_layer(*args).following(), args->call.stream);
+  return pack({args->out_weight, args->out_bias}, first_layer(*args).next_layer(), args->call.stream);
 }
 
 extern "C" size_t norm_mlp_workspace_bytes(const FoldedArgs* args) {
@@ -30,5 +31,5 @@ extern "C" int norm_mlp(const FoldedArgs* args) {
   Operand* hidden = static_cast<Operand*>(args->call.workspace);
   const RowMoments moments = {reinterpret_cast<Moments*>(hidden + rows * args->features)};
   GPT2_TRY(folded_fc({args->x, rows, first_layer(*args)}, hidden, args->eps, moments, args->call.stream));
-  return close_mlp({hidden, rows, first_layer(*args).following()}, {args->out, args->x}, args->call.stream);
+  return run_mlp_out({hidden, rows, first_layer(*args).next_layer()}, {args->out, args->x}, args->call.stream);
 }

@@ -7,7 +7,7 @@ using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(norm_qkv)
 
-cudaError_t fused::folded_qkv(const Problem& problem, Operand* out, float eps, RowMoments moments,
+cudaError_t fused::folded_qkv(const GemmProblem& problem, Operand* out, float eps, RowMoments moments,
                               cudaStream_t stream) {
   return folded_gemm<Kernel, false>(problem, out, eps, moments, stream);
 }

@@ -11,23 +11,23 @@ constexpr int kMomentWarps = 8;
 
 static __global__ void __launch_bounds__(kMomentWarps* kWarp)
     row_moments(const Operand* x, Moments* out, int rows, int width) {
-  const int row = blockIdx.x * kMomentWarps + threadIdx.x / kWarp, chunks = width / 8;
-  ptx::release_dependents();
-  ptx::await_inputs();
+  const int row = blockIdx.x * kMomentWarps + threadIdx.x / kWarp, vecs = width / 8;
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
   if (row >= rows) return;
   Moments moments = {};
   constexpr int kInFlight = 4;
-  for (int first = threadIdx.x % kWarp; first < chunks; first += kInFlight * kWarp) {
-    Octet<Operand> loaded[kInFlight] = {};
+  for (int first = threadIdx.x % kWarp; first < vecs; first += kInFlight * kWarp) {
+    Vec8<Operand> loaded[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int at = first + i * kWarp;
-      if (at < chunks) loaded[i] = reinterpret_cast<const Octet<Operand>*>(x)[int64_t(row) * chunks + at];
+      if (at < vecs) loaded[i] = reinterpret_cast<const Vec8<Operand>*>(x)[int64_t(row) * vecs + at];
     }
 #pragma unroll
-    for (const auto& chunk : loaded) {
+    for (const auto& vec : loaded) {
       float values[8];
-      chunk.unpack(values);
+      vec.unpack(values);
       moments.add(values);
     }
   }

@@ -13,17 +13,17 @@ struct TileRecord {
   int32_t sm, worker, stage, row, column;
 };
 
-constexpr unsigned kMostRecords = 1 << 18;
-static __device__ TileRecord tile_records[kMostRecords];
+constexpr unsigned kMaxRecords = 1 << 18;
+static __device__ TileRecord tile_records[kMaxRecords];
 static __device__ unsigned tiles_recorded;
 
 // Made by all the threads of a worker, a warpgroup or a CTA. Only the one that `writes` takes a record.
-struct Stopwatch {
-  unsigned slot = kMostRecords;
+struct TileTimer {
+  unsigned slot = kMaxRecords;
   uint64_t asked = now(), started = asked;
   int worker, stage;
 
-  __device__ __forceinline__ Stopwatch(bool writes, int worker, int stage) : worker(worker), stage(stage) {
+  __device__ __forceinline__ TileTimer(bool writes, int worker, int stage) : worker(worker), stage(stage) {
     if (writes) slot = atomicAdd(&tiles_recorded, 1);  // now, so that the answer is there when the tile ends
   }
 
@@ -38,24 +38,24 @@ struct Stopwatch {
   __device__ __forceinline__ void stop(int row, int column) const {
     int sm;
     asm("mov.u32 %0, %%smid;" : "=r"(sm));
-    if (slot < kMostRecords) tile_records[slot] = {asked, started, now(), sm, worker, stage, row, column};
+    if (slot < kMaxRecords) tile_records[slot] = {asked, started, now(), sm, worker, stage, row, column};
   }
 };
 
 // Copies out up to `room` of the records since the last call, and sets `count` to how many tiles ran.
-extern "C" int take_trace(TileRecord* records, unsigned room, unsigned* count) {
+extern "C" int take_trace(TileRecord* records, unsigned capacity, unsigned* count) {
   constexpr unsigned kNone = 0;
   GPT2_TRY(cudaDeviceSynchronize());
   GPT2_TRY(cudaMemcpyFromSymbol(count, tiles_recorded, sizeof(*count)));
-  GPT2_TRY(cudaMemcpyFromSymbol(records, tile_records, min(*count, min(room, kMostRecords)) * sizeof(TileRecord)));
+  GPT2_TRY(cudaMemcpyFromSymbol(records, tile_records, min(*count, min(capacity, kMaxRecords)) * sizeof(TileRecord)));
   GPT2_TRY(cudaMemcpyToSymbol(tiles_recorded, &kNone, sizeof(kNone)));
   return cudaDeviceSynchronize();
 }
 
 #else
 
-struct Stopwatch : NoStopwatch {
-  __device__ __forceinline__ Stopwatch(bool, int, int) {}
+struct TileTimer : NoTimer {
+  __device__ __forceinline__ TileTimer(bool, int, int) {}
 };
 
 #endif

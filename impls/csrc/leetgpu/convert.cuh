@@ -13,102 +13,104 @@
 
 namespace gpt2::leetgpu {
 
-using sm90::kGroup;
+using sm90::kGroupColumns;
 
-constexpr int strips_in(const Layer& layer) { return layer.in / kWidth * (layer.out / kGroup); }
+constexpr int strips_in(const Layer& layer) { return layer.in / kWidth * (layer.out / kGroupColumns); }
 
-struct Source {
+struct LayerSource {
   const float *weight, *bias;
   bool folds;  // the LayerNorm goes into this layer
-  Packed packed;
+  PackedLinear packed;
   int first_strip;  // strips are numbered through the layers, in the order that the block needs them
 };
 
 // A warp's part of a strip.
-struct Band {
-  const Source& layer;
+struct WarpTile {
+  const LayerSource& layer;
   int top, left;
 };
 
 // What a band of rows adds to a column of a folded layer.
 struct ColumnTerms {
-  float sum, shifted;
+  float sum, bias;
 };
 
-constexpr int kDown = Octet<Operand>::kSize, kAcross = 4;  // a lane's rows and columns
-constexpr int kBandRows = 8 * kDown, kBands = kWidth / kBandRows, kChunksAcross = kGroup / kAcross;
+constexpr int kDown = Vec8<Operand>::kSize, kAcross = 4;  // a lane's rows and columns
+constexpr int kWarpTileRows = 8 * kDown, kTilesPerStrip = kWidth / kWarpTileRows,
+              kChunksAcross = kGroupColumns / kAcross;
 
 // The LayerNorm's vectors, for a lane's rows.
-struct Folding {
-  float gains[kDown], shifts[kDown];
+struct NormVectors {
+  float gamma[kDown], beta[kDown];
 };
 
 // For one band. A row's chunks are shuffled, so that the lanes which read down a column find them in different banks.
-struct Landing {
-  float4 chunks[kBandRows][kChunksAcross];
+struct Staging {
+  float4 chunks[kWarpTileRows][kChunksAcross];
 
   __device__ __forceinline__ float4& at(unsigned row, unsigned chunk) { return chunks[row][chunk ^ row / kDown % 8]; }
 };
 
-template <int kMostStrips>
+template <int kMaxStrips>
 struct ConversionMemory {
-  Landing landings[kMostStrips > 1 ? 2 : 1][kBands];
-  ColumnTerms terms[kMostStrips][kBands][kGroup];
+  Staging staging[kMaxStrips > 1 ? 2 : 1][kTilesPerStrip];
+  ColumnTerms terms[kMaxStrips][kTilesPerStrip][kGroupColumns];
 };
 
 // A launch's part of the conversion: strips `begin` to `end`, dealt in turn to its CTAs from `first_cta` on.
 struct Conversion {
   static constexpr int kLayers = 4;
-  Source layers[kLayers];
-  const float *gain, *shift;
+  LayerSource layers[kLayers];
+  const float *gamma, *beta;
   int begin, end, first_cta, ctas;
 
-  __device__ __forceinline__ Band band(int number, int index_in_strip) const {
+  __device__ __forceinline__ WarpTile tile(int number, int index_in_strip) const {
     int index = 0;
 #pragma unroll
     for (int i = 1; i < kLayers; ++i) index += number >= layers[i].first_strip;
-    const Source& layer = layers[index];
-    const unsigned within = number - layer.first_strip, across = layer.packed.out / kGroup;
-    return {layer, int(within / across * kWidth) + index_in_strip * kBandRows, int(within % across * kGroup)};
+    const LayerSource& layer = layers[index];
+    const unsigned within = number - layer.first_strip, across = layer.packed.out / kGroupColumns;
+    return {layer, int(within / across * kWidth) + index_in_strip * kWarpTileRows,
+            int(within % across * kGroupColumns)};
   }
 
-  // For kBands warps of a CTA that has at most kMostStrips strips.
-  template <int kMostStrips>
-  __device__ __forceinline__ void run(ConversionMemory<kMostStrips>& memory) const {
-    static_assert(kMostStrips <= kBands);
+  // For kTilesPerStrip warps of a CTA that has at most kMaxStrips strips.
+  template <int kMaxStrips>
+  __device__ __forceinline__ void run(ConversionMemory<kMaxStrips>& memory) const {
+    static_assert(kMaxStrips <= kTilesPerStrip);
     const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, first = begin + blockIdx.x - first_cta;
     // Loads return in order, so behind a request these would wait for the whole strip.
-    Folding folding;
-    const int row = warp * kBandRows + own_row();
-    portable::load(gain + row, folding.gains), portable::load(shift + row, folding.shifts);
-    if (first < end) request(band(first, warp), memory.landings[0][warp]);
-    ptx::commit_copies();
+    NormVectors norm;
+    const int row = warp * kWarpTileRows + own_row();
+    portable::load(gamma + row, norm.gamma), portable::load(beta + row, norm.beta);
+    if (first < end) request(tile(first, warp), memory.staging[0][warp]);
+    ptx::cp_async_commit();
     const int finished = first + warp * ctas;  // the strip whose vectors this warp writes, a lane a column
-    const Band own = band(min(finished, end - 1), 0);
+    const WarpTile own = tile(min(finished, end - 1), 0);
     ColumnTerms total = {0, own.layer.bias[own.left + lane]};
 #pragma unroll 1
     for (int number = first, turn = 0; number < end; number += ctas, ++turn) {
-      if (kMostStrips > 1 && number + ctas < end) request(band(number + ctas, warp), memory.landings[~turn & 1][warp]);
-      ptx::commit_copies();
-      convert(band(number, warp), memory.landings[turn & 1][warp], &folding, memory.terms[turn][warp]);
+      if (kMaxStrips > 1 && number + ctas < end) request(tile(number + ctas, warp), memory.staging[~turn & 1][warp]);
+      ptx::cp_async_commit();
+      convert(tile(number, warp), memory.staging[turn & 1][warp], &norm, memory.terms[turn][warp]);
       __syncwarp();
     }
     __syncthreads();
     if (finished >= end || own.top) return;
     if (own.layer.folds) {
 #pragma unroll
-      for (const auto& terms : memory.terms[warp]) total.sum += terms[lane].sum, total.shifted += terms[lane].shifted;
+      for (const auto& terms : memory.terms[warp]) total.sum += terms[lane].sum, total.bias += terms[lane].bias;
     }
-    own.layer.packed.bias()[own.left + lane] = total.shifted;
+    own.layer.packed.bias()[own.left + lane] = total.bias;
     own.layer.packed.column_sums()[own.left + lane] = total.sum;
   }
 
   // One band of a layer that does not fold, and not its bias.
-  __device__ __forceinline__ static void run_alone(const Band& band, Landing& landing) {
-    request(band, landing);
-    ptx::commit_copies();
-    ptx::commit_copies();  // an empty group, where `run` has the next strip
-    convert(band, landing, nullptr, nullptr);
+  __device__ __forceinline__ static void run_alone(const WarpTile& tile, Staging& staging) {
+    request(tile, staging);
+    ptx::cp_async_commit();
+    ptx::cp_async_commit();  // an empty group, where `run` has the next strip
+    convert(tile, staging, nullptr, nullptr);
   }
 
  private:
@@ -116,24 +118,24 @@ struct Conversion {
   __device__ __forceinline__ static int own_row() { return threadIdx.x % 8 * kDown; }
 
   // The weights are marked as read once, so they leave L2 before what the block needs.
-  __device__ __forceinline__ static void request(const Band& band, Landing& landing) {
+  __device__ __forceinline__ static void request(const WarpTile& tile, Staging& staging) {
     constexpr int kRowsAtOnce = kWarp / kChunksAcross;
     const int top = threadIdx.x % kWarp / kChunksAcross;
-    const int out = band.layer.packed.out, chunk = threadIdx.x % kChunksAcross;
-    const float* from = band.layer.weight + (band.top + top) * out + band.left + chunk * kAcross;
+    const int out = tile.layer.packed.out, chunk = threadIdx.x % kChunksAcross;
+    const float* from = tile.layer.weight + (tile.top + top) * out + tile.left + chunk * kAcross;
 #pragma unroll
-    for (int row = 0; row < kBandRows; row += kRowsAtOnce) {
-      const uint32_t to = __cvta_generic_to_shared(&landing.at(top + row, chunk));
+    for (int row = 0; row < kWarpTileRows; row += kRowsAtOnce) {
+      const uint32_t to = __cvta_generic_to_shared(&staging.at(top + row, chunk));
       asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from + row * out),
-                   "l"(uint64_t(ptx::Keep::kBriefly))
+                   "l"(uint64_t(ptx::Eviction::kFirst))
                    : "memory");
     }
   }
 
   // Waits for the band, whose copies are the warp's last group but one.
-  __device__ __forceinline__ static void convert(const Band& band, Landing& landing, const Folding* folding,
+  __device__ __forceinline__ static void convert(const WarpTile& tile, Staging& staging, const NormVectors* norm,
                                                  ColumnTerms* terms) {
-    const Source& layer = band.layer;
+    const LayerSource& layer = tile.layer;
     const int lane = threadIdx.x % kWarp, top = own_row();
     asm volatile("cp.async.wait_group 1;" ::: "memory");
     __syncwarp();
@@ -143,13 +145,13 @@ struct Conversion {
       float columns[kAcross][kDown];
 #pragma unroll
       for (int k = 0; k < kDown; ++k) {
-        const float4 four = landing.at(top + k, chunk);
+        const float4 four = staging.at(top + k, chunk);
         columns[0][k] = four.x, columns[1][k] = four.y, columns[2][k] = four.z, columns[3][k] = four.w;
       }
-      if (folding && layer.folds) {
+      if (norm && layer.folds) {
         ColumnTerms added[kAcross];
 #pragma unroll
-        for (int n = 0; n < kAcross; ++n) added[n] = fold(columns[n], *folding);
+        for (int n = 0; n < kAcross; ++n) added[n] = fold(columns[n], *norm);
 #pragma unroll
         for (int n = 0; n < kAcross; ++n) {
           if (lane % 8 == 0) terms[chunk * kAcross + n] = added[n];
@@ -157,21 +159,21 @@ struct Conversion {
       }
 #pragma unroll
       for (int n = 0; n < kAcross; ++n) {
-        const int row = band.left + sm90::shuffled(chunk * kAcross + n);
-        portable::store(layer.packed.weight() + row * layer.packed.in + band.top + top, columns[n]);
+        const int row = tile.left + sm90::permuted(chunk * kAcross + n);
+        portable::store(layer.packed.weight() + row * layer.packed.in + tile.top + top, columns[n]);
       }
     }
   }
 
   // Applies the gains, and gives the band's terms for this column.
-  __device__ __forceinline__ static ColumnTerms fold(float (&column)[kDown], const Folding& folding) {
+  __device__ __forceinline__ static ColumnTerms fold(float (&column)[kDown], const NormVectors& norm) {
     ColumnTerms own = {};
 #pragma unroll
-    for (int k = 0; k < kDown; ++k) own.shifted += column[k] * folding.shifts[k], column[k] *= folding.gains[k];
-    Octet<Operand>::pack(column).unpack(column);  // only sums of the weights as rounded cancel a row's mean
+    for (int k = 0; k < kDown; ++k) own.bias += column[k] * norm.beta[k], column[k] *= norm.gamma[k];
+    Vec8<Operand>::pack(column).unpack(column);  // only sums of the weights as rounded cancel a row's mean
 #pragma unroll
     for (float value : column) own.sum += value;
-    return {lane_sum<8>(own.sum), lane_sum<8>(own.shifted)};
+    return {lane_sum<8>(own.sum), lane_sum<8>(own.bias)};
   }
 };
 

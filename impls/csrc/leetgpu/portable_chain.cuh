@@ -27,37 +27,37 @@ cudaError_t run_stages(const Solve& call, const In* operands, Attend attend) {
   };
   const auto widen = [&](const Layer& layer, auto epilogue) {
     epilogue.bias = call.weights + layer.bias();
-    const Product<In, In> product = {call.narrow<In>(), operands + layer.weight, call.wide<In>(), call.rows, layer.in,
-                                     layer.out};
-    return Cheapest<Wide>::run(product, epilogue, kStream);
+    const GemmParams<In, In> params = {call.narrow<In>(), operands + layer.weight, call.wide<In>(), call.rows, layer.in,
+                                       layer.out};
+    return CheapestTile<Wide>::run(params, epilogue, kStream);
   };
   const auto add = [&](const Layer& layer, const In* input, const float* residual) {
-    const Product<In, float> product = {input, operands + layer.weight, call.output, call.rows, layer.in, layer.out};
-    return Cheapest<Narrow>::run(product, BiasResidual<float>{{call.weights + layer.bias()}, residual}, kStream);
+    const GemmParams<In, float> params = {input, operands + layer.weight, call.output, call.rows, layer.in, layer.out};
+    return CheapestTile<Narrow>::run(params, BiasResidual<float>{{call.weights + layer.bias()}, residual}, kStream);
   };
   GPT2_TRY(normalise(kNorm1, call.x));
   GPT2_TRY(widen(kQkv, Bias<float>{}));
-  GPT2_TRY(attend(call.attention<Attention<In, In>, In>()));
+  GPT2_TRY(attend(call.attention<AttentionParams<In, In>, In>()));
   GPT2_TRY(add(kProj, call.narrow<In>(), call.x));
   GPT2_TRY(normalise(kNorm2, call.output));
   GPT2_TRY(widen(kFc, BiasGelu<float>{}));
   return add(kOut, call.wide<In>(), call.output);
 }
 
-inline cudaError_t run_on_mma(const Solve& call) {
+inline cudaError_t run_on_sm80(const Solve& call) {
   using namespace sm80;
   static_assert(kParameters * sizeof(Operand) <= Solve::kOperandBytes);
   Operand* operands = reinterpret_cast<Operand*>(call.scratch);
   GPT2_TRY(portable::round_all(call.weights, operands, kParameters, kStream));
   return run_stages<GemmTile<128, 128, 32, 4>, GemmTile<128, 64, 64, 3>>(
-      call, operands, [](const auto& heads) { return attend_with<kHead, 64>(heads, kStream); });
+      call, operands, [](const auto& heads) { return attend_with<kHeadDim, 64>(heads, kStream); });
 }
 
 // Every tile fits the 64 KB that sm_75 gives a CTA.
-inline cudaError_t run_in_fp32(const Solve& call) {
+inline cudaError_t run_on_simt(const Solve& call) {
   using namespace simt;
   return run_stages<GemmTile<128, 64>, GemmTile<64, 64>>(
-      call, call.weights, [](const auto& heads) { return attend_with<kHead, 64, 32>(heads, kStream); });
+      call, call.weights, [](const auto& heads) { return attend_with<kHeadDim, 64, 32>(heads, kStream); });
 }
 
 }  // namespace gpt2::leetgpu

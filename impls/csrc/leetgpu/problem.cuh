@@ -6,7 +6,7 @@
 
 namespace gpt2::leetgpu {
 
-constexpr int kWidth = 768, kHeads = 12, kHead = kWidth / kHeads, kInner = 3072;
+constexpr int kWidth = 768, kHeads = 12, kHeadDim = kWidth / kHeads, kInner = 3072;
 constexpr float kEps = 1e-5f, kScale = 0.125f;
 constexpr cudaStream_t kStream = nullptr;
 
@@ -34,7 +34,7 @@ struct Norm {
 
   template <int kWarps>
   __device__ __forceinline__ void run(unsigned cta) const {
-    normalise_rows<kWidth / Octet<Out>::kSize / kWarp, kWarps>(*this, cta);
+    normalise_rows<kWidth / Vec8<Out>::kSize / kWarp, kWarps>(*this, cta);
   }
 };
 
@@ -69,10 +69,10 @@ struct Solve {
   template <class Args, class T>
   Args attention() const {
     Args args = {};
-    args.q = {wide<T>(), int64_t(rows) * 3 * kWidth, 3 * kWidth, kHead};
+    args.q = {wide<T>(), int64_t(rows) * 3 * kWidth, 3 * kWidth, kHeadDim};
     args.k = args.v = args.q;
     args.k.data += kWidth, args.v.data += 2 * kWidth, args.out = narrow<T>();
-    args.batch = 1, args.seq = rows, args.heads = kHeads, args.head_dim = kHead, args.scale = kScale;
+    args.batch = 1, args.seq = rows, args.heads = kHeads, args.head_dim = kHeadDim, args.scale = kScale;
     return args;
   }
 };

@@ -45,46 +45,47 @@ struct ResidualAndOperand : sm90::Residual<float> {
     using Base = ResidualThread<Tile>;
     Operand* const operand;
 
-    __device__ __forceinline__ Thread(const ResidualAndOperand& args, const Packed& layer, sm90::Place<Tile> place)
-        : Base(args, layer, place), operand(args.operand) {}
+    __device__ __forceinline__ Thread(const ResidualAndOperand& args, const PackedLinear& layer,
+                                      sm90::Fragment<Tile> fragment)
+        : Base(args, layer, fragment), operand(args.operand) {}
 
-    __device__ __forceinline__ void finish(int line, int group, float (&values)[8]) {
-      Base::finish(line, group, values);
-      this->place.store(operand, line, group, Octet<Operand>::pack(values));
+    __device__ __forceinline__ void finish(int row, int group, float (&values)[8]) {
+      Base::finish(row, group, values);
+      this->fragment.store(operand, row, group, Vec8<Operand>::pack(values));
     }
   };
 };
 
 // A launch also holds up the loads of the kernel that is running, so it comes only behind that one's last.
-struct HoldsNextBack : KernelBoundary {
-  __device__ __forceinline__ void started() const {}
-  __device__ __forceinline__ void requested_all() const { ptx::release_dependents(); }
+struct LateTrigger : PdlDependency {
+  __device__ __forceinline__ void on_kernel_start() const {}
+  __device__ __forceinline__ void on_loads_issued() const { ptx::pdl_launch_dependents(); }
 };
 
 // For weights that the kernel ahead is writing. The bias must come from elsewhere.
-struct FreshWeights : HoldsNextBack {
-  static constexpr int kEarlySteps = 0;
+struct FreshWeights : LateTrigger {
+  static constexpr int kEarlyKBlocks = 0;
 };
 
 // The tiles are picked for 1024 tokens. Their loops are persistent, so they serve every length.
-using QkvStage = sm90::Gemm<sm90::Together<128, 160, 2>, sm90::Bias<false>>;
-using AttentionStage = sm90::Attention<sm90::AttentionTile<1>>;
-using ProjStage = sm90::Gemm<sm90::InTurns<64, 96, 2>, ResidualAndOperand>;
-using FcStage = sm90::Gemm<sm90::Together<128, 192, 2>, fused::FoldedNorm<true, fused::StoredMoments>>;
-using OutStage = sm90::Gemm<sm90::InTurns<64, 96, 2>, sm90::Residual<float>>;
+using QkvOp = sm90::Gemm<sm90::Cooperative<128, 160, 2>, sm90::Bias<false>>;
+using AttentionOp = sm90::Attention<sm90::AttentionTile<1>>;
+using ProjOp = sm90::Gemm<sm90::PingPong<64, 96, 2>, ResidualAndOperand>;
+using FcOp = sm90::Gemm<sm90::Cooperative<128, 192, 2>, fused::FoldedNorm<true, fused::StoredMoments>>;
+using OutOp = sm90::Gemm<sm90::PingPong<64, 96, 2>, sm90::Residual<float>>;
 
 // In `prepare`, a warp normalises a row or converts a band of qkv's weights. At 1024 tokens that makes a CTA for nearly
 // every SM.
-constexpr int kRowWarps = 8, kBandWarps = 7, kPrepareThreads = (kRowWarps + kBandWarps) * kWarp;
-constexpr int kQkvBands = strips_in(kQkv) * kBands;
-constexpr int kMostHelperStrips = 8;
-static_assert(kBands * kWarp == sm90::kThreads && kBands * kWarp <= kPrepareThreads);
+constexpr int kRowWarps = 8, kConvertWarps = 7, kPrepareThreads = (kRowWarps + kConvertWarps) * kWarp;
+constexpr int kQkvTiles = strips_in(kQkv) * kTilesPerStrip;
+constexpr int kMaxHelperStrips = 8;
+static_assert(kTilesPerStrip * kWarp == sm90::kThreads && kTilesPerStrip * kWarp <= kPrepareThreads);
 using PrepareMemory = ConversionMemory<1>;
 // Over half an SM's, so that no two CTAs share its port.
 constexpr int kPrepareBytes = std::max<int>(sizeof(PrepareMemory), kSharedLimit / 2 + 1024);
-using HelperMemory = ConversionMemory<kMostHelperStrips>;
-static_assert(SOLVE_QKV_STRIPS >= 0 && SOLVE_QKV_STRIPS <= kMostHelperStrips, "SOLVE_QKV_STRIPS must be 0 to 8");
-static_assert(SOLVE_ATTENTION_STRIPS >= 0 && SOLVE_ATTENTION_STRIPS <= kMostHelperStrips,
+using HelperMemory = ConversionMemory<kMaxHelperStrips>;
+static_assert(SOLVE_QKV_STRIPS >= 0 && SOLVE_QKV_STRIPS <= kMaxHelperStrips, "SOLVE_QKV_STRIPS must be 0 to 8");
+static_assert(SOLVE_ATTENTION_STRIPS >= 0 && SOLVE_ATTENTION_STRIPS <= kMaxHelperStrips,
               "SOLVE_ATTENTION_STRIPS must be 0 to 8");
 
 // The kernels below are empty for every target but sm_90a, and are then never launched.
@@ -93,143 +94,139 @@ static_assert(SOLVE_ATTENTION_STRIPS >= 0 && SOLVE_ATTENTION_STRIPS <= kMostHelp
 __global__ void __launch_bounds__(kPrepareThreads, 1)
     prepare(const __grid_constant__ Conversion rest, const Norm<Operand> norm) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  auto& memory = portable::dynamic_shared<PrepareMemory>();
-  const int warp = ptx::warp_index(), band = blockIdx.x * kBandWarps + warp - kRowWarps;
-  const bool converts = warp >= kRowWarps && band < kQkvBands;
+  auto& memory = portable::shared_as<PrepareMemory>();
+  const int warp = ptx::warp_index(), tile = blockIdx.x * kConvertWarps + warp - kRowWarps;
+  const bool converts = warp >= kRowWarps && tile < kQkvTiles;
   // A prefetch is safe even while the weights are being written, since every write goes through L2.
-  if (SOLVE_PREFETCH && converts && ptx::elect_lane()) {
-    constexpr int kShare = kBandRows * kGroup;
-    ptx::prefetch_to_l2(rest.layers[0].weight + band * kShare, kShare * sizeof(float));
+  if (SOLVE_PREFETCH && converts && ptx::elect_one()) {
+    constexpr int kShare = kWarpTileRows * kGroupColumns;
+    ptx::prefetch_to_l2(rest.layers[0].weight + tile * kShare, kShare * sizeof(float));
   }
-  ptx::await_inputs();
-  ptx::release_dependents();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   if (blockIdx.x >= rest.first_cta) {
-    if (warp < kBands) rest.run(memory);
+    if (warp < kTilesPerStrip) rest.run(memory);
   } else if (warp < kRowWarps) {
     norm.run<kRowWarps>(blockIdx.x);
   } else if (converts) {
-    constexpr int kAcross = kQkv.out / kGroup;
-    Conversion::run_alone({rest.layers[0], band / kAcross * kBandRows, band % kAcross * kGroup},
-                          memory.landings[0][warp - kRowWarps]);
+    constexpr int kAcross = kQkv.out / kGroupColumns;
+    Conversion::run_alone({rest.layers[0], tile / kAcross * kWarpTileRows, tile % kAcross * kGroupColumns},
+                          memory.staging[0][warp - kRowWarps]);
   }
 #endif
 }
 
-template <class Link, class Stage>
-__device__ __forceinline__ void work(const Stage& stage) {
+template <class Dependency, class Op>
+__device__ __forceinline__ void work(const Op& op) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  sm90::run_stage<Link>(stage);
+  sm90::run_op<Dependency>(op);
 #endif
 }
 
 // There are helpers only where every tile has a CTA of its own, so the stage's loops deal them none.
-template <class Link, class Stage>
-__device__ __forceinline__ void work_or_help(const Stage& stage, const Conversion& conversion) {
+template <class Dependency, class Op>
+__device__ __forceinline__ void work_or_help(const Op& op, const Conversion& conversion) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  if (blockIdx.x < conversion.first_cta) return work<Link>(stage);
-  ptx::release_dependents();
+  if (blockIdx.x < conversion.first_cta) return work<Dependency>(op);
+  ptx::pdl_launch_dependents();
   conversion.run(reinterpret_cast<HelperMemory&>(dynamic_shared));
 #endif
 }
 
 __global__ void __launch_bounds__(sm90::kThreads, 1)
-    qkv(const __grid_constant__ QkvStage stage, const __grid_constant__ Conversion conversion) {
-  work_or_help<FreshWeights>(stage, conversion);
+    qkv(const __grid_constant__ QkvOp op, const __grid_constant__ Conversion conversion) {
+  work_or_help<FreshWeights>(op, conversion);
 }
 
 __global__ void __launch_bounds__(sm90::kThreads, 1)
-    attention(const __grid_constant__ AttentionStage stage, const __grid_constant__ Conversion conversion) {
-  work_or_help<HoldsNextBack>(stage, conversion);
+    attention(const __grid_constant__ AttentionOp op, const __grid_constant__ Conversion conversion) {
+  work_or_help<LateTrigger>(op, conversion);
 }
 
-__global__ void __launch_bounds__(sm90::kThreads, 1) proj(const __grid_constant__ ProjStage stage) {
-  work<HoldsNextBack>(stage);
+__global__ void __launch_bounds__(sm90::kThreads, 1) proj(const __grid_constant__ ProjOp op) { work<LateTrigger>(op); }
+
+__global__ void __launch_bounds__(sm90::kThreads, 1) norm_fc(const __grid_constant__ FcOp op) { work<LateTrigger>(op); }
+
+__global__ void __launch_bounds__(sm90::kThreads, 1) mlp_out(const __grid_constant__ OutOp op) {
+  work<LateTrigger>(op);
 }
 
-__global__ void __launch_bounds__(sm90::kThreads, 1) norm_fc(const __grid_constant__ FcStage stage) {
-  work<HoldsNextBack>(stage);
+template <class Op>
+int max_workers() {
+  return resident_ctas(sm_count(), Op::Tile::kCluster);
 }
 
-__global__ void __launch_bounds__(sm90::kThreads, 1) mlp_out(const __grid_constant__ OutStage stage) {
-  work<HoldsNextBack>(stage);
+template <class Op>
+int workers(const Op& op) {
+  return std::min(op.ctas(), max_workers<Op>());
 }
 
-template <class Stage>
-int seats() {
-  return resident_ctas(sm_count(), Stage::Tile::kCluster);
-}
-
-template <class Stage>
-int workers(const Stage& stage) {
-  return std::min(stage.ctas(), seats<Stage>());
-}
-
-template <auto kKernel, class Stage, class... Help>
-cudaError_t start(const Stage& stage, const Help&... help) {
-  Launch how = {unsigned((workers(stage) + ... + help.ctas)), sm90::kThreads, kStream};
-  how.cluster = Stage::Tile::kCluster;
+template <auto kKernel, class Op, class... Help>
+cudaError_t start(const Op& op, const Help&... help) {
+  Launch how = {unsigned((workers(op) + ... + help.ctas)), sm90::kThreads, kStream};
+  how.cluster = Op::Tile::kCluster;
   constexpr int kHelperBytes = sizeof...(Help) * sizeof(HelperMemory);
-  return launch<kKernel, std::max(sm90::StageMemory<Stage>::Shared::kBytes, kHelperBytes)>(how, stage, help...);
+  return launch<kKernel, std::max(sm90::OpMemory<Op>::Shared::kBytes, kHelperBytes)>(how, op, help...);
 }
 
 // The whole conversion, with the packed layers one after another in the scratch memory.
 inline Conversion conversion_of(const Solve& call) {
   Conversion all = {};
-  all.gain = call.weights + kNorm2.weight, all.shift = call.weights + kNorm2.bias();
-  char* room = call.scratch;
-  Source* next = all.layers;
+  all.gamma = call.weights + kNorm2.weight, all.beta = call.weights + kNorm2.bias();
+  char* buffer = call.scratch;
+  LayerSource* next = all.layers;
   for (const Layer& layer : {kQkv, kProj, kFc, kOut}) {
     *next = {call.weights + layer.weight,
              call.weights + layer.bias(),
              layer.weight == kFc.weight,
-             {room, layer.in, layer.out},
+             {buffer, layer.in, layer.out},
              all.end};
-    room += next++->packed.bytes(), all.end += strips_in(layer);
+    buffer += next++->packed.bytes(), all.end += strips_in(layer);
   }
   return all;
 }
 
 // Takes from the end of `rest` what the SMs that `stage` leaves idle can convert. The first `kept` strips stay.
-template <class Stage>
-Conversion hand_to_helpers(Conversion& rest, const Stage& stage, int strips_each, int kept) {
+template <class Op>
+Conversion hand_to_helpers(Conversion& rest, const Op& op, int strips_each, int kept) {
   Conversion share = rest;
-  const int idle = seats<Stage>() - workers(stage);
+  const int idle = max_workers<Op>() - workers(op);
   rest.end = share.begin = std::max(rest.end - idle * strips_each, kept);
-  share.first_cta = workers(stage), share.ctas = share.begin < share.end ? idle : 0;
+  share.first_cta = workers(op), share.ctas = share.begin < share.end ? idle : 0;
   return share;
 }
 
-inline cudaError_t run_on_hopper(const Solve& call) {
+inline cudaError_t run_on_sm90(const Solve& call) {
   Conversion first = conversion_of(call);
   const auto layer = [&](int index) { return first.layers[index].packed; };
-  const int rows = call.rows, parts = ResidualAndOperand::parts<ProjStage::Tile>(kWidth);
-  Operand *narrow = call.narrow<Operand>(), *rounded_stream = narrow + size_t(rows) * kWidth;
+  const int rows = call.rows, parts = ResidualAndOperand::parts<ProjOp::Tile>(kWidth);
+  Operand *narrow = call.narrow<Operand>(), *rounded_residual = narrow + size_t(rows) * kWidth;
   Operand* wide = call.wide<Operand>();
   auto* moments = reinterpret_cast<Moments*>(wide + size_t(rows) * kInner);
 
-  QkvStage qkv_stage;
-  AttentionStage attention_stage;
-  GPT2_TRY(qkv_stage.describe({narrow, rows, layer(0)}, {wide, call.weights + kQkv.bias()}));
-  GPT2_TRY(attention_stage.describe(call.attention<AttentionArgs, Operand>()));
+  QkvOp qkv_op;
+  AttentionOp attention_op;
+  GPT2_TRY(qkv_op.describe({narrow, rows, layer(0)}, {wide, call.weights + kQkv.bias()}));
+  GPT2_TRY(attention_op.describe(call.attention<AttentionArgs, Operand>()));
   const Conversion beside_attention =
-      hand_to_helpers(first, attention_stage, SOLVE_ATTENTION_STRIPS, strips_in(kQkv) + strips_in(kProj));
-  const Conversion beside_qkv = hand_to_helpers(first, qkv_stage, SOLVE_QKV_STRIPS, strips_in(kQkv));
+      hand_to_helpers(first, attention_op, SOLVE_ATTENTION_STRIPS, strips_in(kQkv) + strips_in(kProj));
+  const Conversion beside_qkv = hand_to_helpers(first, qkv_op, SOLVE_QKV_STRIPS, strips_in(kQkv));
   first.begin = strips_in(kQkv), first.ctas = first.end - first.begin;
-  first.first_cta = std::max(ceil_div(kQkvBands, kBandWarps), ceil_div(rows, kRowWarps));
+  first.first_cta = std::max(ceil_div(kQkvTiles, kConvertWarps), ceil_div(rows, kRowWarps));
   const Launch how = {unsigned(first.first_cta + first.ctas), kPrepareThreads, kStream};
   GPT2_TRY((launch<prepare, kPrepareBytes>(how, first, call.norm<Operand>(kNorm1, call.x))));
-  GPT2_TRY(start<qkv>(qkv_stage, beside_qkv));
-  GPT2_TRY(start<attention>(attention_stage, beside_attention));
+  GPT2_TRY(start<qkv>(qkv_op, beside_qkv));
+  GPT2_TRY(start<attention>(attention_op, beside_attention));
 
-  ProjStage proj_stage;
-  GPT2_TRY(proj_stage.describe({narrow, rows, layer(1)}, {{call.output, call.x, moments}, rounded_stream}));
-  GPT2_TRY(start<proj>(proj_stage));
-  FcStage fc_stage;
-  GPT2_TRY(fc_stage.describe({rounded_stream, rows, layer(2)}, {wide, kEps, {moments, parts}}));
-  GPT2_TRY(start<norm_fc>(fc_stage));
-  OutStage out_stage;
-  GPT2_TRY(out_stage.describe({wide, rows, layer(3)}, {call.output, call.output}));
-  return start<mlp_out>(out_stage);
+  ProjOp proj_op;
+  GPT2_TRY(proj_op.describe({narrow, rows, layer(1)}, {{call.output, call.x, moments}, rounded_residual}));
+  GPT2_TRY(start<proj>(proj_op));
+  FcOp fc_op;
+  GPT2_TRY(fc_op.describe({rounded_residual, rows, layer(2)}, {wide, kEps, {moments, parts}}));
+  GPT2_TRY(start<norm_fc>(fc_op));
+  OutOp out_op;
+  GPT2_TRY(out_op.describe({wide, rows, layer(3)}, {call.output, call.output}));
+  return start<mlp_out>(out_op);
 }
 
 }  // namespace gpt2::leetgpu

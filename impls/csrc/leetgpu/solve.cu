@@ -16,15 +16,15 @@ namespace gpt2::leetgpu {
 
 constexpr int kExactTokens = 128;  // up to here attention averages too few rounding errors away for fp16
 
-enum class Path : int { kFp32, kMma, kHopper };
+enum class Path : int { kSimt, kSm80, kSm90 };
 
 // Only device code knows what it was compiled for, and only the driver which of a build's versions it has loaded.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-__device__ Path best_path = Path::kHopper;
+__device__ Path best_path = Path::kSm90;
 #elif __CUDA_ARCH__ >= 800
-__device__ Path best_path = Path::kMma;
+__device__ Path best_path = Path::kSm80;
 #else
-__device__ Path best_path = Path::kFp32;
+__device__ Path best_path = Path::kSimt;
 #endif
 
 struct Device {
@@ -32,7 +32,7 @@ struct Device {
   char* scratch;
   int rows;  // that the scratch memory has room for
 
-  cudaError_t make_room(int wanted) {
+  cudaError_t reserve(int wanted) {
     if (wanted <= rows) return cudaSuccess;
     GPT2_TRY(cudaMemcpyFromSymbol(&path, best_path, sizeof(path)));
     GPT2_TRY(cudaFree(scratch));
@@ -46,10 +46,10 @@ struct Device {
 inline cudaError_t run(Solve call) {
   static Device devices[kMaxDevices];
   Device& device = devices[current_device()];
-  GPT2_TRY(device.make_room(round_up(call.rows, 1024)));
+  GPT2_TRY(device.reserve(round_up(call.rows, 1024)));
   call.scratch = device.scratch;
-  if (call.rows <= kExactTokens || device.path == Path::kFp32) return run_in_fp32(call);
-  return device.path == Path::kHopper ? run_on_hopper(call) : run_on_mma(call);
+  if (call.rows <= kExactTokens || device.path == Path::kSimt) return run_on_simt(call);
+  return device.path == Path::kSm90 ? run_on_sm90(call) : run_on_sm80(call);
 }
 
 }  // namespace gpt2::leetgpu

@@ -9,7 +9,7 @@
 namespace gpt2::ptx {
 
 // Writes zeros, and reads nothing, unless `valid`.
-__device__ __forceinline__ void copy_chunk(void* to, const void* from, bool valid) {
+__device__ __forceinline__ void cp_async(void* to, const void* from, bool valid) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
                "l"(from), "r"(valid ? 16 : 0)
@@ -22,7 +22,7 @@ __device__ __forceinline__ void copy_chunk(void* to, const void* from, bool vali
 }
 
 // Closes a group: this thread's copies since the last call.
-__device__ __forceinline__ void commit_copies() {
+__device__ __forceinline__ void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
@@ -31,7 +31,7 @@ __device__ __forceinline__ void commit_copies() {
 // Waits for all but the latest kInFlight groups, then for the CTA. So every thread's copies are visible afterwards,
 // and every thread has finished with what it read before.
 template <int kInFlight>
-__device__ __forceinline__ void await_copies() {
+__device__ __forceinline__ void cp_async_wait_and_sync() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
 #endif

@@ -6,14 +6,14 @@
 namespace gpt2::ptx {
 
 // The same shared-memory address in another CTA of the cluster.
-__device__ __forceinline__ uint32_t in_cta(uint32_t address, int rank) {
+__device__ __forceinline__ uint32_t map_to_cta(uint32_t address, int rank) {
   uint32_t mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;
 }
 
 // An mbarrier. A phase ends when `arrivals` threads have arrived and every byte they announced has landed.
-struct Barrier {
+struct Mbarrier {
   uint64_t state;
 
   __device__ __forceinline__ uint32_t address() const { return shared_address(this); }
@@ -27,10 +27,10 @@ struct Barrier {
   }
 
   __device__ __forceinline__ void arrive_in_cta(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_cta(address(), rank)) : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(map_to_cta(address(), rank)) : "memory");
   }
 
-  __device__ __forceinline__ void arrive_expecting(int bytes) {
+  __device__ __forceinline__ void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
@@ -47,17 +47,17 @@ struct Barrier {
 
 // Makes newly initialised barriers visible to every thread of the cluster, and to TMA.
 template <int kCluster>
-__device__ __forceinline__ void publish_barriers() {
+__device__ __forceinline__ void sync_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
   if constexpr (kCluster > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // Writes 16 bytes into another CTA's shared memory and counts them on that CTA's barrier.
-__device__ __forceinline__ void send_to_cta(int rank, const float4* slot, Barrier& barrier, float4 value) {
+__device__ __forceinline__ void store_to_cta(int rank, const float4* slot, Mbarrier& barrier, float4 value) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
-                   in_cta(shared_address(slot), rank)),
-               "r"(in_cta(barrier.address(), rank)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+                   map_to_cta(shared_address(slot), rank)),
+               "r"(map_to_cta(barrier.address(), rank)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
                : "memory");
 }
 

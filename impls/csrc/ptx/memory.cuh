@@ -7,16 +7,16 @@ namespace gpt2::ptx {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-__device__ __forceinline__ Octet<Operand> load_shared(uint32_t address) {
-  Octet<Operand> octet;
+__device__ __forceinline__ Vec8<Operand> load_shared(uint32_t address) {
+  Vec8<Operand> vec;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(octet.words[0]), "=r"(octet.words[1]), "=r"(octet.words[2]), "=r"(octet.words[3])
+               : "=r"(vec.words[0]), "=r"(vec.words[1]), "=r"(vec.words[2]), "=r"(vec.words[3])
                : "r"(address));
-  return octet;
+  return vec;
 }
 
 // In PTX because nvcc sometimes splits a vector assignment into 4-byte stores.
-__device__ __forceinline__ void store_chunk(void* to, const uint32_t* words) {
+__device__ __forceinline__ void store_global(void* to, const uint32_t* words) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
                "r"(words[3])
                : "memory");
@@ -30,22 +30,22 @@ __device__ __forceinline__ void store_if(bool wanted, void* to, const uint32_t (
 }
 
 template <class T>
-__device__ __forceinline__ Octet<T> load_if(bool wanted, const T* from) {
-  Octet<T> octet = {};
-  static_assert(sizeof(octet) == 16, "One predicated load moves 16 bytes.");
+__device__ __forceinline__ Vec8<T> load_if(bool wanted, const T* from) {
+  Vec8<T> vec = {};
+  static_assert(sizeof(vec) == 16, "One predicated load moves 16 bytes.");
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-               : "+r"(octet.words[0]), "+r"(octet.words[1]), "+r"(octet.words[2]), "+r"(octet.words[3])
+               : "+r"(vec.words[0]), "+r"(vec.words[1]), "+r"(vec.words[2]), "+r"(vec.words[3])
                : "r"(int(wanted)), "l"(from));
-  return octet;
+  return vec;
 }
 
 // Reads what is needed once, or gives zeros. `volatile` keeps the load ahead of any wait that follows.
-__device__ __forceinline__ Octet<Operand> stream_if(bool wanted, const Operand* from) {
-  Octet<Operand> octet = {};
+__device__ __forceinline__ Vec8<Operand> load_streaming_if(bool wanted, const Operand* from) {
+  Vec8<Operand> vec = {};
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-               : "+r"(octet.words[0]), "+r"(octet.words[1]), "+r"(octet.words[2]), "+r"(octet.words[3])
+               : "+r"(vec.words[0]), "+r"(vec.words[1]), "+r"(vec.words[2]), "+r"(vec.words[3])
                : "r"(int(wanted)), "l"(from));
-  return octet;
+  return vec;
 }
 
 // Relaxed accesses at GPU scope, for words that one CTA writes while another may be reading them.

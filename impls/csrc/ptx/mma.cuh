@@ -8,15 +8,15 @@
 
 namespace gpt2::ptx {
 
-struct Fragment {
+struct MmaOperand {
   uint32_t quarters[4];
 };
 
 // Lanes 8i to 8i + 7 each name a 16-byte row of quarter i.
 template <bool kTranspose>
-__device__ __forceinline__ Fragment load_quarters(const void* row) {
+__device__ __forceinline__ MmaOperand ldmatrix(const void* row) {
   const uint32_t address = __cvta_generic_to_shared(row);
-  Fragment f;
+  MmaOperand f;
   if constexpr (kTranspose) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(f.quarters[0]), "=r"(f.quarters[1]), "=r"(f.quarters[2]), "=r"(f.quarters[3])
@@ -40,7 +40,7 @@ __device__ __forceinline__ Fragment load_quarters(const void* row) {
 // Adds a 16 × 16 by 16 × 8 product to this lane's two columns of rows l / 4 (`upper`) and l / 4 + 8 (`lower`).
 // The quarters of `a` run down, then across. `b0` and `b1` are the two halves of the depth, each indexed [column][k].
 template <class T>
-__device__ __forceinline__ void multiply_add(float* upper, float* lower, const Fragment& a, uint32_t b0, uint32_t b1) {
+__device__ __forceinline__ void mma_sync(float* upper, float* lower, const MmaOperand& a, uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ < 800  // a file that serves older cards too must build for them, and then launches other kernels
   __trap();
 #else

@@ -5,14 +5,14 @@
 namespace gpt2::ptx {
 
 // Lets the next kernel start its prologue as soon as an SM has room for it.
-__device__ __forceinline__ void release_dependents() {
+__device__ __forceinline__ void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 // Returns once every earlier kernel in the stream has finished and its writes are visible.
-__device__ __forceinline__ void await_inputs() {
+__device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

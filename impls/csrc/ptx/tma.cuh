@@ -7,7 +7,7 @@
 
 namespace gpt2::ptx {
 
-__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
@@ -17,42 +17,42 @@ __device__ __forceinline__ void prefetch_to_l2(const void* from, unsigned bytes)
 }
 
 // L2's eviction policies, as `createpolicy` encodes them.
-enum class Keep : uint64_t { kAsUsual = 0x1000'0000'0000'0000, kBriefly = 0x12f0'0000'0000'0000 };
+enum class Eviction : uint64_t { kNormal = 0x1000'0000'0000'0000, kFirst = 0x12f0'0000'0000'0000 };
 
 // With kCtas > 1 the box lands at the same address in each CTA of the cluster, and counts on each one's barrier.
 template <int kCtas = 1>
-__device__ __forceinline__ void load_box(uint32_t to, Barrier& landed, const CUtensorMap& map, int column, int row,
-                                         Keep keep = Keep::kAsUsual) {
+__device__ __forceinline__ void tma_load(uint32_t to, Mbarrier& full, const CUtensorMap& map, int column, int row,
+                                         Eviction eviction = Eviction::kNormal) {
   if constexpr (kCtas == 1) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
-        "l"(&map), "r"(landed.address()), "r"(column), "r"(row), "l"(uint64_t(keep))
+        "l"(&map), "r"(full.address()), "r"(column), "r"(row), "l"(uint64_t(eviction))
         : "memory");
   } else {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
         " [%0], [%1, {%3, %4}], [%2], %5, %6;" ::"r"(to),
-        "l"(&map), "r"(landed.address()), "r"(column), "r"(row), "h"(uint16_t((1 << kCtas) - 1)), "l"(uint64_t(keep))
+        "l"(&map), "r"(full.address()), "r"(column), "r"(row), "h"(uint16_t((1 << kCtas) - 1)), "l"(uint64_t(eviction))
         : "memory");
   }
 }
 
 // Rows of one head, from a map over (64, seq, heads, batch).
 template <int kCtas = 1>
-__device__ __forceinline__ void load_head_box(uint32_t to, Barrier& landed, const CUtensorMap& map, int batch, int head,
+__device__ __forceinline__ void tma_load_head(uint32_t to, Mbarrier& full, const CUtensorMap& map, int batch, int head,
                                               int row) {
   if constexpr (kCtas == 1) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {0, %3, %4, %5}], [%2];" ::"r"(to),
-        "l"(&map), "r"(landed.address()), "r"(row), "r"(head), "r"(batch)
+        "l"(&map), "r"(full.address()), "r"(row), "r"(head), "r"(batch)
         : "memory");
   } else {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [%0], [%1, {0, %3, %4, %5}], [%2], %6;" ::"r"(to),
-        "l"(&map), "r"(landed.address()), "r"(row), "r"(head), "r"(batch), "h"(uint16_t((1 << kCtas) - 1))
+        "l"(&map), "r"(full.address()), "r"(row), "r"(head), "r"(batch), "h"(uint16_t((1 << kCtas) - 1))
         : "memory");
   }
 }

@@ -9,7 +9,7 @@ namespace gpt2::ptx {
 __device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
 
 // True in one lane of a converged warp.
-__device__ __forceinline__ bool elect_lane() {
+__device__ __forceinline__ bool elect_one() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;

@@ -14,20 +14,21 @@
 using namespace gpt2;
 using namespace gpt2::portable;
 
-template <bool kBounded>
-static cudaError_t run(const Attention<float, float>& problem, cudaStream_t stream, const Bounds& bounds) {
+template <bool kVarlen>
+static cudaError_t run(const AttentionParams<float, float>& params, cudaStream_t stream,
+                       const AttentionMetadata& metadata) {
 #ifdef TUNED
-  return problem.head_dim > 64 ? simt::attend_with<128, BLOCK_M, BLOCK_N, kBounded>(problem, stream, bounds)
-                               : simt::attend_with<64, BLOCK_M, BLOCK_N, kBounded>(problem, stream, bounds);
+  return params.head_dim > 64 ? simt::attend_with<128, BLOCK_M, BLOCK_N, kVarlen>(params, stream, metadata)
+                              : simt::attend_with<64, BLOCK_M, BLOCK_N, kVarlen>(params, stream, metadata);
 #else
-  return simt::attend<kBounded>(problem, stream, bounds);
+  return simt::attend<kVarlen>(params, stream, metadata);
 #endif
 }
 
 extern "C" int attention_takes_bounds() { return 1; }
 
 extern "C" int attention(const AttentionArgs* args) {
-  const Bounds bounds = bounds_of(*args);
-  const auto problem = attention_of(*args);
-  return (bounds ? run<true> : run<false>)(problem, args->call.stream, bounds);
+  const AttentionMetadata metadata = metadata_of(*args);
+  const auto params = attention_params_of(*args);
+  return (metadata ? run<true> : run<false>)(params, args->call.stream, metadata);
 }

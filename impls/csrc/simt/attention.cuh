@@ -13,11 +13,11 @@
 
 namespace gpt2::simt {
 
-template <int kHead, int kQueries, int kKeys>
+template <int kHeadDim, int kQueries, int kKeys>
 struct AttentionShared {
-  PaddedTile<kQueries, kHead> q;
-  PaddedTile<kKeys, kHead> k, v;
-  PaddedTile<kQueries, kKeys> weights;
+  PaddedTile<kQueries, kHeadDim> q;
+  PaddedTile<kKeys, kHeadDim> k, v;
+  PaddedTile<kQueries, kKeys> p;
 };
 
 // A thread takes every eighth key, so the lanes of a row read neighbouring rows of K, which lie on different banks.
@@ -26,16 +26,16 @@ __device__ __forceinline__ int own_key(int j) { return j * kThreadsAcross + thre
 template <class Queries, class Keys, int kOwnRows, int kOwnKeys>
 __device__ __forceinline__ void add_scores(float (&scores)[kOwnRows][kOwnKeys], const Queries& q, const Keys& k) {
 #pragma unroll 4
-  for (int first = 0; first < Queries::kColumns; first += kRun) {
-    float queries[kOwnRows][kRun];
+  for (int first = 0; first < Queries::kColumns; first += kVec) {
+    float queries[kOwnRows][kVec];
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) load(&q.at[i * kThreadsDown + thread_row()][first], queries[i]);
 #pragma unroll
     for (int j = 0; j < kOwnKeys; ++j) {
-      float key[kRun];
+      float key[kVec];
       load(&k.at[own_key(j)][first], key);
 #pragma unroll
-      for (int d = 0; d < kRun; ++d) {
+      for (int d = 0; d < kVec; ++d) {
 #pragma unroll
         for (int i = 0; i < kOwnRows; ++i) scores[i][j] = fmaf(queries[i][d], key[d], scores[i][j]);
       }
@@ -44,27 +44,27 @@ __device__ __forceinline__ void add_scores(float (&scores)[kOwnRows][kOwnKeys], 
 }
 
 // Without the second bound, ptxas spills to make room for CTAs that shared memory would not admit.
-template <int kHead, int kQueries, int kKeys, bool kBounded>
+template <int kHeadDim, int kQueries, int kKeys, bool kVarlen>
 __global__ void __launch_bounds__(kCtaThreads, 1)
-    fp32_attention(const Attention<float, float> problem, const int band, const Bounds bounds) {
-  using Output = Accumulator<kQueries, kHead>;
+    fp32_attention(const AttentionParams<float, float> params, const int group, const AttentionMetadata metadata) {
+  using Output = Accumulator<kQueries, kHeadDim>;
   constexpr int kOwnKeys = kKeys / kThreadsAcross;
   static_assert(kKeys % kThreadsAcross == 0, "block_n must be a multiple of 8.");
-  auto& shared = dynamic_shared<AttentionShared<kHead, kQueries, kKeys>>();
-  const QueryTile<kQueries, float, float, kBounded> tile(problem, band, bounds);
+  auto& shared = shared_as<AttentionShared<kHeadDim, kQueries, kKeys>>();
+  const QueryTile<kQueries, float, float, kVarlen> tile(params, group, metadata);
 
-  ptx::await_inputs();
+  ptx::pdl_wait();
   copy_tile<kCtaThreads>(shared.q, tile.q);
   copy_tile<kCtaThreads>(shared.k, tile.k);
-  ptx::commit_copies();
+  ptx::cp_async_commit();
 
   Output out;
-  OnlineSoftmax<kThreadsAcross, kAcrossSpacing, kBounded> softmax[Output::kOwnRows];
+  OnlineSoftmax<kThreadsAcross, kAcrossSpacing, kVarlen> softmax[Output::kOwnRows];
 #pragma unroll 1
   for (int first = 0; first < tile.k.rows; first += kKeys) {
-    ptx::await_copies<0>();
+    ptx::cp_async_wait_and_sync<0>();
     copy_tile<kCtaThreads>(shared.v, tile.v.down(first));
-    ptx::commit_copies();
+    ptx::cp_async_commit();
     float scores[Output::kOwnRows][kOwnKeys] = {};
     add_scores(scores, shared.q, shared.k);
 #pragma unroll
@@ -74,47 +74,50 @@ __global__ void __launch_bounds__(kCtaThreads, 1)
       for (int j = 0; j < kOwnKeys; ++j) {
         if (own_key(j) > last) scores[i][j] = -INFINITY;
       }
-      softmax[i].absorb(scores[i], out.sums[i], problem.scale);
+      softmax[i].update(scores[i], out.acc[i], params.scale);
 #pragma unroll
-      for (int j = 0; j < kOwnKeys; ++j) shared.weights.at[Output::row(i)][own_key(j)] = scores[i][j];
+      for (int j = 0; j < kOwnKeys; ++j) shared.p.at[Output::row(i)][own_key(j)] = scores[i][j];
     }
 
-    ptx::await_copies<0>();
+    ptx::cp_async_wait_and_sync<0>();
     if (first + kKeys < tile.k.rows) copy_tile<kCtaThreads>(shared.k, tile.k.down(first + kKeys));
-    ptx::commit_copies();
-    out.add(shared.weights, shared.v);
+    ptx::cp_async_commit();
+    out.add(shared.p, shared.v);
   }
 
-  if constexpr (kBounded) ptx::await_copies<0>();  // with no valid key, the loop has not waited for the first ones
-  ptx::release_dependents();
+  if constexpr (kVarlen)
+    ptx::cp_async_wait_and_sync<0>();  // with no valid key, the loop has not waited for the first ones
+  ptx::pdl_launch_dependents();
 #pragma unroll
   for (int i = 0; i < Output::kOwnRows; ++i) {
-    softmax[i].normalise(out.sums[i]);
+    softmax[i].normalise(out.acc[i]);
 #pragma unroll
-    for (int j = 0; j < Output::kOwnColumns; j += kRun) {
-      float run[kRun];
-      out.get_run(i, j, run);
-      tile.write({Output::row(i), Output::column(j)}, run);
+    for (int j = 0; j < Output::kOwnColumns; j += kVec) {
+      float vec[kVec];
+      out.get_vec(i, j, vec);
+      tile.write({Output::row(i), Output::column(j)}, vec);
     }
   }
 }
 
-template <int kHead, int kQueries, int kKeys, bool kBounded = false>
-cudaError_t attend_with(const Attention<float, float>& problem, cudaStream_t stream, const Bounds& bounds = {}) {
-  if (!problem.valid(kHead) || bool(bounds) != kBounded) return cudaErrorInvalidValue;
-  const Launch how = {unsigned(problem.tile_count(kQueries)), kCtaThreads, stream};
+template <int kHeadDim, int kQueries, int kKeys, bool kVarlen = false>
+cudaError_t attend_with(const AttentionParams<float, float>& params, cudaStream_t stream,
+                        const AttentionMetadata& metadata = {}) {
+  if (!params.valid(kHeadDim) || bool(metadata) != kVarlen) return cudaErrorInvalidValue;
+  const Launch how = {unsigned(params.tile_count(kQueries)), kCtaThreads, stream};
   if (how.grid.x == 0) return cudaSuccess;
-  constexpr int kBytes = sizeof(AttentionShared<kHead, kQueries, kKeys>);
-  return launch<fp32_attention<kHead, kQueries, kKeys, kBounded>, kBytes>(how, problem, problem.band(bounds), bounds);
+  constexpr int kBytes = sizeof(AttentionShared<kHeadDim, kQueries, kKeys>);
+  return launch<fp32_attention<kHeadDim, kQueries, kKeys, kVarlen>, kBytes>(how, params, params.group(metadata),
+                                                                            metadata);
 }
 
 // A template, so that a file which never calls it compiles none of its kernels.
-template <bool kBounded = false, class T>
-cudaError_t attend(const Attention<T, T>& problem, cudaStream_t stream, const Bounds& bounds = {}) {
-  constexpr int kTargets[] = {__CUDA_ARCH_LIST__};     // in rising order
-  constexpr int kSide = kTargets[0] >= 800 ? 64 : 32;  // older cards give a CTA 64 KB
-  return problem.head_dim > 64 ? attend_with<128, kSide, 32, kBounded>(problem, stream, bounds)
-                               : attend_with<64, 64, kSide, kBounded>(problem, stream, bounds);
+template <bool kVarlen = false, class T>
+cudaError_t attend(const AttentionParams<T, T>& params, cudaStream_t stream, const AttentionMetadata& metadata = {}) {
+  constexpr int kTargets[] = {__CUDA_ARCH_LIST__};      // in rising order
+  constexpr int kBlock = kTargets[0] >= 800 ? 64 : 32;  // older cards give a CTA 64 KB
+  return params.head_dim > 64 ? attend_with<128, kBlock, 32, kVarlen>(params, stream, metadata)
+                              : attend_with<64, 64, kBlock, kVarlen>(params, stream, metadata);
 }
 
 }  // namespace gpt2::simt

@@ -19,42 +19,43 @@ struct GemmShared {
 };
 
 template <class Tile, class Epilogue>
-__global__ void __launch_bounds__(kCtaThreads) fp32_gemm(const Product<float, float> product, const Epilogue epilogue) {
-  using Sums = Accumulator<Tile::kM, Tile::kN>;
+__global__ void __launch_bounds__(kCtaThreads)
+    fp32_gemm(const GemmParams<float, float> params, const Epilogue epilogue) {
+  using Acc = Accumulator<Tile::kM, Tile::kN>;
   constexpr int kStages = Tile::kStages;
-  auto& shared = dynamic_shared<GemmShared<Tile>>();
-  const OutputTile<Tile, float, float> tile(product);
+  auto& shared = shared_as<GemmShared<Tile>>();
+  const OutputTile<Tile, float, float> tile(params);
 
-  Window<float> x = tile.x, weight = tile.weight;
-  const auto copy_next_slice = [&](int stage) {  // zeros past the end, so the loop needs no tail
+  MatrixView<float> x = tile.x, weight = tile.weight;
+  const auto copy_next_k_block = [&](int stage) {  // zeros past the end, so the loop needs no tail
     copy_tile<kCtaThreads>(shared.x[stage], x);
     copy_tile<kCtaThreads>(shared.weight[stage], weight);
-    ptx::commit_copies();
+    ptx::cp_async_commit();
     x = x.right(Tile::kK), weight = weight.down(Tile::kK);
   };
 
-  ptx::await_inputs();
+  ptx::pdl_wait();
 #pragma unroll
-  for (int stage = 0; stage < kStages - 1; ++stage) copy_next_slice(stage);
+  for (int stage = 0; stage < kStages - 1; ++stage) copy_next_k_block(stage);
 
-  Sums sums;
-  int reading = 0, vacant = kStages - 1;
+  Acc acc;
+  int read_stage = 0, write_stage = kStages - 1;
 #pragma unroll 1
-  for (int left_to_do = product.depth; left_to_do > 0; left_to_do -= Tile::kK) {
-    ptx::await_copies<kStages - 2>();
-    copy_next_slice(vacant);
-    sums.add(shared.x[reading], shared.weight[reading]);
-    vacant = reading, reading = reading + 1 == kStages ? 0 : reading + 1;
+  for (int k_remaining = params.k; k_remaining > 0; k_remaining -= Tile::kK) {
+    ptx::cp_async_wait_and_sync<kStages - 2>();
+    copy_next_k_block(write_stage);
+    acc.add(shared.x[read_stage], shared.weight[read_stage]);
+    write_stage = read_stage, read_stage = read_stage + 1 == kStages ? 0 : read_stage + 1;
   }
 
-  ptx::release_dependents();
-  ptx::await_copies<0>();  // no copy may outlive the CTA's shared memory
+  ptx::pdl_launch_dependents();
+  ptx::cp_async_wait_and_sync<0>();  // no copy may outlive the CTA's shared memory
 #pragma unroll
-  for (int j = 0; j < Sums::kOwnColumns; j += kRun) {
-    float runs[Sums::kOwnRows][kRun];
+  for (int j = 0; j < Acc::kOwnColumns; j += kVec) {
+    float vecs[Acc::kOwnRows][kVec];
 #pragma unroll
-    for (int i = 0; i < Sums::kOwnRows; ++i) sums.get_run(i, j, runs[i]);
-    tile.finish(epilogue, runs, [&](int i) { return Cell{Sums::row(i), Sums::column(j)}; });
+    for (int i = 0; i < Acc::kOwnRows; ++i) acc.get_vec(i, j, vecs[i]);
+    tile.finish(epilogue, vecs, [&](int i) { return Coord{Acc::row(i), Acc::column(j)}; });
   }
 }
 
@@ -63,11 +64,11 @@ struct GemmTile {
   static constexpr int kM = kTileM, kN = kTileN, kK = kTileK, kStages = kStageCount, kThreads = kCtaThreads;
   static constexpr int kLoadCost = 16;  // an estimate; lower than for tensor cores, as the arithmetic is slower
   static_assert(kStages >= 2, "The pipeline needs stages=2 or more.");
-  static_assert(kK % kRun == 0, "block_k must be a multiple of 4.");
+  static_assert(kK % kVec == 0, "block_k must be a multiple of 4.");
 
   template <class Epilogue>
-  static cudaError_t run(const Product<float, float>& product, const Epilogue& epilogue, const Launch& how) {
-    return launch<fp32_gemm<GemmTile, Epilogue>, sizeof(GemmShared<GemmTile>)>(how, product, epilogue);
+  static cudaError_t run(const GemmParams<float, float>& params, const Epilogue& epilogue, const Launch& how) {
+    return launch<fp32_gemm<GemmTile, Epilogue>, sizeof(GemmShared<GemmTile>)>(how, params, epilogue);
   }
 };
 
@@ -85,7 +86,7 @@ struct GemmTile {
 #ifndef STAGES
 #define STAGES 3
 #endif
-using Gemm = Cheapest<GemmTile<BLOCK_M, BLOCK_N, BLOCK_K, STAGES>>;
+using Gemm = CheapestTile<GemmTile<BLOCK_M, BLOCK_N, BLOCK_K, STAGES>>;
 #else
 // One CTA's four warps cannot keep an SM busy, so the large tile is for products that give each SM two or more.
 struct Gemm {
@@ -93,10 +94,10 @@ struct Gemm {
   using Small = GemmTile<32, 64, 32>;
 
   template <class Epilogue>
-  static cudaError_t run(const Product<float, float>& product, const Epilogue& epilogue, cudaStream_t stream) {
-    return tile_count<Large>(product.rows, product.columns) >= 2 * sm_count()
-               ? Cheapest<Large>::run(product, epilogue, stream)
-               : Cheapest<Small>::run(product, epilogue, stream);
+  static cudaError_t run(const GemmParams<float, float>& params, const Epilogue& epilogue, cudaStream_t stream) {
+    return tile_count<Large>(params.rows, params.columns) >= 2 * sm_count()
+               ? CheapestTile<Large>::run(params, epilogue, stream)
+               : CheapestTile<Small>::run(params, epilogue, stream);
   }
 };
 #endif

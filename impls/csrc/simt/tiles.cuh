@@ -11,7 +11,7 @@ namespace gpt2::simt {
 using namespace portable;
 
 constexpr int kThreadsDown = 16, kThreadsAcross = 8, kCtaThreads = kThreadsDown * kThreadsAcross;
-constexpr int kRun = kPerChunk<float>;
+constexpr int kVec = kPerChunk<float>;
 
 // A warp is 4 × 8 threads. Its lowest lane bit picks the row and the next ones the column, so that for either operand
 // close neighbours ask for the same 16 bytes, which shared memory serves as one.
@@ -23,42 +23,42 @@ __device__ __forceinline__ int thread_column() { return threadIdx.x / kAcrossSpa
 template <int kRowCount, int kColumnCount>
 struct alignas(kChunkBytes) PaddedTile {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
-  float at[kRows][kColumns + kRun];
+  float at[kRows][kColumns + kVec];
 
-  __device__ __forceinline__ void* chunk(int row, int chunk) { return &at[row][chunk * kRun]; }
+  __device__ __forceinline__ void* chunk(int row, int chunk) { return &at[row][chunk * kVec]; }
 };
 
 // A CTA's kRows × kColumns sums. A thread holds sums[i][j] of row(i) and column(j).
 template <int kRows, int kColumns>
 struct Accumulator {
-  static_assert(kRows % kThreadsDown == 0 && kColumns % (kThreadsAcross * kRun) == 0 && kRows * kColumns > 0,
+  static_assert(kRows % kThreadsDown == 0 && kColumns % (kThreadsAcross * kVec) == 0 && kRows * kColumns > 0,
                 "block_m must be a multiple of 16, and block_n of 32.");
   static constexpr int kOwnRows = kRows / kThreadsDown, kOwnColumns = kColumns / kThreadsAcross;
-  float sums[kOwnRows][kOwnColumns] = {};
+  float acc[kOwnRows][kOwnColumns] = {};
 
   __device__ __forceinline__ static int row(int i) { return i * kThreadsDown + thread_row(); }
   __device__ __forceinline__ static int column(int j) {
-    return (j / kRun * kThreadsAcross + thread_column()) * kRun + j % kRun;
+    return (j / kVec * kThreadsAcross + thread_column()) * kVec + j % kVec;
   }
 
   // Adds a · b.
-  template <int kDepth>
-  __device__ __forceinline__ void add(const PaddedTile<kRows, kDepth>& a, const PaddedTile<kDepth, kColumns>& b) {
+  template <int kK>
+  __device__ __forceinline__ void add(const PaddedTile<kRows, kK>& a, const PaddedTile<kK, kColumns>& b) {
 #pragma unroll 4
-    for (int first = 0; first < kDepth; first += kRun) {
-      float left[kOwnRows][kRun];
+    for (int first = 0; first < kK; first += kVec) {
+      float left[kOwnRows][kVec];
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) load(&a.at[row(i)][first], left[i]);
 #pragma unroll
-      for (int k = 0; k < kRun; ++k) {
+      for (int k = 0; k < kVec; ++k) {
 #pragma unroll
-        for (int j = 0; j < kOwnColumns; j += kRun) {
-          float right[kRun];
+        for (int j = 0; j < kOwnColumns; j += kVec) {
+          float right[kVec];
           load(&b.at[first + k][column(j)], right);
 #pragma unroll
           for (int i = 0; i < kOwnRows; ++i) {
 #pragma unroll
-            for (int n = 0; n < kRun; ++n) sums[i][j + n] = fmaf(left[i][k], right[n], sums[i][j + n]);
+            for (int n = 0; n < kVec; ++n) acc[i][j + n] = fmaf(left[i][k], right[n], acc[i][j + n]);
           }
         }
       }
@@ -66,9 +66,9 @@ struct Accumulator {
   }
 
   // The four sums from sums[i][j] on, which are neighbours in the tile.
-  __device__ __forceinline__ void get_run(int i, int j, float (&run)[kRun]) const {
+  __device__ __forceinline__ void get_vec(int i, int j, float (&vec)[kVec]) const {
 #pragma unroll
-    for (int n = 0; n < kRun; ++n) run[n] = sums[i][j + n];
+    for (int n = 0; n < kVec; ++n) vec[n] = acc[i][j + n];
   }
 };
 

@@ -18,13 +18,14 @@
 using namespace gpt2;
 using namespace gpt2::portable;
 
-template <bool kBounded>
-static cudaError_t run(const Attention<Operand, Storage>& problem, cudaStream_t stream, const Bounds& bounds) {
+template <bool kVarlen>
+static cudaError_t run(const AttentionParams<Operand, Storage>& params, cudaStream_t stream,
+                       const AttentionMetadata& metadata) {
 #ifdef TUNED
-  return problem.head_dim > 64 ? sm80::attend_with<128, BLOCK_M, BLOCK_N, WARPS, kBounded>(problem, stream, bounds)
-                               : sm80::attend_with<64, BLOCK_M, BLOCK_N, WARPS, kBounded>(problem, stream, bounds);
+  return params.head_dim > 64 ? sm80::attend_with<128, BLOCK_M, BLOCK_N, WARPS, kVarlen>(params, stream, metadata)
+                              : sm80::attend_with<64, BLOCK_M, BLOCK_N, WARPS, kVarlen>(params, stream, metadata);
 #else
-  return kBounded ? sm80::attend_within(problem, stream, bounds) : sm80::attend(problem, stream);
+  return kVarlen ? sm80::attend_varlen(params, stream, metadata) : sm80::attend(params, stream);
 #endif
 }
 
@@ -32,13 +33,13 @@ extern "C" int attention_takes_bounds() { return 1; }
 
 #if GPT2_DTYPE != GPT2_MATMUL
 extern "C" size_t attention_workspace_bytes(const AttentionArgs* args) {
-  return sm80::operand_bytes<Operand>(attention_of(*args), bounds_of(*args));
+  return sm80::operand_bytes<Operand>(attention_params_of(*args), metadata_of(*args));
 }
 #endif
 
 extern "C" int attention(const AttentionArgs* args) {
-  const Bounds bounds = bounds_of(*args);
-  Attention<Operand, Storage> problem;
-  GPT2_TRY(sm80::with_operands(attention_of(*args), bounds, args->call, problem));
-  return (bounds ? run<true> : run<false>)(problem, args->call.stream, bounds);
+  const AttentionMetadata metadata = metadata_of(*args);
+  AttentionParams<Operand, Storage> params;
+  GPT2_TRY(sm80::with_operands(attention_params_of(*args), metadata, args->call, params));
+  return (metadata ? run<true> : run<false>)(params, args->call.stream, metadata);
 }

@@ -20,64 +20,65 @@ union GemmShared {
     SwizzledTile<In, Tile::kM, Tile::kK> x;
     SwizzledTile<In, Tile::kK, Tile::kN> weight;
   } stages[Tile::kStages];
-  typename Tile::Sums::Staging staging[Tile::kThreads / kWarp];
+  typename Tile::Acc::Staging staging[Tile::kThreads / kWarp];
 };
 
 template <class Tile, class In, class Out, class Epilogue>
-__global__ void __launch_bounds__(Tile::kThreads) mma_gemm(const Product<In, Out> product, const Epilogue epilogue) {
-  using Sums = typename Tile::Sums;
-  constexpr int kStages = Tile::kStages, kSteps = Tile::kK / kSide;
-  auto& shared = dynamic_shared<GemmShared<Tile, In>>();
-  const OutputTile<Tile, In, Out> tile(product);
+__global__ void __launch_bounds__(Tile::kThreads) mma_gemm(const GemmParams<In, Out> params, const Epilogue epilogue) {
+  using Acc = typename Tile::Acc;
+  constexpr int kStages = Tile::kStages, kSteps = Tile::kK / kMmaTile;
+  auto& shared = shared_as<GemmShared<Tile, In>>();
+  const OutputTile<Tile, In, Out> tile(params);
   const unsigned warp = threadIdx.x / kWarp;
-  const int top = warp / Tile::kWarpsN * Sums::kDown * kSide, left = warp % Tile::kWarpsN * Sums::kAcross * kSide;
+  const int top = warp / Tile::kWarpsN * Acc::kDown * kMmaTile, left = warp % Tile::kWarpsN * Acc::kAcross * kMmaTile;
 
-  Window<In> x = tile.x, weight = tile.weight;
-  const auto copy_next_slice = [&](int stage) {  // zeros past the end, so the loop needs no tail
+  MatrixView<In> x = tile.x, weight = tile.weight;
+  const auto copy_next_k_block = [&](int stage) {  // zeros past the end, so the loop needs no tail
     copy_tile<Tile::kThreads>(shared.stages[stage].x, x);
     copy_tile<Tile::kThreads>(shared.stages[stage].weight, weight);
-    ptx::commit_copies();
+    ptx::cp_async_commit();
     x = x.right(Tile::kK), weight = weight.down(Tile::kK);
   };
-  ptx::Fragment a[2][Sums::kDown], b[2][Sums::kAcross];
+  ptx::MmaOperand a[2][Acc::kDown], b[2][Acc::kAcross];
   const auto load_fragments = [&](int stage, int step) {
     const auto& from = shared.stages[stage];
 #pragma unroll
-    for (int m = 0; m < Sums::kDown; ++m) a[step % 2][m] = from.x.left_operand(top + m * kSide, step * kSide);
+    for (int m = 0; m < Acc::kDown; ++m) a[step % 2][m] = from.x.left_operand(top + m * kMmaTile, step * kMmaTile);
 #pragma unroll
-    for (int n = 0; n < Sums::kAcross; ++n) b[step % 2][n] = from.weight.right_operand(step * kSide, left + n * kSide);
+    for (int n = 0; n < Acc::kAcross; ++n)
+      b[step % 2][n] = from.weight.right_operand(step * kMmaTile, left + n * kMmaTile);
   };
 
-  ptx::await_inputs();
+  ptx::pdl_wait();
 #pragma unroll
-  for (int stage = 0; stage < kStages - 1; ++stage) copy_next_slice(stage);
-  ptx::await_copies<kStages - 2>();
+  for (int stage = 0; stage < kStages - 1; ++stage) copy_next_k_block(stage);
+  ptx::cp_async_wait_and_sync<kStages - 2>();
   load_fragments(0, 0);
 
-  Sums sums;
-  int reading = 0, vacant = kStages - 1;
+  Acc acc;
+  int read_stage = 0, write_stage = kStages - 1;
 #pragma unroll 1
-  for (int left_to_do = product.depth; left_to_do > 0; left_to_do -= Tile::kK) {
+  for (int k_remaining = params.k; k_remaining > 0; k_remaining -= Tile::kK) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step == kSteps - 1) {
-        ptx::await_copies<kStages - 2>();
-        vacant = reading, reading = reading + 1 == kStages ? 0 : reading + 1;
+        ptx::cp_async_wait_and_sync<kStages - 2>();
+        write_stage = read_stage, read_stage = read_stage + 1 == kStages ? 0 : read_stage + 1;
       }
-      load_fragments(reading, (step + 1) % kSteps);
-      if (step == 0) copy_next_slice(vacant);
+      load_fragments(read_stage, (step + 1) % kSteps);
+      if (step == 0) copy_next_k_block(write_stage);
 #pragma unroll
-      for (int m = 0; m < Sums::kDown; ++m) {
+      for (int m = 0; m < Acc::kDown; ++m) {
 #pragma unroll
-        for (int n = 0; n < Sums::kAcross; ++n) sums.template add<In>(m, n, a[step % 2][m], b[step % 2][n]);
+        for (int n = 0; n < Acc::kAcross; ++n) acc.template add<In>(m, n, a[step % 2][m], b[step % 2][n]);
       }
     }
   }
 
-  ptx::release_dependents();
-  ptx::await_copies<0>();  // the staging lies over the stages
-  sums.for_each_strip(shared.staging[warp], [&](auto& runs, auto place) {
-    tile.finish(epilogue, runs, [&](int i) { return Cell{top + place(i).row, left + place(i).column}; });
+  ptx::pdl_launch_dependents();
+  ptx::cp_async_wait_and_sync<0>();  // the staging lies over the stages
+  acc.for_each_row_block(shared.staging[warp], [&](auto& vecs, auto coord_of) {
+    tile.finish(epilogue, vecs, [&](int i) { return Coord{top + coord_of(i).row, left + coord_of(i).column}; });
   });
 }
 
@@ -88,11 +89,11 @@ struct GemmTile {
   static constexpr int kLoadCost = 64;  // an estimate of the multiply-adds that an SM does while L2 sends one operand
   static_assert(kStages >= 2, "The pipeline needs stages=2 or more.");
   static_assert(kM % kWarpsDown == 0 && kN % kWarpsAcross == 0, "The warps must divide the tile.");
-  using Sums = Accumulator<kM / kWarpsDown, kN / kWarpsAcross>;
+  using Acc = Accumulator<kM / kWarpsDown, kN / kWarpsAcross>;
 
   template <class In, class Out, class Epilogue>
-  static cudaError_t run(const Product<In, Out>& product, const Epilogue& epilogue, const Launch& how) {
-    return launch<mma_gemm<GemmTile, In, Out, Epilogue>, sizeof(GemmShared<GemmTile, In>)>(how, product, epilogue);
+  static cudaError_t run(const GemmParams<In, Out>& params, const Epilogue& epilogue, const Launch& how) {
+    return launch<mma_gemm<GemmTile, In, Out, Epilogue>, sizeof(GemmShared<GemmTile, In>)>(how, params, epilogue);
   }
 };
 
@@ -116,9 +117,9 @@ struct GemmTile {
 #ifndef WARPS_N
 #define WARPS_N 2
 #endif
-using Gemm = Cheapest<GemmTile<BLOCK_M, BLOCK_N, BLOCK_K, STAGES, WARPS_M, WARPS_N>>;
+using Gemm = CheapestTile<GemmTile<BLOCK_M, BLOCK_N, BLOCK_K, STAGES, WARPS_M, WARPS_N>>;
 #else
-using Gemm = Cheapest<GemmTile<128, 128, 32, 4>, GemmTile<128, 64, 64, 3>, GemmTile<64, 64, 64, 4>>;
+using Gemm = CheapestTile<GemmTile<128, 128, 32, 4>, GemmTile<128, 64, 64, 3>, GemmTile<64, 64, 64, 4>>;
 #endif
 
 }  // namespace gpt2::sm80

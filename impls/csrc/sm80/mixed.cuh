@@ -12,7 +12,7 @@
 #if GPT2_MIXED
 namespace gpt2::sm80::mixed {
 
-inline Operand* operands(void* room) { return static_cast<Operand*>(room); }
+inline Operand* operands(void* buffer) { return static_cast<Operand*>(buffer); }
 
 inline size_t packed_bytes(const LinearArgs& a) { return a.in_features * a.out_features * sizeof(Operand); }
 inline size_t workspace_bytes(const LinearArgs& a) { return a.rows * a.in_features * sizeof(Operand); }
@@ -24,9 +24,9 @@ inline cudaError_t pack(const LinearArgs& a) {
 template <class Epilogue>
 cudaError_t run_linear(const LinearArgs& a, const Epilogue& epilogue) {
   Operand *x = operands(a.call.workspace), *weight = operands(a.call.packed);
-  const Product<Operand, Storage> product = {x, weight, a.out, a.rows, int(a.in_features), int(a.out_features)};
+  const GemmParams<Operand, Storage> params = {x, weight, a.out, a.rows, int(a.in_features), int(a.out_features)};
   GPT2_TRY(round_all(a.x, x, a.rows * a.in_features, a.call.stream));
-  return Gemm::run(product, epilogue, a.call.stream);
+  return Gemm::run(params, epilogue, a.call.stream);
 }
 
 inline size_t packed_bytes(const MlpArgs& a) { return 2 * a.width * a.inner * sizeof(Operand); }
@@ -39,15 +39,15 @@ inline cudaError_t pack(const MlpArgs& a) {
 }
 
 // A template, so that a file which never calls it compiles none of its kernels.
-template <class Tiles>
+template <class Dispatch>
 cudaError_t run_mlp(const MlpArgs& a) {
   Operand *x = operands(a.call.workspace), *hidden = x + a.rows * a.width;
   const Operand *fc_weight = operands(a.call.packed), *out_weight = fc_weight + a.width * a.inner;
-  const Product<Operand, Operand> up = {x, fc_weight, hidden, a.rows, int(a.width), int(a.inner)};
-  const Product<Operand, Storage> down = {hidden, out_weight, a.out, a.rows, int(a.inner), int(a.width)};
+  const GemmParams<Operand, Operand> up = {x, fc_weight, hidden, a.rows, int(a.width), int(a.inner)};
+  const GemmParams<Operand, Storage> down = {hidden, out_weight, a.out, a.rows, int(a.inner), int(a.width)};
   GPT2_TRY(round_all(a.x, x, a.rows * a.width, a.call.stream));
-  GPT2_TRY(Tiles::run(up, BiasGelu<Storage>{{a.fc_bias}}, a.call.stream));
-  return Tiles::run(down, BiasResidual<Storage>{{a.out_bias}, a.residual}, a.call.stream);
+  GPT2_TRY(Dispatch::run(up, BiasGelu<Storage>{{a.fc_bias}}, a.call.stream));
+  return Dispatch::run(down, BiasResidual<Storage>{{a.out_bias}, a.residual}, a.call.stream);
 }
 
 }  // namespace gpt2::sm80::mixed

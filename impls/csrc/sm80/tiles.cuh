@@ -9,8 +9,8 @@ namespace gpt2::sm80 {
 
 using namespace portable;
 
-constexpr int kSide = 16;  // of a Fragment
-constexpr int kQuad = 4;   // lanes that share a row of one
+constexpr int kMmaTile = 16;  // of a Fragment
+constexpr int kQuad = 4;      // lanes that share a row of one
 
 __device__ __forceinline__ unsigned lane() { return threadIdx.x % kWarp; }
 
@@ -29,81 +29,81 @@ struct alignas(128) SwizzledTile {
   __device__ __forceinline__ void* chunk(int row, int chunk) { return bytes + offset(row, chunk); }
 
   // The 16 × 16 block at (top, left), both multiples of 16, as a left operand.
-  __device__ __forceinline__ ptx::Fragment left_operand(int top, int left) const {
+  __device__ __forceinline__ ptx::MmaOperand left_operand(int top, int left) const {
     return block<false>(top, left, lane() % 16, lane() / 16);
   }
 
   // As a right operand whose depth runs down the tile: (in, out) weights, and V.
-  __device__ __forceinline__ ptx::Fragment right_operand(int top, int left) const {
+  __device__ __forceinline__ ptx::MmaOperand right_operand(int top, int left) const {
     return block<true>(top, left, lane() % 16, lane() / 16);
   }
 
   // As a right operand whose depth runs across the tile: K.
-  __device__ __forceinline__ ptx::Fragment right_operand_transposed(int top, int left) const {
+  __device__ __forceinline__ ptx::MmaOperand right_operand_transposed(int top, int left) const {
     return block<false>(top, left, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
   }
 
   // `top` does not change the pattern and `left` only flips bits, so one offset per lane serves every block.
   template <bool kTranspose>
-  __device__ __forceinline__ ptx::Fragment block(int top, int left, unsigned row, unsigned chunk) const {
-    return ptx::load_quarters<kTranspose>(bytes + top * kChunks * kChunkBytes +
-                                          (offset(row, chunk) ^ left * int(sizeof(T))));
+  __device__ __forceinline__ ptx::MmaOperand block(int top, int left, unsigned row, unsigned chunk) const {
+    return ptx::ldmatrix<kTranspose>(bytes + top * kChunks * kChunkBytes +
+                                     (offset(row, chunk) ^ left * int(sizeof(T))));
   }
 };
 
 // A warp's kRows × kColumns sums. A lane holds sums[i][j] of row(i) and column(j).
 template <int kRows, int kColumns>
 struct Accumulator {
-  static_assert(kRows % kSide == 0 && kColumns % kSide == 0 && kRows * kColumns > 0,
+  static_assert(kRows % kMmaTile == 0 && kColumns % kMmaTile == 0 && kRows * kColumns > 0,
                 "A warp's share of the tile must be a multiple of 16 each way. Use a larger tile or fewer warps.");
-  static constexpr int kDown = kRows / kSide, kAcross = kColumns / kSide;
+  static constexpr int kDown = kRows / kMmaTile, kAcross = kColumns / kMmaTile;
   static constexpr int kLaneRows = 2 * kDown, kLaneColumns = 4 * kAcross;
-  float sums[kLaneRows][kLaneColumns] = {};
+  float acc[kLaneRows][kLaneColumns] = {};
 
   __device__ __forceinline__ static int row(int i) { return 8 * i + lane() / kQuad; }
   __device__ __forceinline__ static int column(int j) { return j / 2 * 8 + j % 2 + lane() % kQuad * 2; }
 
   // Adds a · b to the 16 × 16 block number (m, n).
   template <class T>
-  __device__ __forceinline__ void add(int m, int n, const ptx::Fragment& a, const ptx::Fragment& b) {
-    ptx::multiply_add<T>(&sums[2 * m][4 * n], &sums[2 * m + 1][4 * n], a, b.quarters[0], b.quarters[1]);
-    ptx::multiply_add<T>(&sums[2 * m][4 * n + 2], &sums[2 * m + 1][4 * n + 2], a, b.quarters[2], b.quarters[3]);
+  __device__ __forceinline__ void add(int m, int n, const ptx::MmaOperand& a, const ptx::MmaOperand& b) {
+    ptx::mma_sync<T>(&acc[2 * m][4 * n], &acc[2 * m + 1][4 * n], a, b.quarters[0], b.quarters[1]);
+    ptx::mma_sync<T>(&acc[2 * m][4 * n + 2], &acc[2 * m + 1][4 * n + 2], a, b.quarters[2], b.quarters[3]);
   }
 
   // Block (m, n), rounded. Sums and left operands are spread alike, so nothing moves between lanes.
   template <class T>
-  __device__ __forceinline__ ptx::Fragment left_operand(int m, int n) const {
-    const float *upper = &sums[2 * m][4 * n], *lower = &sums[2 * m + 1][4 * n];
+  __device__ __forceinline__ ptx::MmaOperand left_operand(int m, int n) const {
+    const float *upper = &acc[2 * m][4 * n], *lower = &acc[2 * m + 1][4 * n];
     return {{pack_pair<T>(upper[0], upper[1]), pack_pair<T>(lower[0], lower[1]), pack_pair<T>(upper[2], upper[3]),
              pack_pair<T>(lower[2], lower[3])}};
   }
 
   // A lane's pairs would make 4-byte stores. So 16 rows at a time pass through the warp's own Staging, and come back as
   // runs of eight neighbours: visit(runs, place), with run i at place(i).
-  static constexpr int kRun = 8, kRuns = kSide * kColumns / (kRun * kWarp);
+  static constexpr int kVec = 8, kVecs = kMmaTile * kColumns / (kVec * kWarp);
   struct alignas(kChunkBytes) Staging {
-    float rows[kSide][kColumns + 8];  // the padding puts four rows of pairs on different banks
+    float rows[kMmaTile][kColumns + 8];  // the padding puts four rows of pairs on different banks
   };
 
   template <class Visit>
-  __device__ __forceinline__ void for_each_strip(Staging& staging, Visit visit) const {
-    const auto in_strip = [](int i) {
+  __device__ __forceinline__ void for_each_row_block(Staging& staging, Visit visit) const {
+    const auto in_block = [](int i) {
       const unsigned index = i * kWarp + lane();
-      return Cell{int(index / (kColumns / kRun)), int(index % (kColumns / kRun) * kRun)};
+      return Coord{int(index / (kColumns / kVec)), int(index % (kColumns / kVec) * kVec)};
     };
 #pragma unroll
     for (int m = 0; m < kDown; ++m) {
 #pragma unroll
       for (int j = 0; j < kLaneColumns; j += 2) {
-        *reinterpret_cast<float2*>(&staging.rows[row(0)][column(j)]) = {sums[2 * m][j], sums[2 * m][j + 1]};
-        *reinterpret_cast<float2*>(&staging.rows[row(1)][column(j)]) = {sums[2 * m + 1][j], sums[2 * m + 1][j + 1]};
+        *reinterpret_cast<float2*>(&staging.rows[row(0)][column(j)]) = {acc[2 * m][j], acc[2 * m][j + 1]};
+        *reinterpret_cast<float2*>(&staging.rows[row(1)][column(j)]) = {acc[2 * m + 1][j], acc[2 * m + 1][j + 1]};
       }
       __syncwarp();
-      float runs[kRuns][kRun];
+      float vecs[kVecs][kVec];
 #pragma unroll
-      for (int i = 0; i < kRuns; ++i) load(&staging.rows[in_strip(i).row][in_strip(i).column], runs[i]);
+      for (int i = 0; i < kVecs; ++i) load(&staging.rows[in_block(i).row][in_block(i).column], vecs[i]);
       __syncwarp();
-      visit(runs, [&](int i) { return Cell{m * kSide + in_strip(i).row, in_strip(i).column}; });
+      visit(vecs, [&](int i) { return Coord{m * kMmaTile + in_block(i).row, in_block(i).column}; });
     }
   }
 };

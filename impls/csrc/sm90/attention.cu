@@ -10,18 +10,18 @@ GPT2_DEFINE_KERNEL(attention)
 // Pairs halve the longest tile's time, and pay a handover on every tile.
 [[maybe_unused]] static bool pairs_are_faster(const AttentionArgs& args) {
   constexpr float kAloneOverhead = 0.6f, kPairOverhead = 1.8f;  // for a tile, in the time a CTA takes for one block
-  const float down = ceil_div(args.seq, kKeyBlock), tiles = args.batch * args.heads * down;
-  const float mean_blocks = args.causal ? (down + 1) / 2 : down, sms = sm_count();
+  const float key_blocks = ceil_div(args.seq, kKeyBlock), tiles = args.batch * args.heads * key_blocks;
+  const float mean_blocks = args.causal ? (key_blocks + 1) / 2 : key_blocks, sms = sm_count();
   const auto time = [&](float ctas, float overhead) {
     const float rounds = tiles * ctas / sms;
-    return std::max(down + overhead,
-                    (args.causal && down > 1 ? rounds : std::ceil(rounds)) * (mean_blocks + overhead)) /
+    return std::max(key_blocks + overhead,
+                    (args.causal && key_blocks > 1 ? rounds : std::ceil(rounds)) * (mean_blocks + overhead)) /
            ctas;
   };
   return time(2, kPairOverhead) < time(1, kAloneOverhead);
 }
 
-cudaError_t sm90::attend(const AttentionArgs& args) {
+cudaError_t sm90::run_attention(const AttentionArgs& args) {
 #ifdef CLUSTER
   return launch_attention<Kernel, AttentionTile<CLUSTER>>(args);
 #else
@@ -30,4 +30,4 @@ cudaError_t sm90::attend(const AttentionArgs& args) {
 #endif
 }
 
-extern "C" int attention(const AttentionArgs* args) { return attend(*args); }
+extern "C" int attention(const AttentionArgs* args) { return run_attention(*args); }

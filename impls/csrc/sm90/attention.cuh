@@ -14,38 +14,40 @@ namespace gpt2::sm90 {
 
 template <int kCtas>
 struct AttentionTile {
-  static constexpr int kCluster = kCtas, kWays = kCtas, kBands = kConsumers / kWays;
+  static constexpr int kCluster = kCtas, kKvSplits = kCtas, kQueryBlocks = kConsumers / kKvSplits;
   static_assert(kCtas == 1 || kCtas == 2);
 };
 
-template <class Tile, int kArenaBytes>
+template <class Tile, int kBufferBytes>
 struct AttentionControl {
-  using Queries = Ring<2, Tile::kBands * kQueryBytes>;
+  using QueryPipeline = Pipeline<2, Tile::kQueryBlocks * kQueryBytes>;
   // Each way holds two stages and wants a third on its way. An even number keeps a stage with one way within a tile.
   static constexpr int kStages =
-      std::min(6, (kArenaBytes - Queries::kEnd) / (2 * kKeyBytes) / Tile::kWays * Tile::kWays);
-  using Stages = Ring<kStages, 2 * kKeyBytes, Queries::kEnd>;
+      std::min(6, (kBufferBytes - QueryPipeline::kEnd) / (2 * kKeyBytes) / Tile::kKvSplits * Tile::kKvSplits);
+  using MainPipeline = Pipeline<kStages, 2 * kKeyBytes, QueryPipeline::kEnd>;
 
-  Handover handover;
-  Queries queries;
-  Stages ring;
+  SplitKvCombine combine;
+  QueryPipeline queries;
+  MainPipeline pipeline;
 
-  __device__ __forceinline__ void init() { queries.init(4 * kConsumers), ring.init(4 * Tile::kBands * Tile::kCluster); }
+  __device__ __forceinline__ void init() {
+    queries.init(4 * kConsumers), pipeline.init(4 * Tile::kQueryBlocks * Tile::kCluster);
+  }
 };
 
 // The attention stage, as a kernel argument, with the loops that its two roles run.
 template <class TileShape>
 struct Attention {
   using Tile = TileShape;
-  template <int kArenaBytes>
-  using Control = AttentionControl<Tile, kArenaBytes>;
+  template <int kBufferBytes>
+  using Control = AttentionControl<Tile, kBufferBytes>;
 
-  Heads heads;
+  AttentionParams params;
   int group, groups;  // how many heads' sequences are dealt out together, and how many such groups there are
 
   cudaError_t describe(const AttentionArgs& args) {
     if (args.head_dim != kHeadDim || !(args.scale > 0)) return cudaErrorInvalidValue;
-    heads = {
+    params = {
         {}, {}, {}, args.out, int(args.batch), int(args.seq), int(args.heads), args.causal != 0, args.scale * kLog2e};
     // Where L2 cannot hold all the keys and values, the card takes a group at a time. A group that divides the SMs
     // keeps the deal even.
@@ -60,82 +62,83 @@ struct Attention {
                         {view.seq_stride * kBytes, view.head_stride * kBytes, view.batch_stride * kBytes},
                         {kHeadDim, box_rows, 1, 1});
     };
-    GPT2_TRY(map(heads.q, args.q, Tile::kBands * kMmaRows));
-    GPT2_TRY(map(heads.k, args.k, kKeyBlock));
-    return map(heads.v, args.v, kKeyBlock);
+    GPT2_TRY(map(params.q, args.q, Tile::kQueryBlocks * kWgmmaM));
+    GPT2_TRY(map(params.k, args.k, kKeyBlock));
+    return map(params.v, args.v, kKeyBlock);
   }
 
-  int ctas() const { return heads.batch * heads.heads * ceil_div(heads.seq, kKeyBlock) * Tile::kCluster; }
+  int ctas() const { return params.batch * params.heads * ceil_div(params.seq, kKeyBlock) * Tile::kCluster; }
 
   __device__ __forceinline__ void prefetch_maps() const {
-    ptx::prefetch_map(heads.q), ptx::prefetch_map(heads.k), ptx::prefetch_map(heads.v);
+    ptx::prefetch_tensor_map(params.q), ptx::prefetch_tensor_map(params.k), ptx::prefetch_tensor_map(params.v);
   }
 
   // Calls visit(tile, rank) with this CTA's share of each of its tiles. A group's are dealt out longest first, back and
   // forth across the clusters, which evens out causal work without a counter in memory.
   template <class Visit>
-  __device__ __forceinline__ void for_each_tile(Seat seat, Visit visit) const {
-    const unsigned sequences = heads.batch * heads.heads, down = ceil_div(heads.seq, kKeyBlock);
+  __device__ __forceinline__ void for_each_tile(WorkerId worker, Visit visit) const {
+    const unsigned sequences = params.batch * params.heads, tiles_per_sequence = ceil_div(params.seq, kKeyBlock);
 #pragma unroll 1
     for (unsigned round = 0;; ++round) {
-      const unsigned number = round * seat.count + (round % 2 ? seat.count - 1 - seat.number : seat.number);
-      if (number >= sequences * down) return;
-      const unsigned top = groups > 1 ? min(number / (group * down), groups - 1) * group : 0;
+      const unsigned index = round * worker.count + (round % 2 ? worker.count - 1 - worker.index : worker.index);
+      if (index >= sequences * tiles_per_sequence) return;
+      const unsigned top = groups > 1 ? min(index / (group * tiles_per_sequence), groups - 1) * group : 0;
       const unsigned height = top + 2 * group > sequences ? sequences - top : group;  // the last takes the remainder
-      const unsigned within = number - top * down, sequence = top + within % height;
-      const int row = (down - 1 - within / height) * kKeyBlock + seat.rank * kMmaRows;
-      visit(QueryTile{int(sequence / heads.heads), int(sequence % heads.heads), row}, seat.rank);
+      const unsigned within = index - top * tiles_per_sequence, sequence = top + within % height;
+      const int row = (tiles_per_sequence - 1 - within / height) * kKeyBlock + worker.rank * kWgmmaM;
+      visit(QueryTile{int(sequence / params.heads), int(sequence % params.heads), row}, worker.rank);
     }
   }
 
   // Returns when the consumers have finished with the rings.
-  template <class Control, class Link>
-  __device__ __forceinline__ void produce(Control& control, const Link& link) const {
-    typename Control::Stages::Cursor keys;
-    typename Control::Queries::Cursor queries;
-    for_each_tile(link.template seat<Tile::kCluster>(), [&](QueryTile tile, int rank) {
-      ptx::Barrier& landed = control.queries.acquire(queries, Tile::kBands * kQueryBytes);
-      const int first = tile.batch * heads.seq;
-      link.await_operands(first, first + min(heads.seq, (heads.last_block(tile) + 1) * kKeyBlock));
-      ptx::load_head_box(control.queries.address(queries), landed, heads.q, tile.batch, tile.head, tile.row);
-      queries.advance();
-      load_keys<Tile::kCluster>(control.ring, keys, heads, tile, rank);
+  template <class Control, class Dependency>
+  __device__ __forceinline__ void produce(Control& control, const Dependency& dependency) const {
+    typename Control::MainPipeline::State kv_state;
+    typename Control::QueryPipeline::State q_state;
+    for_each_tile(dependency.template worker_id<Tile::kCluster>(), [&](QueryTile tile, int rank) {
+      ptx::Mbarrier& full = control.queries.producer_acquire(q_state, Tile::kQueryBlocks * kQueryBytes);
+      const int first = tile.batch * params.seq;
+      dependency.wait_for_rows(first, first + min(params.seq, (params.last_block(tile) + 1) * kKeyBlock));
+      ptx::tma_load_head(control.queries.address(q_state), full, params.q, tile.batch, tile.head, tile.row);
+      q_state.advance();
+      load_keys<Tile::kCluster>(control.pipeline, kv_state, params, tile, rank);
     });
-    link.requested_all();
-    control.ring.drain(keys), control.queries.drain(queries);
+    dependency.on_loads_issued();
+    control.pipeline.producer_tail(kv_state), control.queries.producer_tail(q_state);
   }
 
-  template <class Control, class Link>
-  __device__ __forceinline__ void consume(Control& control, const Link& link, int consumer) const {
-    const int band = Tile::kWays > 1 ? 0 : consumer, way = Tile::kWays > 1 ? consumer : 0;
-    typename Control::Stages::Cursor keys;
-    typename Control::Queries::Cursor queries;
-    if (band) SoftmaxTurns::pass();
-    for_each_tile(link.template seat<Tile::kCluster>(), [&](QueryTile tile, int) {
-      auto stopwatch = link.stopwatch();
-      const int first = tile.batch * heads.seq;
-      tile.row += band * kMmaRows;
-      const int last_block = heads.last_block(tile);
-      auto at = keys;
-      if (way) at.advance();
-      keys.advance(last_block + 1);
+  template <class Control, class Dependency>
+  __device__ __forceinline__ void consume(Control& control, const Dependency& dependency, int consumer) const {
+    const int query_block = Tile::kKvSplits > 1 ? 0 : consumer, kv_split = Tile::kKvSplits > 1 ? consumer : 0;
+    typename Control::MainPipeline::State kv_state;
+    typename Control::QueryPipeline::State q_state;
+    if (query_block) SoftmaxPingPong::pass_turn();
+    for_each_tile(dependency.template worker_id<Tile::kCluster>(), [&](QueryTile tile, int) {
+      auto timer = dependency.timer();
+      const int first = tile.batch * params.seq;
+      tile.row += query_block * kWgmmaM;
+      const int last_block = params.last_block(tile);
+      auto state = kv_state;
+      if (kv_split) state.advance();
+      kv_state.advance(last_block + 1);
 
-      Attender attender;
-      control.queries.await(queries);
-      stopwatch.start();
-      if (way <= last_block) {
-        const uint32_t own_queries = control.queries.address(queries) + band * kQueryBytes;
-        attender.attend<Tile::kWays, Tile::kCluster>(control.ring, at, own_queries, heads, tile, last_block - way);
+      AttentionAccumulator output;
+      control.queries.consumer_wait(q_state);
+      timer.start();
+      if (kv_split <= last_block) {
+        const uint32_t own_queries = control.queries.address(q_state) + query_block * kQueryBytes;
+        output.mainloop<Tile::kKvSplits, Tile::kCluster>(control.pipeline, state, own_queries, params, tile,
+                                                         last_block - kv_split);
       }
-      control.queries.release(queries);
-      queries.advance();
-      if (way) return control.handover.give(attender), stopwatch.stop(first + tile.row, tile.head * kHeadDim);
-      if constexpr (Tile::kWays > 1) control.handover.take(attender);
-      attender.store(heads, tile);
-      link.publish(first + tile.row, first + min(tile.row + kMmaRows, heads.seq));
-      stopwatch.stop(first + tile.row, tile.head * kHeadDim);
+      control.queries.consumer_release(q_state);
+      q_state.advance();
+      if (kv_split) return control.combine.send(output), timer.stop(first + tile.row, tile.head * kHeadDim);
+      if constexpr (Tile::kKvSplits > 1) control.combine.receive(output);
+      output.store(params, tile);
+      dependency.signal_rows(first + tile.row, first + min(tile.row + kWgmmaM, params.seq));
+      timer.stop(first + tile.row, tile.head * kHeadDim);
     });
-    if (Tile::kWays == 1 && !band) SoftmaxTurns::take();
+    if (Tile::kKvSplits == 1 && !query_block) SoftmaxPingPong::wait_turn();
   }
 };
 

@@ -6,40 +6,40 @@
 
 namespace gpt2::sm90 {
 
-struct Handover {
+struct SplitKvCombine {
   static constexpr int kBoth = kConsumers * kWarpgroup;
-  float4 sums[kHeadDim / 8][kWarpgroup], statistics[kWarpgroup];
+  float4 acc[kHeadDim / 8][kWarpgroup], statistics[kWarpgroup];
 
-  __device__ __forceinline__ void give(const Attender& from) {
+  __device__ __forceinline__ void send(const AttentionAccumulator& from) {
     const int thread = threadIdx.x % kWarpgroup;
 #pragma unroll
     for (int i = 0; i < kHeadDim / 8; ++i) {
-      sums[i][thread] = {from.sums[4 * i], from.sums[4 * i + 1], from.sums[4 * i + 2], from.sums[4 * i + 3]};
+      acc[i][thread] = {from.acc[4 * i], from.acc[4 * i + 1], from.acc[4 * i + 2], from.acc[4 * i + 3]};
     }
-    statistics[thread] = {from.softmax.reference[0], from.softmax.reference[1], from.softmax.total[0],
-                          from.softmax.total[1]};
+    statistics[thread] = {from.softmax.row_max[0], from.softmax.row_max[1], from.softmax.row_sum[0],
+                          from.softmax.row_sum[1]};
     ptx::named_arrive(kCombineFull, kBoth);
     ptx::named_sync(kCombineEmpty, kBoth);
   }
 
-  __device__ __forceinline__ void take(Attender& into) {
+  __device__ __forceinline__ void receive(AttentionAccumulator& into) {
     const int thread = threadIdx.x % kWarpgroup;
     ptx::named_sync(kCombineFull, kBoth);
     const float4 other = statistics[thread];
-    const float reference[2] = {other.x, other.y}, total[2] = {other.z, other.w};
+    const float row_max[2] = {other.x, other.y}, row_sum[2] = {other.z, other.w};
     float mine[2], theirs[2];
 #pragma unroll
-    for (int line = 0; line < 2; ++line) {
-      const float joint = fmaxf(into.softmax.reference[line], reference[line]);
-      mine[line] = fast_exp2(into.softmax.reference[line] - joint), theirs[line] = fast_exp2(reference[line] - joint);
-      into.softmax.total[line] = into.softmax.total[line] * mine[line] + total[line] * theirs[line];
+    for (int row = 0; row < 2; ++row) {
+      const float new_max = fmaxf(into.softmax.row_max[row], row_max[row]);
+      mine[row] = fast_exp2(into.softmax.row_max[row] - new_max), theirs[row] = fast_exp2(row_max[row] - new_max);
+      into.softmax.row_sum[row] = into.softmax.row_sum[row] * mine[row] + row_sum[row] * theirs[row];
     }
 #pragma unroll
     for (int i = 0; i < kHeadDim / 8; ++i) {
-      const float4 four = sums[i][thread];
+      const float4 four = acc[i][thread];
       const float values[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-      for (int j = 0; j < 4; ++j) into.sums[4 * i + j] = into.sums[4 * i + j] * mine[j / 2] + values[j] * theirs[j / 2];
+      for (int j = 0; j < 4; ++j) into.acc[4 * i + j] = into.acc[4 * i + j] * mine[j / 2] + values[j] * theirs[j / 2];
     }
     ptx::named_arrive(kCombineEmpty, kBoth);
   }

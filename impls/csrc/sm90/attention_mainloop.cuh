@@ -13,13 +13,13 @@
 namespace gpt2::sm90 {
 
 constexpr int kHeadDim = 64, kKeyBlock = 128;
-constexpr int kQueryBytes = kMmaRows * kSlabRowBytes, kKeyBytes = kKeyBlock * kSlabRowBytes;
+constexpr int kQueryBytes = kWgmmaM * kBoxRowBytes, kKeyBytes = kKeyBlock * kBoxRowBytes;
 
 struct QueryTile {
   int batch, head, row;
 };
 
-struct Heads {
+struct AttentionParams {
   CUtensorMap q, k, v;
   Operand* out;
   int batch, seq, heads;
@@ -32,124 +32,125 @@ struct Heads {
 };
 
 // In a cluster of two, one CTA fetches the keys for both and the other the values.
-template <int kPeers, class Ring>
-__device__ __forceinline__ void load_keys(Ring& ring, typename Ring::Cursor& at, const Heads& heads, QueryTile tile,
-                                          int peer) {
+template <int kMulticast, class Pipeline>
+__device__ __forceinline__ void load_keys(Pipeline& pipeline, typename Pipeline::State& state,
+                                          const AttentionParams& params, QueryTile tile, int multicast_rank) {
 #pragma unroll 1
-  for (int row = heads.last_block(tile) * kKeyBlock; row >= 0; row -= kKeyBlock, at.advance()) {
-    ptx::Barrier& landed = ring.acquire(at, 2 * kKeyBytes);
-    if (peer == 0) ptx::load_head_box<kPeers>(ring.address(at), landed, heads.k, tile.batch, tile.head, row);
-    if (peer == kPeers - 1)
-      ptx::load_head_box<kPeers>(ring.address(at) + kKeyBytes, landed, heads.v, tile.batch, tile.head, row);
+  for (int row = params.last_block(tile) * kKeyBlock; row >= 0; row -= kKeyBlock, state.advance()) {
+    ptx::Mbarrier& full = pipeline.producer_acquire(state, 2 * kKeyBytes);
+    if (multicast_rank == 0)
+      ptx::tma_load_head<kMulticast>(pipeline.address(state), full, params.k, tile.batch, tile.head, row);
+    if (multicast_rank == kMulticast - 1)
+      ptx::tma_load_head<kMulticast>(pipeline.address(state) + kKeyBytes, full, params.v, tile.batch, tile.head, row);
   }
 }
 
 // Two warpgroups on the same keys take turns at the softmax. Left alone they fall into step, and then the tensor cores
 // idle while both compete for the same units.
-struct SoftmaxTurns {
+struct SoftmaxPingPong {
   static constexpr int kBoth = kConsumers * kWarpgroup;
 
   __device__ __forceinline__ static int consumer() { return threadIdx.x / kWarpgroup - 1; }
-  __device__ __forceinline__ static void take() { ptx::named_sync(kSoftmaxTurn0 + consumer(), kBoth); }
-  __device__ __forceinline__ static void pass() { ptx::named_arrive(kSoftmaxTurn1 - consumer(), kBoth); }
+  __device__ __forceinline__ static void wait_turn() { ptx::named_sync(kSoftmaxTurn0 + consumer(), kBoth); }
+  __device__ __forceinline__ static void pass_turn() { ptx::named_arrive(kSoftmaxTurn1 - consumer(), kBoth); }
 };
 
 // One warpgroup's 64 queries.
-struct Attender {
-  float sums[kHeadDim / 2] = {};
-  Softmax softmax;
+struct AttentionAccumulator {
+  float acc[kHeadDim / 2] = {};
+  LazySoftmax softmax;
 
-  __device__ __forceinline__ static int row_of(QueryTile tile, int line) {
-    return tile.row + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4 + 8 * line;
+  __device__ __forceinline__ static int query_of(QueryTile tile, int row) {
+    return tile.row + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4 + 8 * row;
   }
 
   // Takes in key blocks `block`, `block - kStride` and so on down, which lie kStride stages apart from `at` on.
-  template <int kStride, int kPeers, class Ring>
-  __device__ __forceinline__ void attend(Ring& ring, typename Ring::Cursor at, uint32_t queries, const Heads& heads,
-                                         QueryTile tile, int block) {
+  template <int kStride, int kMulticast, class Pipeline>
+  __device__ __forceinline__ void mainloop(Pipeline& pipeline, typename Pipeline::State state, uint32_t queries,
+                                           const AttentionParams& params, QueryTile tile, int block) {
     float scores[kKeyBlock / 2];
-    uint32_t weights[kKeyBlock / 4];
-    const auto start_scores = [&](uint32_t keys) {
-      mma_begin();
-      mma<false>(scores, Descriptor(queries), Descriptor(keys));
+    uint32_t p[kKeyBlock / 4];
+    const auto issue_qk = [&](uint32_t keys) {
+      wgmma_fence();
+      wgmma<false>(scores, SmemDescriptor(queries), SmemDescriptor(keys));
 #pragma unroll
-      for (int k = kStepAlongRow; k < kSlabRowBytes; k += kStepAlongRow)
-        mma(scores, Descriptor(queries, k), Descriptor(keys, k));
-      mma_commit();
+      for (int k = kKMajorStep; k < kBoxRowBytes; k += kKMajorStep)
+        wgmma(scores, SmemDescriptor(queries, k), SmemDescriptor(keys, k));
+      wgmma_commit();
     };
-    const auto start_sums = [&](uint32_t keys) {
-      mma_begin();
+    const auto issue_pv = [&](uint32_t keys) {
+      wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < kKeyBlock / kMmaDepth; ++step) {
-        mma_from_registers(sums, &weights[4 * step], Descriptor(keys, kKeyBytes + step * kStepDownRows));
+      for (int step = 0; step < kKeyBlock / kWgmmaK; ++step) {
+        wgmma_from_registers(acc, &p[4 * step], SmemDescriptor(keys, kKeyBytes + step * kMnMajorStep));
       }
-      mma_commit();
+      wgmma_commit();
     };
-    const auto weigh = [&] {
-      if constexpr (kStride == 1) SoftmaxTurns::take(), ptx::fence_operand(scores);
-      softmax.weigh(scores, heads.scale, weights);
-      ptx::fence_operand(weights), ptx::fence_operand(softmax.added);
+    const auto exponentiate = [&] {
+      if constexpr (kStride == 1) SoftmaxPingPong::wait_turn(), ptx::fence_operand(scores);
+      softmax.exponentiate(scores, params.scale, p);
+      ptx::fence_operand(p), ptx::fence_operand(softmax.block_sum);
       // The wait returns at once, but its branch stops ptxas from passing the turn before the exponentials.
-      if constexpr (kStride == 1) ring.await(at), SoftmaxTurns::pass();
+      if constexpr (kStride == 1) pipeline.consumer_wait(state), SoftmaxPingPong::pass_turn();
     };
 
-    ring.await(at);
-    start_scores(ring.address(at));
-    mma_wait<0>();
+    pipeline.consumer_wait(state);
+    issue_qk(pipeline.address(state));
+    wgmma_wait<0>();
     ptx::fence_operand(scores);
     const int first_key = block * kKeyBlock;
-    if (first_key + kKeyBlock > (heads.causal ? tile.row : heads.seq)) {
-      const auto visible = [&](int line) { return (heads.causal ? row_of(tile, line) + 1 : heads.seq) - first_key; };
+    if (first_key + kKeyBlock > (params.causal ? tile.row : params.seq)) {
+      const auto visible = [&](int row) { return (params.causal ? query_of(tile, row) + 1 : params.seq) - first_key; };
       mask(scores, {visible(0), visible(1)});
     }
-    softmax.start(scores, heads.scale);
-    weigh();
-    softmax.accept();
-    ptx::fence_operand(sums);
+    softmax.start(scores, params.scale);
+    exponentiate();
+    softmax.add_block_sum();
+    ptx::fence_operand(acc);
 
 #pragma unroll 1
     for (block -= kStride; block >= 0; block -= kStride) {
-      const auto previous = at;
+      const auto previous = state;
 #pragma unroll
-      for (int i = 0; i < kStride; ++i) at.advance();
-      ring.await(at);
-      start_scores(ring.address(at));
-      start_sums(ring.address(previous));
-      mma_wait<0>();
-      ptx::fence_operand(scores), ptx::fence_operand(sums), ptx::fence_operand(weights);
-      ring.template release<kPeers>(previous);
-      weigh();
+      for (int i = 0; i < kStride; ++i) state.advance();
+      pipeline.consumer_wait(state);
+      issue_qk(pipeline.address(state));
+      issue_pv(pipeline.address(previous));
+      wgmma_wait<0>();
+      ptx::fence_operand(scores), ptx::fence_operand(acc), ptx::fence_operand(p);
+      pipeline.template consumer_release<kMulticast>(previous);
+      exponentiate();
       if (__builtin_expect(softmax.overflowed(), 0)) {
         ptx::fence_operand(scores);
-        softmax.raise(scores, heads.scale, sums);
-        softmax.weigh(scores, heads.scale, weights);
+        softmax.rescale(scores, params.scale, acc);
+        softmax.exponentiate(scores, params.scale, p);
       }
-      softmax.accept();
-      ptx::fence_operand(sums), ptx::fence_operand(weights);
+      softmax.add_block_sum();
+      ptx::fence_operand(acc), ptx::fence_operand(p);
     }
-    start_sums(ring.address(at));
-    mma_wait<0>();
-    ptx::fence_operand(sums), ptx::fence_operand(weights);
-    ring.template release<kPeers>(at);
+    issue_pv(pipeline.address(state));
+    wgmma_wait<0>();
+    ptx::fence_operand(acc), ptx::fence_operand(p);
+    pipeline.template consumer_release<kMulticast>(state);
   }
 
-  __device__ __forceinline__ void store(const Heads& heads, QueryTile tile) const {
+  __device__ __forceinline__ void store(const AttentionParams& params, QueryTile tile) const {
     const int quad_lane = threadIdx.x % 4;
 #pragma unroll
-    for (int line = 0; line < 2; ++line) {
-      const float inverse = __fdividef(1, lane_sum<4>(softmax.total[line]));
-      const int row = row_of(tile, line);
-      Operand* out = heads.out + ((int64_t(tile.batch) * heads.seq + row) * heads.heads + tile.head) * kHeadDim;
+    for (int row = 0; row < 2; ++row) {
+      const float inverse = __fdividef(1, lane_sum<4>(softmax.row_sum[row]));
+      const int query = query_of(tile, row);
+      Operand* out = params.out + ((int64_t(tile.batch) * params.seq + query) * params.heads + tile.head) * kHeadDim;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        Octet<Operand> octet;
+        Vec8<Operand> vec;
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          const int i = 16 * half + 4 * j + 2 * line;
-          octet.words[j] = pack_pair<Operand>(sums[i] * inverse, sums[i + 1] * inverse);
+          const int i = 16 * half + 4 * j + 2 * row;
+          vec.words[j] = pack_pair<Operand>(acc[i] * inverse, acc[i + 1] * inverse);
         }
-        transpose_in_quad(octet.words);
-        if (row < heads.seq) reinterpret_cast<Octet<Operand>*>(out)[4 * half + quad_lane] = octet;
+        transpose_in_quad(vec.words);
+        if (query < params.seq) reinterpret_cast<Vec8<Operand>*>(out)[4 * half + quad_lane] = vec;
       }
     }
   }

@@ -5,7 +5,7 @@
 // where the fetch hides under the other team's products, and the residual comes through the ring (residual.cuh).
 //
 // An epilogue is a struct of kernel arguments with a nested `Thread<Tile>`, one thread's state for one tile:
-//   constructor   may read weights, and anything else only after await_inputs
+//   constructor   may read weights, and anything else only after pdl_wait
 //   start(...)    gives an octet its starting value
 //   fetch()       once the first operands have landed, and so everything that they came from is ready
 //   watch(...)    sees each stage of activations
@@ -20,24 +20,24 @@
 namespace gpt2::sm90 {
 
 // The hooks that most epilogues leave empty.
-struct PlainThread {
-  using Queued = void;  // the type of a residual that comes through the ring
+struct DefaultHooks {
+  using PipelinedElement = void;  // the type of a residual that comes through the ring
 
   __device__ __forceinline__ void fetch() {}
   template <class Retire>
-  __device__ __forceinline__ void watch(uint32_t, Retire retire) {
+  __device__ __forceinline__ void on_k_block(uint32_t, Retire retire) {
     retire(false);
   }
-  __device__ __forceinline__ void settle() {}
-  template <class Sums>
-  __device__ __forceinline__ void end(Sums&) {}
+  __device__ __forceinline__ void after_mainloop() {}
+  template <class Acc>
+  __device__ __forceinline__ void after_tile(Acc&) {}
 };
 
 template <bool kGelu, class Tile>
-__device__ __forceinline__ void activate_and_store(Operand* out, const Place<Tile>& place, int line, int group,
+__device__ __forceinline__ void activate_and_store(Operand* out, const Fragment<Tile>& fragment, int row, int group,
                                                    float (&values)[8]) {
   activate<kGelu>(values);
-  place.store(out, line, group, Octet<Operand>::pack(values));
+  fragment.store(out, row, group, Vec8<Operand>::pack(values));
 }
 
 // out = x W + b, through GELU or not.
@@ -47,86 +47,90 @@ struct Bias {
   const float* bias;
 
   template <class Tile>
-  struct Thread : PlainThread {
-    static_assert(Tile::kSplit == 1);
+  struct Thread : DefaultHooks {
+    static_assert(Tile::kSplitK == 1);
     const Bias& args;
-    const Place<Tile> place;
+    const Fragment<Tile> fragment;
 
-    __device__ __forceinline__ Thread(const Bias& args, const Packed&, Place<Tile> place) : args(args), place(place) {}
+    __device__ __forceinline__ Thread(const Bias& args, const PackedLinear&, Fragment<Tile> fragment)
+        : args(args), fragment(fragment) {}
 
-    __device__ __forceinline__ void start(int, int group, float (&values)[8]) { place.read(args.bias, group, values); }
+    __device__ __forceinline__ void init(int, int group, float (&values)[8]) {
+      fragment.read(args.bias, group, values);
+    }
 
-    __device__ __forceinline__ void finish(int line, int group, float (&values)[8]) {
-      activate_and_store<kGelu>(args.out, place, line, group, values);
+    __device__ __forceinline__ void finish(int row, int group, float (&values)[8]) {
+      activate_and_store<kGelu>(args.out, fragment, row, group, values);
     }
   };
 };
 
 // out = residual + x W + b. If asked, it also leaves the moments of each row of `out` for a LayerNorm, in parts.
-template <class Stream>
+template <class Element>
 struct Residual {
-  Stream* out;
-  const Stream* residual;
+  Element* out;
+  const Element* residual;
   Moments* moments = nullptr;  // (parts, rows)
 
   template <class Tile>
   static int parts(int columns) {
-    return ceil_div(columns, Tile::kColumns) * Tile::kSplit;
+    return ceil_div(columns, Tile::kColumns) * Tile::kSplitK;
   }
 
   template <class Tile>
-  struct Thread : PlainThread {
-    static constexpr int kBytes = Tile::kLines * Tile::kGroups * sizeof(Octet<Stream>), kMostInRegisters = 96;
-    static constexpr bool kQueuesResidual = Tile::kSplit == 1 && kBytes > kMostInRegisters;
-    using Queued = std::conditional_t<kQueuesResidual, Stream, void>;
+  struct Thread : DefaultHooks {
+    static constexpr int kBytes = Tile::kThreadRows * Tile::kGroups * sizeof(Vec8<Element>), kMaxBytesInRegisters = 96;
+    static constexpr bool kPipelinesResidual = Tile::kSplitK == 1 && kBytes > kMaxBytesInRegisters;
+    using PipelinedElement = std::conditional_t<kPipelinesResidual, Element, void>;
     const Residual& args;
-    const Packed& layer;
-    const Place<Tile> place;
-    Octet<Stream> fetched[Tile::kLines][Tile::kGroups];
+    const PackedLinear& layer;
+    const Fragment<Tile> fragment;
+    Vec8<Element> fetched[Tile::kThreadRows][Tile::kGroups];
 
-    __device__ __forceinline__ Thread(const Residual& args, const Packed& layer, Place<Tile> place)
-        : args(args), layer(layer), place(place) {}
+    __device__ __forceinline__ Thread(const Residual& args, const PackedLinear& layer, Fragment<Tile> fragment)
+        : args(args), layer(layer), fragment(fragment) {}
 
-    __device__ __forceinline__ void start(int line, int group, float (&values)[8]) {
-      place.read(layer.bias(), group, values);
+    __device__ __forceinline__ void init(int row, int group, float (&values)[8]) {
+      fragment.read(layer.bias(), group, values);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = place.owns(line, group) ? values[i] : 0;
+      for (int i = 0; i < 8; ++i) values[i] = fragment.owns(row, group) ? values[i] : 0;
     }
 
     __device__ __forceinline__ void fetch() {
-      if constexpr (!kQueuesResidual) {
+      if constexpr (!kPipelinesResidual) {
 #pragma unroll
-        for (int i = 0; i < Tile::kLines * Tile::kGroups; ++i) {
-          fetched[i % Tile::kLines][i / Tile::kLines] = place.load(args.residual, i % Tile::kLines, i / Tile::kLines);
+        for (int i = 0; i < Tile::kThreadRows * Tile::kGroups; ++i) {
+          fetched[i % Tile::kThreadRows][i / Tile::kThreadRows] =
+              fragment.load(args.residual, i % Tile::kThreadRows, i / Tile::kThreadRows);
         }
       }
     }
 
-    __device__ __forceinline__ void finish(int line, int group, float (&values)[8]) {
-      if constexpr (!kQueuesResidual) {
+    __device__ __forceinline__ void finish(int row, int group, float (&values)[8]) {
+      if constexpr (!kPipelinesResidual) {
         float residual[8];
-        fetched[line][group].unpack(residual);
+        fetched[row][group].unpack(residual);
 #pragma unroll
         for (int i = 0; i < 8; ++i) values[i] += residual[i];
       }
-      place.store(args.out, line, group, Octet<Stream>::pack(values));
+      fragment.store(args.out, row, group, Vec8<Element>::pack(values));
     }
 
-    __device__ __forceinline__ void end(Accumulators<Tile>& sums) {
+    __device__ __forceinline__ void after_tile(Accumulator<Tile>& acc) {
       if (!args.moments) return;
-      Moments moments[Tile::kLines] = {};
-      sums.for_each_octet([&](int line, int group, float (&values)[8]) {
-        if (!place.has(group) || !place.owns(line, group)) return;
+      Moments moments[Tile::kThreadRows] = {};
+      acc.for_each_vec([&](int row, int group, float (&values)[8]) {
+        if (!fragment.has(group) || !fragment.owns(row, group)) return;
         float stored[8];
-        Octet<Stream>::pack(values).unpack(stored);
-        moments[line].add(stored);
+        Vec8<Element>::pack(values).unpack(stored);
+        moments[row].add(stored);
       });
-      const int part = place.first_column / Tile::kColumns * Tile::kSplit + place.rank % Tile::kSplit;
+      const int part = fragment.first_column / Tile::kColumns * Tile::kSplitK + fragment.rank % Tile::kSplitK;
 #pragma unroll
-      for (int line = 0; line < Tile::kLines; ++line) {
-        const Moments total = moments[line].template across_lanes<4>();
-        if (threadIdx.x % 4 == 0 && place.row(line) < place.rows)
-          args.moments[int64_t(part) * place.rows + place.row(line)] = total;
+      for (int row = 0; row < Tile::kThreadRows; ++row) {
+        const Moments total = moments[row].template across_lanes<4>();
+        if (threadIdx.x % 4 == 0 && fragment.global_row(row) < fragment.rows)
+          args.moments[int64_t(part) * fragment.rows + fragment.global_row(row)] = total;
       }
     }
   };

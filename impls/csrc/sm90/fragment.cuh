@@ -9,58 +9,58 @@
 namespace gpt2::sm90 {
 
 template <class Tile>
-struct Place {
+struct Fragment {
   int first_row, first_column, rows, columns;
   int rank;  // among the CTAs that split the tile's sum
 
   // `top` and `left` are where the warpgroup's share of the tile starts.
-  __device__ __forceinline__ Place(int top, int left, int rank, int rows, int columns)
+  __device__ __forceinline__ Fragment(int top, int left, int rank, int rows, int columns)
       : first_row(top + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4),
         first_column(left + threadIdx.x % 4 * 8),
         rows(rows),
         columns(columns),
         rank(rank) {}
 
-  // The CTAs of a split tile each finish every kSplit-th octet.
-  __device__ __forceinline__ static int number(int line, int group) { return group * Tile::kLines + line; }
-  __device__ __forceinline__ bool owns(int line, int group) const {
-    return Tile::kSplit == 1 || number(line, group) % Tile::kSplit == rank;
+  // The CTAs of a split tile each finish every kSplitK-th octet.
+  __device__ __forceinline__ static int vec_index(int row, int group) { return group * Tile::kThreadRows + row; }
+  __device__ __forceinline__ bool owns(int row, int group) const {
+    return Tile::kSplitK == 1 || vec_index(row, group) % Tile::kSplitK == rank;
   }
 
-  __device__ __forceinline__ int row(int line) const { return first_row + line / 2 * kMmaRows + line % 2 * 8; }
-  __device__ __forceinline__ bool has(int group) const { return group * kGroup < columns - first_column; }
-  __device__ __forceinline__ bool inside(int line, int group) const {
-    return (row(line) < rows) & has(group) & owns(line, group);
+  __device__ __forceinline__ int global_row(int row) const { return first_row + row / 2 * kWgmmaM + row % 2 * 8; }
+  __device__ __forceinline__ bool has(int group) const { return group * kGroupColumns < columns - first_column; }
+  __device__ __forceinline__ bool inside(int row, int group) const {
+    return (global_row(row) < rows) & has(group) & owns(row, group);
   }
 
   // Zeros outside the matrix.
   template <class T>
-  __device__ __forceinline__ Octet<T> load(const T* matrix, int line, int group) const {
-    return ptx::load_if(inside(line, group), matrix + offset(line) + group * kGroup);
+  __device__ __forceinline__ Vec8<T> load(const T* matrix, int row, int group) const {
+    return ptx::load_if(inside(row, group), matrix + offset(row) + group * kGroupColumns);
   }
 
   template <class T>
-  __device__ __forceinline__ void store(T* matrix, int line, int group, const Octet<T>& octet) const {
-    ptx::store_if(inside(line, group), matrix + offset(line) + group * kGroup, octet.words);
+  __device__ __forceinline__ void store(T* matrix, int row, int group, const Vec8<T>& vec) const {
+    ptx::store_if(inside(row, group), matrix + offset(row) + group * kGroupColumns, vec.words);
   }
 
   // L2 is slow to take half a sector, so two neighbouring lanes store one's octet together, and then the other's.
-  __device__ __forceinline__ void store(float* matrix, int line, int group, const Octet<float>& octet) const {
+  __device__ __forceinline__ void store(float* matrix, int row, int group, const Vec8<float>& vec) const {
     const bool odd = threadIdx.x % 2;
     uint32_t first[4], second[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t low = octet.words[i], high = octet.words[4 + i];
+      const uint32_t low = vec.words[i], high = vec.words[4 + i];
       const uint32_t received = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
       first[i] = odd ? received : low, second[i] = odd ? high : received;
     }
-    float* to = matrix + offset(line) + group * kGroup - 4 * odd;
-    ptx::store_if(inside(line, group), to, first), ptx::store_if(inside(line, group), to + 8, second);
+    float* to = matrix + offset(row) + group * kGroupColumns - 4 * odd;
+    ptx::store_if(inside(row, group), to, first), ptx::store_if(inside(row, group), to + 8, second);
   }
 
   // Eight entries of a vector with one for each column. A group past its end repeats the thread's first.
   __device__ __forceinline__ void read(const float* vector, int group, float (&values)[8]) const {
-    const float* from = vector + first_column + (has(group) ? group * kGroup : 0);
+    const float* from = vector + first_column + (has(group) ? group * kGroupColumns : 0);
 #pragma unroll
     for (int i = 0; i < 8; i += 4) {
       asm("ld.global.v4.f32 {%0, %1, %2, %3}, [%4];"
@@ -70,8 +70,8 @@ struct Place {
   }
 
  private:
-  __device__ __forceinline__ int64_t offset(int line) const {
-    return int64_t(first_row) * columns + (first_column + (row(line) - first_row) * columns);
+  __device__ __forceinline__ int64_t offset(int row) const {
+    return int64_t(first_row) * columns + (first_column + (global_row(row) - first_row) * columns);
   }
 };
 

@@ -13,19 +13,19 @@
 
 namespace gpt2::sm90 {
 
-// A GEMM's barriers, for a ring that fits in kArenaBytes.
-template <class Tile, int kArenaBytes>
+// A GEMM's barriers, for a ring that fits in kBufferBytes.
+template <class Tile, int kBufferBytes>
 struct GemmControl {
-  static constexpr int kMostStages = 12;
-  using Stages = Ring<std::min(kMostStages, kArenaBytes / Tile::kStageBytes), Tile::kStageBytes>;
+  static constexpr int kMaxStages = 12;
+  using MainPipeline = Pipeline<std::min(kMaxStages, kBufferBytes / Tile::kStageBytes), Tile::kStageBytes>;
 
-  Inbox<Tile> inbox;
-  Stages ring;
-  ptx::Barrier turns[2];  // by team: the other has issued the last products of its tile
+  SplitKReduction<Tile> split_k;
+  MainPipeline pipeline;
+  ptx::Mbarrier turns[2];  // by team: the other has issued the last products of its tile
 
   __device__ __forceinline__ void init() {
-    ring.init(4 * Tile::kTeam * Tile::kPeers), inbox.init();
-    if constexpr (Tile::kTeams > 1) turns[0].init(4 * Tile::kTeam), turns[1].init(4 * Tile::kTeam);
+    pipeline.init(4 * Tile::kTeamSize * Tile::kMulticast), split_k.init();
+    if constexpr (Tile::kTeams > 1) turns[0].init(4 * Tile::kTeamSize), turns[1].init(4 * Tile::kTeamSize);
   }
 };
 
@@ -33,20 +33,20 @@ struct GemmControl {
 template <class TileShape, class Epilogue>
 struct Gemm {
   using Tile = TileShape;
-  template <int kArenaBytes>
-  using Control = GemmControl<Tile, kArenaBytes>;
+  template <int kBufferBytes>
+  using Control = GemmControl<Tile, kBufferBytes>;
 
   using Thread = typename Epilogue::template Thread<Tile>;
 
-  Operands<Tile> operands;
-  Problem problem = {nullptr, 0, {}, 0};
+  GemmOperands<Tile> operands;
+  GemmProblem problem = {nullptr, 0, {}, 0};
   TileOrder<Tile> order;
   Epilogue epilogue;
-  QueuedResidual<Tile, typename Thread::Queued> residual;
+  PipelinedResidual<Tile, typename Thread::PipelinedElement> residual;
 
-  cudaError_t describe(const Problem& given, const Epilogue& given_epilogue) {
+  cudaError_t describe(const GemmProblem& given, const Epilogue& given_epilogue) {
     problem = given, order = TileOrder<Tile>(given), epilogue = given_epilogue;
-    if (order.steps < Tile::kSplit) return cudaErrorInvalidValue;
+    if (order.k_blocks < Tile::kSplitK) return cudaErrorInvalidValue;
     GPT2_TRY(residual.describe(problem, epilogue));
     return operands.describe(problem);
   }
@@ -56,65 +56,67 @@ struct Gemm {
   __device__ __forceinline__ void prefetch_maps() const { operands.prefetch(), residual.prefetch(); }
 
   // Returns when the consumers have finished with the ring.
-  template <class Control, class Link>
-  __device__ __forceinline__ void produce(Control& control, const Link& link) const {
-    const Seat seat = link.template seat<Tile::kCluster>();
-    typename Control::Stages::Cursor at;
-    static_assert(Control::Stages::kStages > decltype(residual)::kStages, "The tile is too large for its residual.");
+  template <class Control, class Dependency>
+  __device__ __forceinline__ void produce(Control& control, const Dependency& dependency) const {
+    const WorkerId worker = dependency.template worker_id<Tile::kCluster>();
+    typename Control::MainPipeline::State state;
+    static_assert(Control::MainPipeline::kStages > decltype(residual)::kStages,
+                  "The tile is too large for its residual.");
     // More would hold up the first activations if they are ready already.
     constexpr int kEarlyBytes = 48 * 1024;
-    int early = min(min(Control::Stages::kStages, Link::kEarlySteps), kEarlyBytes / Tile::kWeightBytes);
+    int early = min(min(Control::MainPipeline::kStages, Dependency::kEarlyKBlocks), kEarlyBytes / Tile::kWeightBytes);
 #pragma unroll 1
-    for (int tile = seat.number; tile < order.tiles(); tile += seat.count, early = 0) {
-      const TileWork work = order.work(tile, seat.rank, problem.upwards);
-      load_tile<Tile>(control.ring, at, operands, problem, work, seat.rank % Tile::kPeers, early,
-                      [&] { link.await_operands(work.row, work.row + Tile::kRows); });
-      residual.load(control.ring, at, problem, work);
+    for (int tile = worker.index; tile < order.tiles(); tile += worker.count, early = 0) {
+      const TileWork work = order.work(tile, worker.rank, problem.reversed);
+      load_tile<Tile>(control.pipeline, state, operands, problem, work, worker.rank % Tile::kMulticast, early,
+                      [&] { dependency.wait_for_rows(work.row, work.row + Tile::kRows); });
+      residual.load(control.pipeline, state, problem, work);
     }
-    link.requested_all();
-    control.ring.drain(at);
+    dependency.on_loads_issued();
+    control.pipeline.producer_tail(state);
   }
 
-  template <class Control, class Link>
-  __device__ __forceinline__ void consume(Control& control, const Link& link, int consumer) const {
-    if (consumer >= Tile::kTeam * Tile::kTeams) return;
-    const Seat seat = link.template seat<Tile::kCluster>();
-    const int team = Tile::kTeams > 1 ? consumer : 0, member = Tile::kTeam > 1 ? consumer : 0;
-    typename Control::Stages::Cursor at;
-    const int stages_a_tile = order.steps + residual.kStages;
-    at.advance(team * stages_a_tile);
+  template <class Control, class Dependency>
+  __device__ __forceinline__ void consume(Control& control, const Dependency& dependency, int consumer) const {
+    if (consumer >= Tile::kTeamSize * Tile::kTeams) return;
+    const WorkerId worker = dependency.template worker_id<Tile::kCluster>();
+    const int team = Tile::kTeams > 1 ? consumer : 0, team_rank = Tile::kTeamSize > 1 ? consumer : 0;
+    typename Control::MainPipeline::State state;
+    const int stages_per_tile = order.k_blocks + residual.kStages;
+    state.advance(team * stages_per_tile);
     uint32_t round = 0;
 #pragma unroll 1
-    for (int tile = seat.number + team * seat.count; tile < order.tiles(); tile += Tile::kTeams * seat.count, ++round) {
-      auto stopwatch = link.stopwatch();
-      const TileWork work = order.work(tile, seat.rank, problem.upwards);
-      const int first_row = work.row + member * Tile::kBands * kMmaRows, end_row = first_row + Tile::kBands * kMmaRows;
-      const Place<Tile> place(first_row, work.column, seat.rank, problem.rows, problem.layer.out);
-      Thread thread(epilogue, problem.layer, place);
-      Accumulators<Tile> sums;
-      sums.for_each_octet([&](int line, int group, float (&values)[8]) { thread.start(line, group, values); });
+    for (int tile = worker.index + team * worker.count; tile < order.tiles();
+         tile += Tile::kTeams * worker.count, ++round) {
+      auto timer = dependency.timer();
+      const TileWork work = order.work(tile, worker.rank, problem.reversed);
+      const int first_row = work.row + team_rank * Tile::kMmasM * kWgmmaM, end_row = first_row + Tile::kMmasM * kWgmmaM;
+      const Fragment<Tile> fragment(first_row, work.column, worker.rank, problem.rows, problem.layer.out);
+      Thread thread(epilogue, problem.layer, fragment);
+      Accumulator<Tile> acc;
+      acc.for_each_vec([&](int row, int group, float (&values)[8]) { thread.init(row, group, values); });
       // The first team starts without waiting.
-      if constexpr (Tile::kTeams > 1) sums.pin(), control.turns[team].wait((round ^ team ^ 1) & 1);
-      control.ring.await(at);
-      ptx::await_inputs();  // over already, since the producer waited for it, but owed by every thread that reads or
-                            // writes
-      stopwatch.start();
+      if constexpr (Tile::kTeams > 1) acc.fence_operands(), control.turns[team].wait((round ^ team ^ 1) & 1);
+      control.pipeline.consumer_wait(state);
+      ptx::pdl_wait();  // over already, since the producer waited for it, but owed by every thread that reads or
+                        // writes
+      timer.start();
       thread.fetch();
       const auto pass_turn = [&] {
-        residual.await(control.ring, at);
+        residual.wait(control.pipeline, state);
         if (Tile::kTeams > 1 && threadIdx.x % kWarp == 0) control.turns[team ^ 1].arrive();
       };
-      multiply_tile(
-          sums, control.ring, at, work.steps, member, [&](uint32_t input, auto retire) { thread.watch(input, retire); },
-          pass_turn);
-      residual.add_to(sums, control.ring, at, member);
-      control.inbox.exchange(sums, place, round, tile + seat.count < order.tiles());
-      thread.settle();
-      sums.for_each_octet([&](int line, int group, float (&values)[8]) { thread.finish(line, group, values); });
-      thread.end(sums);
-      link.publish(first_row, end_row);
-      stopwatch.stop(first_row, work.column);
-      if constexpr (Tile::kTeams > 1) at.advance(stages_a_tile);  // past the other team's tile
+      mainloop(
+          acc, control.pipeline, state, work.k_blocks, team_rank,
+          [&](uint32_t input, auto retire) { thread.on_k_block(input, retire); }, pass_turn);
+      residual.add_to(acc, control.pipeline, state, team_rank);
+      control.split_k.reduce(acc, fragment, round, tile + worker.count < order.tiles());
+      thread.after_mainloop();
+      acc.for_each_vec([&](int row, int group, float (&values)[8]) { thread.finish(row, group, values); });
+      thread.after_tile(acc);
+      dependency.signal_rows(first_row, end_row);
+      timer.stop(first_row, work.column);
+      if constexpr (Tile::kTeams > 1) state.advance(stages_per_tile);  // past the other team's tile
     }
   }
 };

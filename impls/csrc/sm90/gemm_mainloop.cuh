@@ -13,93 +13,94 @@
 
 namespace gpt2::sm90 {
 
-// kTeam warpgroups share a tile, split by rows. With kTeams = 2, two teams take alternate tiles and turns at the tensor
-// cores, so that one's epilogue hides under the other's products. A cluster either multicasts the weights to kPeers
-// tiles above one another, or splits one tile's sum kSplit ways.
-template <int kTileRows, int kTileColumns, int kTeamSize, int kTeamCount = 1, int kPeerCount = 1, int kSplitWays = 1>
-struct Tile {
-  static constexpr int kRows = kTileRows, kColumns = kTileColumns, kTeam = kTeamSize, kTeams = kTeamCount;
-  static constexpr int kPeers = kPeerCount, kSplit = kSplitWays, kCluster = kPeers * kSplit;
-  static constexpr int kBands = kRows / kTeam / kMmaRows;  // wgmmas above one another in one warpgroup
-  static constexpr int kLines = 2 * kBands;                // rows that one thread has accumulators in
-  static constexpr int kGroups = kColumns / kGroup;
-  static constexpr int kInputBytes = kRows * kSlabRowBytes, kWeightBytes = kColumns * kSlabRowBytes;
+// kTeamSize warpgroups share a tile, split by rows. With kTeams = 2, two teams take alternate tiles and turns at the
+// tensor cores, so that one's epilogue hides under the other's products. A cluster either multicasts the weights to
+// kMulticast tiles above one another, or splits one tile's sum kSplitK ways.
+template <int kTileM, int kTileN, int kWarpgroupsInTeam, int kTeamCount = 1, int kMulticastCtas = 1, int kSplitCtas = 1>
+struct GemmTile {
+  static constexpr int kRows = kTileM, kColumns = kTileN, kTeamSize = kWarpgroupsInTeam, kTeams = kTeamCount;
+  static constexpr int kMulticast = kMulticastCtas, kSplitK = kSplitCtas, kCluster = kMulticast * kSplitK;
+  static constexpr int kMmasM = kRows / kTeamSize / kWgmmaM;  // wgmmas above one another in one warpgroup
+  static constexpr int kThreadRows = 2 * kMmasM;              // rows that one thread has accumulators in
+  static constexpr int kGroups = kColumns / kGroupColumns;
+  static constexpr int kInputBytes = kRows * kBoxRowBytes, kWeightBytes = kColumns * kBoxRowBytes;
   static constexpr int kStageBytes = kInputBytes + kWeightBytes;
-  static constexpr bool kRoomy = kLines * kGroups <= 12;  // at most 96 accumulators a thread, so as many to spare
-  static_assert(kBands >= 1 && kRows == kBands * kTeam * kMmaRows && kColumns % kGroup == 0);
-  static_assert(kTeam * kTeams <= kConsumers);
-  static_assert(kSplit == 1 || (kPeers == 1 && kTeams == 1));
+  static constexpr bool kHasSpareRegisters =
+      kThreadRows * kGroups <= 12;  // at most 96 accumulators a thread, so as many to spare
+  static_assert(kMmasM >= 1 && kRows == kMmasM * kTeamSize * kWgmmaM && kColumns % kGroupColumns == 0);
+  static_assert(kTeamSize * kTeams <= kConsumers);
+  static_assert(kSplitK == 1 || (kMulticast == 1 && kTeams == 1));
 };
 
 template <class Tile>
-struct Operands {
-  BoxedMatrix<Tile::kRows> input;
-  BoxedMatrix<Tile::kColumns / Tile::kPeers> weight;
+struct GemmOperands {
+  TmaMatrix<Tile::kRows> input;
+  TmaMatrix<Tile::kColumns / Tile::kMulticast> weight;
 
-  cudaError_t describe(const Problem& problem) {
+  cudaError_t describe(const GemmProblem& problem) {
     GPT2_TRY(input.describe(problem.x, problem.rows, problem.layer.in));
     return weight.describe(problem.layer.weight(), problem.layer.out, problem.layer.in);
   }
 
   __device__ __forceinline__ void prefetch() const {
-    ptx::prefetch_map(weight.whole), ptx::prefetch_map(input.whole), ptx::prefetch_map(weight.last),
-        ptx::prefetch_map(input.last);
+    ptx::prefetch_tensor_map(weight.whole), ptx::prefetch_tensor_map(input.whole),
+        ptx::prefetch_tensor_map(weight.last), ptx::prefetch_tensor_map(input.last);
   }
 };
 
-// The weights of the first `early` steps are requested before `await_input` is called, and activations only after.
-template <class Tile, class Ring, class Await>
-__device__ __forceinline__ void load_tile(Ring& ring, typename Ring::Cursor& at, const Operands<Tile>& operands,
-                                          const Problem& problem, TileWork work, int peer, int early,
-                                          Await await_input) {
+// The weights of the first `early` steps are requested before `wait_for_input` is called, and activations only after.
+template <class Tile, class Pipeline, class WaitForInput>
+__device__ __forceinline__ void load_tile(Pipeline& pipeline, typename Pipeline::State& state,
+                                          const GemmOperands<Tile>& operands, const GemmProblem& problem, TileWork work,
+                                          int multicast_rank, int early, WaitForInput wait_for_input) {
   const int rows = max(problem.rows - work.row, 0), columns = problem.layer.out - work.column;
-  const int bytes = (min(rows, Tile::kRows) + min(columns, Tile::kColumns)) * kSlabRowBytes;
-  const auto load_weight = [&](typename Ring::Cursor to, int step) {
-    const int skipped = peer * (Tile::kColumns / Tile::kPeers);
-    operands.weight.template load<Tile::kPeers>(ring.address(to) + Tile::kInputBytes + skipped * kSlabRowBytes,
-                                                ring.acquire(to, bytes), (work.first_step + step) * kSlabWidth,
-                                                work.column + skipped, columns - skipped);
+  const int bytes = (min(rows, Tile::kRows) + min(columns, Tile::kColumns)) * kBoxRowBytes;
+  const auto load_weight = [&](typename Pipeline::State to, int k_block) {
+    const int skipped = multicast_rank * (Tile::kColumns / Tile::kMulticast);
+    operands.weight.template load<Tile::kMulticast>(
+        pipeline.address(to) + Tile::kInputBytes + skipped * kBoxRowBytes, pipeline.producer_acquire(to, bytes),
+        (work.first_k_block + k_block) * kBoxWidth, work.column + skipped, columns - skipped);
   };
-  auto ahead = at;
+  auto ahead = state;
 #pragma unroll 1
-  for (int step = 0; step < min(early, work.steps); ++step, ahead.advance()) load_weight(ahead, step);
-  await_input();
+  for (int k_block = 0; k_block < min(early, work.k_blocks); ++k_block, ahead.advance()) load_weight(ahead, k_block);
+  wait_for_input();
 #pragma unroll 1
-  for (int step = 0; step < work.steps; ++step, at.advance()) {
-    if (step >= early) load_weight(at, step);
-    operands.input.load(ring.address(at), ring.full[at.stage], (work.first_step + step) * kSlabWidth, work.row, rows,
-                        problem.keep);
+  for (int k_block = 0; k_block < work.k_blocks; ++k_block, state.advance()) {
+    if (k_block >= early) load_weight(state, k_block);
+    operands.input.load(pipeline.address(state), pipeline.full[state.stage], (work.first_k_block + k_block) * kBoxWidth,
+                        work.row, rows, problem.eviction);
   }
 }
 
 // One thread's accumulators, seen as octets: eight neighbouring outputs in one of its lines and one column group.
 template <class Tile>
-struct Accumulators {
-  float bands[Tile::kBands][Tile::kColumns / 2];
+struct Accumulator {
+  float registers[Tile::kMmasM][Tile::kColumns / 2];
 
   // Calls visit(line, group, values) on each octet, which may change the values.
   template <class Visit>
-  __device__ __forceinline__ void for_each_octet(Visit visit) {
+  __device__ __forceinline__ void for_each_vec(Visit visit) {
 #pragma unroll
     for (int group = 0; group < Tile::kGroups; ++group) {
 #pragma unroll
-      for (int line = 0; line < Tile::kLines; ++line) {
+      for (int row = 0; row < Tile::kThreadRows; ++row) {
         const auto cell = [&](int i) -> float& {
-          return bands[line / 2][16 * group + i / 2 * 4 + line % 2 * 2 + i % 2];
+          return registers[row / 2][16 * group + i / 2 * 4 + row % 2 * 2 + i % 2];
         };
         float values[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) values[i] = cell(i);
-        visit(line, group, values);
+        visit(row, group, values);
 #pragma unroll
         for (int i = 0; i < 8; ++i) cell(i) = values[i];
       }
     }
   }
 
-  __device__ __forceinline__ void pin() {
+  __device__ __forceinline__ void fence_operands() {
 #pragma unroll
-    for (auto& band : bands) ptx::fence_operand(band);
+    for (auto& of_one_mma : registers) ptx::fence_operand(of_one_mma);
   }
 };
 
@@ -107,39 +108,39 @@ struct Accumulators {
 // warpgroup's activations in each stage while the tensor cores work on them, and must call `retire` to free the
 // stage before. A pause there is a wait that returns at once, but which ptxas cannot move work across.
 // `issued` runs when only the last step's products are outstanding.
-template <class Tile, class Ring, class Watch, class Issued>
-__device__ __forceinline__ void multiply_tile(Accumulators<Tile>& sums, Ring& ring, typename Ring::Cursor& at,
-                                              int steps, int member, Watch watch, Issued issued) {
-  constexpr int kBandBytes = kMmaRows * kSlabRowBytes;
-  auto previous = at;
-  __builtin_assume(steps > 0);  // or ptxas sees a path around the loop, and serialises the wgmmas
-  sums.pin();
+template <class Tile, class Pipeline, class OnKBlock, class OnIssued>
+__device__ __forceinline__ void mainloop(Accumulator<Tile>& acc, Pipeline& pipeline, typename Pipeline::State& state,
+                                         int k_blocks, int team_rank, OnKBlock on_k_block, OnIssued on_issued) {
+  constexpr int kMmaInputBytes = kWgmmaM * kBoxRowBytes;
+  auto previous = state;
+  __builtin_assume(k_blocks > 0);  // or ptxas sees a path around the loop, and serialises the wgmmas
+  acc.fence_operands();
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    const uint32_t input = ring.address(at) + member * Tile::kBands * kBandBytes;
-    const uint32_t weight = ring.address(at) + Tile::kInputBytes;
-    ring.await(at);
-    mma_begin();
+  for (int k_block = 0; k_block < k_blocks; ++k_block) {
+    const uint32_t input = pipeline.address(state) + team_rank * Tile::kMmasM * kMmaInputBytes;
+    const uint32_t weight = pipeline.address(state) + Tile::kInputBytes;
+    pipeline.consumer_wait(state);
+    wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < kSlabRowBytes; k += kStepAlongRow) {
+    for (int k = 0; k < kBoxRowBytes; k += kKMajorStep) {
 #pragma unroll
-      for (int band = 0; band < Tile::kBands; ++band) {
-        mma(sums.bands[band], Descriptor(input, band * kBandBytes + k), Descriptor(weight, k));
+      for (int m = 0; m < Tile::kMmasM; ++m) {
+        wgmma(acc.registers[m], SmemDescriptor(input, m * kMmaInputBytes + k), SmemDescriptor(weight, k));
       }
     }
-    mma_commit();
-    watch(input, [&](bool pause) {
-      mma_wait<1>();
-      if (step) ring.template release<Tile::kPeers>(previous);
-      if (pause) ring.await(at);
+    wgmma_commit();
+    on_k_block(input, [&](bool pause) {
+      wgmma_wait<1>();
+      if (k_block) pipeline.template consumer_release<Tile::kMulticast>(previous);
+      if (pause) pipeline.consumer_wait(state);
     });
-    previous = at;
-    at.advance();
+    previous = state;
+    state.advance();
   }
-  issued();
-  mma_wait<0>();
-  sums.pin();
-  ring.template release<Tile::kPeers>(previous);
+  on_issued();
+  wgmma_wait<0>();
+  acc.fence_operands();
+  pipeline.template consumer_release<Tile::kMulticast>(previous);
 }
 
 }  // namespace gpt2::sm90

@@ -10,22 +10,22 @@ namespace gpt2::sm90 {
 // constants are fitted to an H100's times for each tile inside the fused block, and only differences mean anything.
 struct CostModel {
   template <class Tile>
-  static float cycles(const Problem& problem) {
-    constexpr float kOutputsPerCycle = 34, kIdleColumns = 27, kPortRate = 59, kMulticastShare = 0.84f, kL2Rate = 7500;
-    constexpr float kTileCycles = 2700, kTurnsEpilogue = 0.27f, kEpilogue = 0.19f, kClusterCycles = 160;
+  static float cycles(const GemmProblem& problem) {
+    constexpr float kOutputsPerCycle = 34, kIdleColumns = 27, kSmRate = 59, kMulticastShare = 0.84f, kL2Rate = 7500;
+    constexpr float kTileCycles = 2700, kPingPongEpilogue = 0.27f, kEpilogue = 0.19f, kClusterCycles = 160;
     constexpr float kSplitCycles = 1100, kSplitPerOutput = 0.1f;
     constexpr int kOutputs = Tile::kRows * Tile::kColumns;
     const TileOrder<Tile> order(problem);
-    if (order.steps < Tile::kSplit) return INFINITY;
-    const int seats = resident_ctas(problem.sms, Tile::kCluster) / Tile::kCluster;
-    const float waves = ceil_div(order.tiles(), seats), busy = std::min(order.tiles(), seats) * Tile::kCluster;
-    const float step =
+    if (order.k_blocks < Tile::kSplitK) return INFINITY;
+    const int workers = resident_ctas(problem.sms, Tile::kCluster) / Tile::kCluster;
+    const float waves = ceil_div(order.tiles(), workers), busy = std::min(order.tiles(), workers) * Tile::kCluster;
+    const float k_block_cycles =
         std::max({Tile::kRows * (Tile::kColumns + kIdleColumns) / kOutputsPerCycle,
-                  (Tile::kInputBytes + Tile::kWeightBytes * (Tile::kPeers > 1 ? kMulticastShare : 1)) / kPortRate,
-                  busy * (Tile::kInputBytes + Tile::kWeightBytes / Tile::kPeers) / kL2Rate});
-    const float epilogues = kOutputs * (Tile::kTeams > 1 ? kTurnsEpilogue : waves * kEpilogue);
-    const float exchanges = Tile::kSplit > 1 ? waves * (kSplitCycles + kOutputs * kSplitPerOutput) : 0;
-    return waves * (ceil_div(order.steps, Tile::kSplit) * step + kTileCycles) + epilogues + exchanges +
+                  (Tile::kInputBytes + Tile::kWeightBytes * (Tile::kMulticast > 1 ? kMulticastShare : 1)) / kSmRate,
+                  busy * (Tile::kInputBytes + Tile::kWeightBytes / Tile::kMulticast) / kL2Rate});
+    const float epilogues = kOutputs * (Tile::kTeams > 1 ? kPingPongEpilogue : waves * kEpilogue);
+    const float reductions = Tile::kSplitK > 1 ? waves * (kSplitCycles + kOutputs * kSplitPerOutput) : 0;
+    return waves * (ceil_div(order.k_blocks, Tile::kSplitK) * k_block_cycles + kTileCycles) + epilogues + reductions +
            (Tile::kCluster > 1) * kClusterCycles;
   }
 };
@@ -33,19 +33,19 @@ struct CostModel {
 template <class... Choices>
 struct Tiles : TilePicker<CostModel, Choices...> {
   template <class Kernel, class Epilogue>
-  static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, cudaStream_t stream) {
+  static cudaError_t launch(const GemmProblem& problem, const Epilogue& epilogue, cudaStream_t stream) {
     return Tiles::with_best(problem,
                             [&](auto tile) { return launch_gemm<Kernel, decltype(tile)>(problem, epilogue, stream); });
   }
 };
 
 // The three ways to put two consumer warpgroups to work.
-template <int kRows, int kColumns, int kPeers = 1>
-using Together = Tile<kRows, kColumns, 2, 1, kPeers>;
-template <int kRows, int kColumns, int kPeers = 1>
-using InTurns = Tile<kRows, kColumns, 1, 2, kPeers>;
-template <int kRows, int kColumns, int kSplit>
-using Split = Tile<kRows, kColumns, kRows / kMmaRows, 1, 1, kSplit>;
+template <int kRows, int kColumns, int kMulticast = 1>
+using Cooperative = GemmTile<kRows, kColumns, 2, 1, kMulticast>;
+template <int kRows, int kColumns, int kMulticast = 1>
+using PingPong = GemmTile<kRows, kColumns, 1, 2, kMulticast>;
+template <int kRows, int kColumns, int kSplitK>
+using SplitK = GemmTile<kRows, kColumns, kRows / kWgmmaM, 1, 1, kSplitK>;
 
 // Any tunable replaces the lists with one tile. SPLIT_K applies to the GEMMs that add a residual.
 #if defined(BLOCK_M) || defined(BLOCK_N) || defined(TEAMS) || defined(MULTICAST) || defined(SPLIT_K)
@@ -65,24 +65,25 @@ using Split = Tile<kRows, kColumns, kRows / kMmaRows, 1, 1, kSplit>;
 static_assert(BLOCK_M == 64 || BLOCK_M == 128 || BLOCK_M == 256, "block_m must be 64, 128 or 256");
 static_assert(BLOCK_N % 32 == 0 && BLOCK_N >= 32 && BLOCK_N <= 256, "block_n must be a multiple of 32, up to 256");
 static_assert((TEAMS == 1 || TEAMS == 2) && (MULTICAST == 1 || MULTICAST == 2), "teams and multicast must be 1 or 2");
-using PlainTiles = Tiles<Tile<BLOCK_M, BLOCK_N, (TEAMS == 1 && BLOCK_M > 64 ? 2 : 1), TEAMS, MULTICAST>>;
+using PlainTiles = Tiles<GemmTile<BLOCK_M, BLOCK_N, (TEAMS == 1 && BLOCK_M > 64 ? 2 : 1), TEAMS, MULTICAST>>;
 #if SPLIT_K > 1
 static_assert(BLOCK_M <= 128 && (SPLIT_K == 2 || SPLIT_K == 4), "split_k must be 1, 2 or 4, with block_m up to 128");
-using ResidualTiles = Tiles<Split<BLOCK_M, BLOCK_N, SPLIT_K>>;
+using ResidualTiles = Tiles<SplitK<BLOCK_M, BLOCK_N, SPLIT_K>>;
 #else
 using ResidualTiles = PlainTiles;
 #endif
 #else
 // Small tiles spread few rows over the card, and the many widths let one wave fill it. With many waves, 192 divides
 // GPT-2's 768 and 160 its 1600.
-using PlainTiles = Tiles<InTurns<64, 64, 2>, InTurns<64, 96>, InTurns<64, 128>, InTurns<64, 192>, Together<128, 96, 2>,
-                         Together<128, 128, 2>, Together<128, 160, 2>, Together<128, 192>, Together<128, 256>,
-                         InTurns<128, 160, 2>, InTurns<128, 192, 2>>;
+using PlainTiles = Tiles<PingPong<64, 64, 2>, PingPong<64, 96>, PingPong<64, 128>, PingPong<64, 192>,
+                         Cooperative<128, 96, 2>, Cooperative<128, 128, 2>, Cooperative<128, 160, 2>,
+                         Cooperative<128, 192>, Cooperative<128, 256>, PingPong<128, 160, 2>, PingPong<128, 192, 2>>;
 // These GEMMs are narrow and deep, so with few rows there are not enough tiles unless their sums are split.
 using ResidualTiles =
-    Tiles<Split<64, 64, 2>, Split<64, 64, 4>, Split<128, 64, 2>, Split<128, 64, 4>, InTurns<64, 96>, InTurns<64, 96, 2>,
-          InTurns<64, 128, 2>, Together<128, 96, 2>, Together<128, 128, 2>, Together<128, 160, 2>, Together<128, 192>,
-          Together<128, 224, 2>, Together<128, 256>, InTurns<128, 160, 2>, InTurns<128, 192, 2>>;
+    Tiles<SplitK<64, 64, 2>, SplitK<64, 64, 4>, SplitK<128, 64, 2>, SplitK<128, 64, 4>, PingPong<64, 96>,
+          PingPong<64, 96, 2>, PingPong<64, 128, 2>, Cooperative<128, 96, 2>, Cooperative<128, 128, 2>,
+          Cooperative<128, 160, 2>, Cooperative<128, 192>, Cooperative<128, 224, 2>, Cooperative<128, 256>,
+          PingPong<128, 160, 2>, PingPong<128, 192, 2>>;
 #endif
 
 }  // namespace gpt2::sm90

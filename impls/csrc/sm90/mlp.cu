@@ -7,15 +7,15 @@ using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(fc)
 
-static Packed first_layer(const MlpArgs* args) { return {args->call.packed, int(args->width), int(args->inner)}; }
+static PackedLinear first_layer(const MlpArgs* args) { return {args->call.packed, int(args->width), int(args->inner)}; }
 
 extern "C" size_t mlp_packed_bytes(const MlpArgs* args) {
-  return first_layer(args).bytes() + first_layer(args).following().bytes();
+  return first_layer(args).bytes() + first_layer(args).next_layer().bytes();
 }
 
 extern "C" int mlp_pack(const MlpArgs* args) {
   GPT2_TRY(pack({args->fc_weight, args->fc_bias}, first_layer(args), args->call.stream));
-  return pack({args->out_weight, args->out_bias}, first_layer(args).following(), args->call.stream);
+  return pack({args->out_weight, args->out_bias}, first_layer(args).next_layer(), args->call.stream);
 }
 
 extern "C" size_t mlp_workspace_bytes(const MlpArgs* args) { return args->rows * args->inner * sizeof(Operand); }
@@ -23,7 +23,7 @@ extern "C" size_t mlp_workspace_bytes(const MlpArgs* args) { return args->rows *
 extern "C" int mlp(const MlpArgs* args) {
   Operand* hidden = static_cast<Operand*>(args->call.workspace);
   const int rows = args->rows;
-  const Packed first = first_layer(args);
+  const PackedLinear first = first_layer(args);
   GPT2_TRY(PlainTiles::launch<Kernel>({args->x, rows, first}, Bias<true>{hidden, first.bias()}, args->call.stream));
-  return close_mlp({hidden, rows, first.following()}, {args->out, args->residual}, args->call.stream);
+  return run_mlp_out({hidden, rows, first.next_layer()}, {args->out, args->residual}, args->call.stream);
 }

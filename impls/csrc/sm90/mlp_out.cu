@@ -9,8 +9,9 @@ GPT2_DEFINE_KERNEL(mlp_out)
 
 // The hidden layer can be larger than L2, which holds the rows that were written last. So those go first, and what has
 // been read makes way for them. Across a wide layer the tiles drift too far apart for that.
-cudaError_t sm90::close_mlp(Problem problem, const Residual<Storage>& epilogue, cudaStream_t stream) {
+cudaError_t sm90::run_mlp_out(GemmProblem problem, const Residual<Storage>& epilogue, cudaStream_t stream) {
   constexpr int kNarrow = 1024;
-  problem.upwards = true, problem.keep = problem.layer.out <= kNarrow ? ptx::Keep::kBriefly : ptx::Keep::kAsUsual;
+  problem.reversed = true,
+  problem.eviction = problem.layer.out <= kNarrow ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
   return ResidualTiles::launch<Kernel>(problem, epilogue, stream);
 }

@@ -12,35 +12,36 @@
 
 namespace gpt2::sm90 {
 
-constexpr int kGroup = 32;  // output columns that are shuffled together
+constexpr int kGroupColumns = 32;  // output columns that are shuffled together
 
 struct Linear {
   const Storage *weight, *bias;
-  const Storage *gain = nullptr, *shift = nullptr;  // of the LayerNorm to fold in
+  const Storage *gamma = nullptr, *beta = nullptr;  // of the LayerNorm to fold in
 };
 
 // Output 8q + 2j + e of a group is computed in the instruction's column 8j + 2q + e.
-__host__ __device__ constexpr int shuffled(int column) { return column % 8 / 2 * 8 + column / 8 * 2 + column % 2; }
+__host__ __device__ constexpr int permuted(int column) { return column % 8 / 2 * 8 + column / 8 * 2 + column % 2; }
 
 // A CTA takes one group of columns, and transposes it through shared memory 32 rows at a time.
-static __global__ void __launch_bounds__(kGroup* kWarp) pack_weights(const Linear layer, const Packed packed) {
-  __shared__ float tile[kWarp][kGroup + 1];
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, first = blockIdx.x * kGroup;
-  float column_sum = 0, shifted = 0;
+static __global__ void __launch_bounds__(kGroupColumns* kWarp)
+    pack_weights(const Linear layer, const PackedLinear packed) {
+  __shared__ float tile[kWarp][kGroupColumns + 1];
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, first = blockIdx.x * kGroupColumns;
+  float column_sum = 0, beta_dot = 0;
   for (int top = 0; top < packed.in; top += kWarp) {
     tile[warp][lane] = layer.weight[size_t(top + warp) * packed.out + first + lane];
     __syncthreads();
     const int k = top + lane;
     const float weight = tile[lane][warp];
-    const Operand rounded = layer.gain ? weight * float(layer.gain[k]) : weight;
-    packed.weight()[size_t(first + shuffled(warp)) * packed.in + k] = rounded;
+    const Operand rounded = layer.gamma ? weight * float(layer.gamma[k]) : weight;
+    packed.weight()[size_t(first + permuted(warp)) * packed.in + k] = rounded;
     column_sum += float(rounded);  // of what the GEMM really multiplies by, or the mean would not cancel
-    if (layer.shift) shifted += weight * float(layer.shift[k]);
+    if (layer.beta) beta_dot += weight * float(layer.beta[k]);
     __syncthreads();
   }
-  column_sum = lane_sum(column_sum), shifted = lane_sum(shifted);
+  column_sum = lane_sum(column_sum), beta_dot = lane_sum(beta_dot);
   if (lane == 0) {
-    packed.bias()[first + warp] = float(layer.bias[first + warp]) + shifted;
+    packed.bias()[first + warp] = float(layer.bias[first + warp]) + beta_dot;
     packed.column_sums()[first + warp] = column_sum;
   }
 }
@@ -48,8 +49,8 @@ static __global__ void __launch_bounds__(kGroup* kWarp) pack_weights(const Linea
 // A GEMM reads its weights before it waits for the kernel ahead of it, so that kernel must not be the one packing them.
 static __global__ void pack_fence() {}
 
-inline cudaError_t pack(const Linear& layer, const Packed& packed, cudaStream_t stream) {
-  Launch how = {unsigned(packed.out / kGroup), kGroup * kWarp, stream};
+inline cudaError_t pack(const Linear& layer, const PackedLinear& packed, cudaStream_t stream) {
+  Launch how = {unsigned(packed.out / kGroupColumns), kGroupColumns * kWarp, stream};
   how.dependent = false;
   GPT2_TRY(launch<pack_weights>(how, layer, packed));
   how.grid = 1;

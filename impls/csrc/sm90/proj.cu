@@ -7,7 +7,8 @@ using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(proj)
 
-cudaError_t sm90::project(const Problem& problem, const Residual<Storage>& epilogue, cudaStream_t stream, int* parts) {
+cudaError_t sm90::run_proj_gemm(const GemmProblem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
+                                int* parts) {
   return ResidualTiles::with_best(problem, [&](auto tile) {
     if (parts) *parts = epilogue.parts<decltype(tile)>(problem.layer.out);
     return launch_gemm<Kernel, decltype(tile)>(problem, epilogue, stream);
@@ -21,5 +22,5 @@ extern "C" int proj_pack(const LinearArgs* args) {
 }
 
 extern "C" int proj(const LinearArgs* args) {
-  return project({args->x, int(args->rows), packed_layer(*args)}, {args->out, args->residual}, args->call.stream);
+  return run_proj_gemm({args->x, int(args->rows), packed_layer(*args)}, {args->out, args->residual}, args->call.stream);
 }

@@ -14,7 +14,7 @@ extern "C" int qkv_pack(const LinearArgs* args) {
 }
 
 extern "C" int qkv(const LinearArgs* args) {
-  const Packed layer = packed_layer(*args);
+  const PackedLinear layer = packed_layer(*args);
   return PlainTiles::launch<Kernel>({args->x, int(args->rows), layer}, Bias<false>{args->out, layer.bias()},
                                     args->call.stream);
 }

@@ -9,81 +9,83 @@
 namespace gpt2::sm90 {
 
 // `Stream` is the residual's type, or void if it does not come this way.
-template <class Tile, class Stream>
-struct QueuedResidual {
-  static constexpr int kWords = sizeof(Stream) / sizeof(Operand);  // TMA sees every matrix as one of operands
-  static constexpr int kSlabColumns = kSlabWidth / kWords, kSlabs = ceil_div(Tile::kColumns, kSlabColumns);
-  static constexpr int kSlabsInStage = Tile::kStageBytes / Tile::kInputBytes, kStages = ceil_div(kSlabs, kSlabsInStage);
-  static_assert(Tile::kSplit == 1);
-  BoxedMatrix<Tile::kRows> matrix;
+template <class Tile, class Element>
+struct PipelinedResidual {
+  static constexpr int kWords = sizeof(Element) / sizeof(Operand);  // TMA sees every matrix as one of operands
+  static constexpr int kBoxColumns = kBoxWidth / kWords, kBoxes = ceil_div(Tile::kColumns, kBoxColumns);
+  static constexpr int kBoxesInStage = Tile::kStageBytes / Tile::kInputBytes, kStages = ceil_div(kBoxes, kBoxesInStage);
+  static_assert(Tile::kSplitK == 1);
+  TmaMatrix<Tile::kRows> matrix;
 
   template <class Epilogue>
-  cudaError_t describe(const Problem& problem, const Epilogue& epilogue) {
+  cudaError_t describe(const GemmProblem& problem, const Epilogue& epilogue) {
     const auto* words = reinterpret_cast<const Operand*>(epilogue.residual);
     return matrix.describe(words, problem.rows, problem.layer.out * kWords);
   }
 
-  __device__ __forceinline__ void prefetch() const { ptx::prefetch_map(matrix.whole), ptx::prefetch_map(matrix.last); }
+  __device__ __forceinline__ void prefetch() const {
+    ptx::prefetch_tensor_map(matrix.whole), ptx::prefetch_tensor_map(matrix.last);
+  }
 
-  template <class Ring>
-  __device__ __forceinline__ void load(Ring& ring, typename Ring::Cursor& at, const Problem& problem,
+  template <class Pipeline>
+  __device__ __forceinline__ void load(Pipeline& pipeline, typename Pipeline::State& state, const GemmProblem& problem,
                                        TileWork work) const {
     const int rows = max(problem.rows - work.row, 0);
-    const int slabs = min(kSlabs, ceil_div(problem.layer.out - work.column, kSlabColumns));
+    const int boxes = min(kBoxes, ceil_div(problem.layer.out - work.column, kBoxColumns));
 #pragma unroll 1
-    for (int first = 0; first < kSlabs; first += kSlabsInStage, at.advance()) {
-      const int count = max(min(slabs - first, kSlabsInStage), 0);
-      ptx::Barrier& landed = ring.acquire(at, count * min(rows, Tile::kRows) * kSlabRowBytes);
+    for (int first = 0; first < kBoxes; first += kBoxesInStage, state.advance()) {
+      const int count = max(min(boxes - first, kBoxesInStage), 0);
+      ptx::Mbarrier& full = pipeline.producer_acquire(state, count * min(rows, Tile::kRows) * kBoxRowBytes);
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
-        const int column = work.column * kWords + (first + i) * kSlabWidth;
-        matrix.load(ring.address(at) + i * Tile::kInputBytes, landed, column, work.row, rows);
+        const int column = work.column * kWords + (first + i) * kBoxWidth;
+        matrix.load(pipeline.address(state) + i * Tile::kInputBytes, full, column, work.row, rows);
       }
     }
   }
 
   // A team calls this before it passes the turn. The other team will wait for these slots' next lap, and a barrier can
   // tell that from the lap before this one only once this one has landed.
-  template <class Ring>
-  __device__ __forceinline__ void await(Ring& ring, typename Ring::Cursor at) const {
+  template <class Pipeline>
+  __device__ __forceinline__ void wait(Pipeline& pipeline, typename Pipeline::State state) const {
 #pragma unroll
-    for (int i = 0; i < kStages; ++i, at.advance()) ring.await(at);
+    for (int i = 0; i < kStages; ++i, state.advance()) pipeline.consumer_wait(state);
   }
 
   // After `await`. `member` is the warpgroup's place in its team.
-  template <class Ring>
-  __device__ __forceinline__ void add_to(Accumulators<Tile>& sums, Ring& ring, typename Ring::Cursor& at,
-                                         int member) const {
-    constexpr int kGroupsInSlab = kSlabColumns / kGroup, kGroupsInStage = kGroupsInSlab * kSlabsInStage;
+  template <class Pipeline>
+  __device__ __forceinline__ void add_to(Accumulator<Tile>& acc, Pipeline& pipeline, typename Pipeline::State& state,
+                                         int team_rank) const {
+    constexpr int kGroupsInBox = kBoxColumns / kGroupColumns, kGroupsInStage = kGroupsInBox * kBoxesInStage;
     const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
-    const int first_row = member * Tile::kBands * kMmaRows + 16 * warp + lane / 4;
-    const uint32_t own = first_row * kSlabRowBytes + (lane % 4 * kWords ^ lane / 4) * 16;  // under the swizzle
-    sums.for_each_octet([&](int line, int group, float (&values)[8]) {
-      const uint32_t rows = ring.address(at) + group % kGroupsInStage / kGroupsInSlab * Tile::kInputBytes +
-                            (line / 2 * kMmaRows + line % 2 * 8) * kSlabRowBytes;
-      Octet<Operand> chunks[kWords];
+    const int first_row = team_rank * Tile::kMmasM * kWgmmaM + 16 * warp + lane / 4;
+    const uint32_t own = first_row * kBoxRowBytes + (lane % 4 * kWords ^ lane / 4) * 16;  // under the swizzle
+    acc.for_each_vec([&](int row, int group, float (&values)[8]) {
+      const uint32_t rows = pipeline.address(state) + group % kGroupsInStage / kGroupsInBox * Tile::kInputBytes +
+                            (row / 2 * kWgmmaM + row % 2 * 8) * kBoxRowBytes;
+      Vec8<Operand> chunks[kWords];
 #pragma unroll
       for (int i = 0; i < kWords; ++i)
-        chunks[i] = ptx::load_shared(rows + (own ^ (group % kGroupsInSlab * 64 + i * 16)));
+        chunks[i] = ptx::load_shared(rows + (own ^ (group % kGroupsInBox * 64 + i * 16)));
       float residual[8];
-      reinterpret_cast<const Octet<Stream>&>(chunks).unpack(residual);
+      reinterpret_cast<const Vec8<Element>&>(chunks).unpack(residual);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] += residual[i];
-      if (line == Tile::kLines - 1 && (group == Tile::kGroups - 1 || (group + 1) % kGroupsInStage == 0)) {
+      if (row == Tile::kThreadRows - 1 && (group == Tile::kGroups - 1 || (group + 1) % kGroupsInStage == 0)) {
         ptx::fence_proxy_async_shared();  // the loads, before TMA writes here again
         __syncwarp();
-        ring.template release<Tile::kPeers>(at), at.advance();
+        pipeline.template consumer_release<Tile::kMulticast>(state), state.advance();
       }
     });
   }
 };
 
 template <class Tile>
-struct QueuedResidual<Tile, void> {
+struct PipelinedResidual<Tile, void> {
   static constexpr int kStages = 0;
 
   template <class Epilogue>
-  cudaError_t describe(const Problem&, const Epilogue&) {
+  cudaError_t describe(const GemmProblem&, const Epilogue&) {
     return cudaSuccess;
   }
 
@@ -91,7 +93,7 @@ struct QueuedResidual<Tile, void> {
   template <class... Unused>
   __device__ __forceinline__ void load(Unused&&...) const {}
   template <class... Unused>
-  __device__ __forceinline__ void await(Unused&&...) const {}
+  __device__ __forceinline__ void wait(Unused&&...) const {}
   template <class... Unused>
   __device__ __forceinline__ void add_to(Unused&&...) const {}
 };

@@ -6,7 +6,7 @@
 namespace gpt2::sm90 {
 
 // Which of a thread's two rows, and which column past the thread's first, accumulator i belongs to.
-__device__ __forceinline__ constexpr int line_of(int i) { return i / 2 % 2; }
+__device__ __forceinline__ constexpr int row_of(int i) { return i / 2 % 2; }
 __device__ __forceinline__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
 // Hides the scores from column `visible[line]` of the block on.
@@ -15,71 +15,71 @@ __device__ __forceinline__ void mask(float (&scores)[kCount], const int (&visibl
   const int first_column = threadIdx.x % 4 * 2, limit[2] = {visible[0] - first_column, visible[1] - first_column};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    if (column_of(i) >= limit[line_of(i)]) scores[i] = -INFINITY;
+    if (column_of(i) >= limit[row_of(i)]) scores[i] = -INFINITY;
   }
 }
 
 // A weight is 2^(scale * score - reference). Any reference gives the same softmax while no weight overflows, so a row
 // keeps the largest score of its first block, and looks for a larger one only when a block's weights show the need.
 // That spares most blocks their maximum and the rescaling of the sums.
-struct Softmax {
-  static constexpr float kLargestSum = std::is_same_v<Operand, __half> ? 0x1p15f : 0x1p30f;
-  float reference[2] = {-INFINITY, -INFINITY};  // as a warpgroup with no block to take hands it over
-  float total[2] = {};                          // this lane's share of the sum of the weights
-  float added[2];                               // and of the last block's
+struct LazySoftmax {
+  static constexpr float kRescaleThreshold = std::is_same_v<Operand, __half> ? 0x1p15f : 0x1p30f;
+  float row_max[2] = {-INFINITY, -INFINITY};  // as a warpgroup with no block to take hands it over
+  float row_sum[2] = {};                      // this lane's share of the sum of the weights
+  float block_sum[2];                         // and of the last block's
 
   // For a row's first block, which must have a visible key.
   template <int kCount>
   __device__ __forceinline__ void start(const float (&scores)[kCount], float scale) {
 #pragma unroll
-    for (int line = 0; line < 2; ++line) reference[line] = scale * largest(scores, line);
+    for (int row = 0; row < 2; ++row) row_max[row] = scale * max_of_row(scores, row);
   }
 
   // Gives the weights, rounded and in pairs.
   template <int kCount>
-  __device__ __forceinline__ void weigh(const float (&scores)[kCount], float scale, uint32_t (&weights)[kCount / 2]) {
-    float sums[4];  // two independent ones for each row
+  __device__ __forceinline__ void exponentiate(const float (&scores)[kCount], float scale, uint32_t (&p)[kCount / 2]) {
+    float partial[4];  // two independent ones for each row
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       float pair[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        pair[j] = fast_exp2(fmaf(scores[i + j], scale, -reference[line_of(i)]));
-        sums[(i + j) % 4] = i < 4 ? pair[j] : sums[(i + j) % 4] + pair[j];
+        pair[j] = fast_exp2(fmaf(scores[i + j], scale, -row_max[row_of(i)]));
+        partial[(i + j) % 4] = i < 4 ? pair[j] : partial[(i + j) % 4] + pair[j];
       }
-      weights[i / 2] = pack_pair<Operand>(pair[0], pair[1]);
+      p[i / 2] = pack_pair<Operand>(pair[0], pair[1]);
     }
-    added[0] = sums[0] + sums[1], added[1] = sums[2] + sums[3];
+    block_sum[0] = partial[0] + partial[1], block_sum[1] = partial[2] + partial[3];
   }
 
   // Whether the block must be weighed again, after `raise`. The same across the warp.
   __device__ __forceinline__ bool overflowed() const {
-    return __any_sync(kAllLanes, fmaxf(added[0], added[1]) > kLargestSum);
+    return __any_sync(kAllLanes, fmaxf(block_sum[0], block_sum[1]) > kRescaleThreshold);
   }
 
   // Moves the reference of the rows that overflowed. No other row changes by a bit, so none depends on its neighbours.
-  template <int kCount, int kSums>
-  __device__ __forceinline__ void raise(const float (&scores)[kCount], float scale, float (&sums)[kSums]) {
-    float decay[2];
+  template <int kCount, int kAccumulators>
+  __device__ __forceinline__ void rescale(const float (&scores)[kCount], float scale, float (&acc)[kAccumulators]) {
+    float correction[2];
 #pragma unroll
-    for (int line = 0; line < 2; ++line) {
-      const float peak = scale * largest(scores, line);
-      const float raised = lane_max<4>(added[line]) > kLargestSum ? peak : reference[line];
-      decay[line] = fast_exp2(reference[line] - raised);
-      reference[line] = raised, total[line] *= decay[line];
+    for (int row = 0; row < 2; ++row) {
+      const float block_max = scale * max_of_row(scores, row);
+      const float new_max = lane_max<4>(block_sum[row]) > kRescaleThreshold ? block_max : row_max[row];
+      correction[row] = fast_exp2(row_max[row] - new_max);
+      row_max[row] = new_max, row_sum[row] *= correction[row];
     }
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[i] *= decay[line_of(i)];
+    for (int i = 0; i < kAccumulators; ++i) acc[i] *= correction[row_of(i)];
   }
 
-  __device__ __forceinline__ void accept() { total[0] += added[0], total[1] += added[1]; }
+  __device__ __forceinline__ void add_block_sum() { row_sum[0] += block_sum[0], row_sum[1] += block_sum[1]; }
 
  private:
   template <int kCount>
-  __device__ __forceinline__ static float largest(const float (&scores)[kCount], int line) {
-    float best[2] = {scores[2 * line], scores[2 * line + 1]};
+  __device__ __forceinline__ static float max_of_row(const float (&scores)[kCount], int row) {
+    float best[2] = {scores[2 * row], scores[2 * row + 1]};
 #pragma unroll
-    for (int i = 4 + 2 * line; i < kCount; i += 4)
+    for (int i = 4 + 2 * row; i < kCount; i += 4)
       best[0] = fmaxf(best[0], scores[i]), best[1] = fmaxf(best[1], scores[i + 1]);
     return lane_max<4>(fmaxf(best[0], best[1]));
   }

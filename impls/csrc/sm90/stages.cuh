@@ -6,16 +6,16 @@
 namespace gpt2::sm90 {
 
 // attention.cu
-cudaError_t attend(const AttentionArgs& args);
+cudaError_t run_attention(const AttentionArgs& args);
 
 // proj.cu. If the epilogue leaves moments, `parts` is set to how many parts a row they are in.
-cudaError_t project(const Problem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
-                    int* parts = nullptr);
+cudaError_t run_proj_gemm(const GemmProblem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
+                          int* parts = nullptr);
 
 // mlp_out.cu
-cudaError_t close_mlp(Problem problem, const Residual<Storage>& epilogue, cudaStream_t stream);
+cudaError_t run_mlp_out(GemmProblem problem, const Residual<Storage>& epilogue, cudaStream_t stream);
 
-inline Packed packed_layer(const LinearArgs& args) {
+inline PackedLinear packed_layer(const LinearArgs& args) {
   return {args.call.packed, int(args.in_features), int(args.out_features)};
 }
 

@@ -10,25 +10,25 @@
 
 namespace gpt2::sm90 {
 
-constexpr int kMmaRows = 64, kMmaDepth = 16;
+constexpr int kWgmmaM = 64, kWgmmaK = 16;
 
 // Describes a slab in shared memory: 128-byte swizzle, 1024 bytes from one group of eight rows to the next.
-struct Descriptor {
+struct SmemDescriptor {
   uint64_t bits;
 
-  __device__ __forceinline__ explicit Descriptor(uint32_t address, int byte_offset = 0)
+  __device__ __forceinline__ explicit SmemDescriptor(uint32_t address, int byte_offset = 0)
       : bits(0x4000004000000000ull | (((address & 0x3ffff) >> 4) + (byte_offset >> 4))) {}
 };
 
 // Bytes from one step of 16 to the next, when the sum runs along a slab's rows and when it runs down them.
-constexpr int kStepAlongRow = kMmaDepth * 2, kStepDownRows = kMmaDepth * kSlabRowBytes;
+constexpr int kKMajorStep = kWgmmaK * 2, kMnMajorStep = kWgmmaK * kBoxRowBytes;
 
-__device__ __forceinline__ void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Returns once at most kPending of the committed groups are unfinished.
 template <int kPending>
-__device__ __forceinline__ void mma_wait() {
+__device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
@@ -60,24 +60,24 @@ __device__ __forceinline__ void mma_wait() {
 #define GPT2_BIND_256 GPT2_BIND_224, GPT2_SIXTEEN(112)
 
 // d = a * b^T, added to d if kAccumulate. Both operands are in shared memory, with the sum running along their rows.
-#define GPT2_DEFINE_MMA(N, ACCUMULATE)                                                                       \
+#define GPT2_DEFINE_WGMMA(N, ACCUMULATE)                                                                       \
   template <bool kAccumulate = true>                                                                         \
-  __device__ __forceinline__ void mma(float (&d)[N / 2], Descriptor a, Descriptor b) {                       \
+  __device__ __forceinline__ void wgmma(float (&d)[N / 2], SmemDescriptor a, SmemDescriptor b) {                       \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16." GPT2_TYPES                                    \
                  " {" GPT2_NAMES_##N "}, %0, %1, " ACCUMULATE ", 1, 1, 0, 0;"                                \
                  : "+l"(a.bits), "+l"(b.bits), GPT2_BIND_##N : "n"(int(kAccumulate)));                       \
   }
-GPT2_DEFINE_MMA(32, "%18")
-GPT2_DEFINE_MMA(64, "%34")
-GPT2_DEFINE_MMA(96, "%50")
-GPT2_DEFINE_MMA(128, "%66")
-GPT2_DEFINE_MMA(160, "%82")
-GPT2_DEFINE_MMA(192, "%98")
-GPT2_DEFINE_MMA(224, "%114")
-GPT2_DEFINE_MMA(256, "%130")
+GPT2_DEFINE_WGMMA(32, "%18")
+GPT2_DEFINE_WGMMA(64, "%34")
+GPT2_DEFINE_WGMMA(96, "%50")
+GPT2_DEFINE_WGMMA(128, "%66")
+GPT2_DEFINE_WGMMA(160, "%82")
+GPT2_DEFINE_WGMMA(192, "%98")
+GPT2_DEFINE_WGMMA(224, "%114")
+GPT2_DEFINE_WGMMA(256, "%130")
 
 // d += a * b, 64 columns wide, with `a` in registers and the sum running down the rows of `b`.
-__device__ __forceinline__ void mma_from_registers(float (&d)[32], const uint32_t* a, Descriptor b) {
+__device__ __forceinline__ void wgmma_from_registers(float (&d)[32], const uint32_t* a, SmemDescriptor b) {
   uint64_t unused = 0;  // keeps the accumulators' numbers
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16." GPT2_TYPES
                " {" GPT2_NAMES_64 "}, {%34, %35, %36, %37}, %0, 1, 1, 1, 1;"

@@ -6,13 +6,13 @@
 #include "queries.cuh"
 
 __global__ void __launch_bounds__(kSide* kWarp) online_attention(const AttentionArgs a) {
-  __shared__ float q[kSide][kHead], k[kSide][kHead + 1];  // the padding puts the lanes' keys on different banks
-  __shared__ float weights[kSide][kSide], v[kSide][kHead];
+  __shared__ float q[kSide][kHeadDim], k[kSide][kHeadDim + 1];  // the padding puts the lanes' keys on different banks
+  __shared__ float p_tile[kSide][kSide], v[kSide][kHeadDim];
   const Queries own(a);
   own.copy(q, a.q, own.top);
 
-  float top = -INFINITY;  // finite after the first tile, since every query sees key 0
-  float sum = 0;          // of this lane's weights
+  float row_max = -INFINITY;  // finite after the first tile, since every query sees key 0
+  float row_sum = 0;          // of this lane's weights
   float out[kLaneColumns] = {};
   const int keys = a.causal ? own.top + kSide : own.seq;
   for (int first = 0; first < keys; first += kSide) {
@@ -20,28 +20,28 @@ __global__ void __launch_bounds__(kSide* kWarp) online_attention(const Attention
     own.copy(v, a.v, first);
     __syncthreads();
     float score = 0;
-    for (int d = 0; d < kHead; ++d) score += q[threadIdx.y][d] * k[threadIdx.x][d];
+    for (int d = 0; d < kHeadDim; ++d) score += q[threadIdx.y][d] * k[threadIdx.x][d];
     score = first + int(threadIdx.x) <= own.last_key ? score * a.scale : -INFINITY;
 
-    const float new_top = fmaxf(top, warp_max(score));
-    const float shrink = expf(top - new_top), weight = expf(score - new_top);
-    top = new_top, sum = sum * shrink + weight;
-    for (int i = 0; i < kLaneColumns; ++i) out[i] *= shrink;
+    const float new_max = fmaxf(row_max, warp_max(score));
+    const float correction = expf(row_max - new_max), p = expf(score - new_max);
+    row_max = new_max, row_sum = row_sum * correction + p;
+    for (int i = 0; i < kLaneColumns; ++i) out[i] *= correction;
 
-    weights[threadIdx.y][threadIdx.x] = weight;
+    p_tile[threadIdx.y][threadIdx.x] = p;
     __syncwarp();
     for (int j = 0; j < kSide; ++j) {
-      for (int i = 0; i < kLaneColumns; ++i) out[i] += weights[threadIdx.y][j] * v[j][i * kWarp + threadIdx.x];
+      for (int i = 0; i < kLaneColumns; ++i) out[i] += p_tile[threadIdx.y][j] * v[j][i * kWarp + threadIdx.x];
     }
     __syncthreads();
   }
-  sum = warp_sum(sum);
-  for (int i = 0; i < kLaneColumns; ++i) out[i] /= sum;
+  row_sum = warp_sum(row_sum);
+  for (int i = 0; i < kLaneColumns; ++i) out[i] /= row_sum;
   own.write(a, out);
 }
 
 extern "C" int attention(const AttentionArgs* args) {
-  if (args->head_dim != kHead) return cudaErrorInvalidValue;
+  if (args->head_dim != kHeadDim) return cudaErrorInvalidValue;
   online_attention<<<query_tiles(*args), dim3(kWarp, kSide), 0, args->call.stream>>>(*args);
   return cudaGetLastError();
 }

@@ -5,7 +5,7 @@
 
 #include "../warp.cuh"
 
-constexpr int kHead = 64, kSide = kWarp, kLaneColumns = kHead / kWarp;
+constexpr int kHeadDim = 64, kSide = kWarp, kLaneColumns = kHeadDim / kWarp;
 
 // The grid: a CTA for every 32 queries of every head.
 inline unsigned query_tiles(const AttentionArgs& a) { return a.batch * a.heads * ((a.seq + kSide - 1) / kSide); }
@@ -28,13 +28,13 @@ struct Queries {
   __device__ void copy(float (&tile)[kSide][kStride], const HeadsView& from, int first) const {
     const int row = first + threadIdx.y;
     const Storage* source = from.data + batch * from.batch_stride + head * from.head_stride + row * from.seq_stride;
-    for (int d = threadIdx.x; d < kHead; d += kWarp) tile[threadIdx.y][d] = row < seq ? float(source[d]) : 0.0f;
+    for (int d = threadIdx.x; d < kHeadDim; d += kWarp) tile[threadIdx.y][d] = row < seq ? float(source[d]) : 0.0f;
   }
 
   // A lane has every 32nd column of its warp's output.
   __device__ void write(const AttentionArgs& a, const float (&out)[kLaneColumns]) const {
     if (query >= seq) return;
-    Storage* row = a.out + ((int64_t(batch) * seq + query) * a.heads + head) * kHead;
+    Storage* row = a.out + ((int64_t(batch) * seq + query) * a.heads + head) * kHeadDim;
     for (int i = 0; i < kLaneColumns; ++i) row[i * kWarp + threadIdx.x] = Storage(out[i]);
   }
 };

@@ -6,18 +6,19 @@
 
 constexpr int kSide = 32;
 
-__global__ void __launch_bounds__(kSide* kSide) naive_gemm(const Product p) {
-  const auto [top, left] = p.corner(kSide, kSide);
+__global__ void __launch_bounds__(kSide* kSide) naive_gemm(const Gemm gemm) {
+  const auto [top, left] = gemm.corner(kSide, kSide);
   const int64_t row = top + threadIdx.x;
   const int column = left + threadIdx.y;
-  if (row >= p.rows || column >= p.columns) return;
+  if (row >= gemm.rows || column >= gemm.columns) return;
 
-  float sum = 0;
-  for (int64_t k = 0; k < p.depth; ++k) sum += float(p.x[row * p.depth + k]) * float(p.weight[k * p.columns + column]);
-  p.finish(row, column, &sum);
+  float acc = 0;
+  for (int64_t k = 0; k < gemm.k_size; ++k)
+    acc += float(gemm.x[row * gemm.k_size + k]) * float(gemm.weight[k * gemm.columns + column]);
+  gemm.finish(row, column, &acc);
 }
 
-cudaError_t multiply(const Product& p, cudaStream_t stream) {
-  naive_gemm<<<p.tiles(kSide, kSide), dim3(kSide, kSide), 0, stream>>>(p);
+cudaError_t launch_gemm(const Gemm& gemm, cudaStream_t stream) {
+  naive_gemm<<<gemm.tiles(kSide, kSide), dim3(kSide, kSide), 0, stream>>>(gemm);
   return cudaGetLastError();
 }

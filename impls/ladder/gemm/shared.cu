@@ -6,24 +6,24 @@
 
 constexpr int kSide = 32;
 
-__global__ void __launch_bounds__(kSide* kSide) shared_gemm(const Product p) {
+__global__ void __launch_bounds__(kSide* kSide) shared_gemm(const Gemm gemm) {
   __shared__ float x[kSide][kSide], weight[kSide][kSide];
-  const auto [top, left] = p.corner(kSide, kSide);
+  const auto [top, left] = gemm.corner(kSide, kSide);
   const int row = threadIdx.y, column = threadIdx.x;
 
-  float sum = 0;
-  for (int first = 0; first < p.depth; first += kSide) {
-    x[row][column] = float(p.read_x(top + row, first + column).at[0]);
-    weight[row][column] = float(p.read_weight(first + row, left + column).at[0]);
+  float acc = 0;
+  for (int first = 0; first < gemm.k_size; first += kSide) {
+    x[row][column] = float(gemm.read_x(top + row, first + column).at[0]);
+    weight[row][column] = float(gemm.read_weight(first + row, left + column).at[0]);
     __syncthreads();
 #pragma unroll
-    for (int k = 0; k < kSide; ++k) sum += x[row][k] * weight[k][column];
+    for (int k = 0; k < kSide; ++k) acc += x[row][k] * weight[k][column];
     __syncthreads();
   }
-  p.finish(top + row, left + column, &sum);
+  gemm.finish(top + row, left + column, &acc);
 }
 
-cudaError_t multiply(const Product& p, cudaStream_t stream) {
-  shared_gemm<<<p.tiles(kSide, kSide), dim3(kSide, kSide), 0, stream>>>(p);
+cudaError_t launch_gemm(const Gemm& gemm, cudaStream_t stream) {
+  shared_gemm<<<gemm.tiles(kSide, kSide), dim3(kSide, kSide), 0, stream>>>(gemm);
   return cudaGetLastError();
 }

@@ -6,11 +6,11 @@
 
 // Neighbouring elements, aligned so that one instruction moves up to 16 bytes of them.
 template <int kCount>
-struct alignas(kCount * sizeof(Storage) < 16 ? kCount * sizeof(Storage) : 16) Run {
+struct alignas(kCount * sizeof(Storage) < 16 ? kCount * sizeof(Storage) : 16) Vec {
   Storage at[kCount];
 
-  __device__ static Run load(const Storage* from) { return *reinterpret_cast<const Run*>(from); }
-  __device__ void store(Storage* to) const { *reinterpret_cast<Run*>(to) = *this; }
+  __device__ static Vec load(const Storage* from) { return *reinterpret_cast<const Vec*>(from); }
+  __device__ void store(Storage* to) const { *reinterpret_cast<Vec*>(to) = *this; }
 };
 
 struct Corner {
@@ -19,12 +19,12 @@ struct Corner {
 };
 
 // out = x · weight + bias, and then GELU or a residual. All are dense and row-major.
-struct Product {
+struct Gemm {
   const Storage *x, *weight, *bias;  // (rows, depth), (depth, columns), (columns)
   const Storage* residual;           // null, or like `out`
   Storage* out;                      // (rows, columns)
   int64_t rows;
-  int depth, columns;
+  int k_size, columns;
   bool gelu;
 
   // The grid has a CTA for each tile of the output. It is one-dimensional, since only x goes past 65,535.
@@ -38,13 +38,13 @@ struct Product {
 
   // The operands, kCount neighbours at a time. Past an edge they are zero, which adds nothing to a sum.
   template <int kCount = 1>
-  __device__ Run<kCount> read_x(int64_t row, int k) const {
-    return row < rows && k < depth ? Run<kCount>::load(x + row * depth + k) : Run<kCount>{};
+  __device__ Vec<kCount> read_x(int64_t row, int k) const {
+    return row < rows && k < k_size ? Vec<kCount>::load(x + row * k_size + k) : Vec<kCount>{};
   }
 
   template <int kCount = 1>
-  __device__ Run<kCount> read_weight(int k, int column) const {
-    return k < depth && column < columns ? Run<kCount>::load(weight + int64_t(k) * columns + column) : Run<kCount>{};
+  __device__ Vec<kCount> read_weight(int k, int column) const {
+    return k < k_size && column < columns ? Vec<kCount>::load(weight + int64_t(k) * columns + column) : Vec<kCount>{};
   }
 
   __device__ __forceinline__ float activate(float value) const {
@@ -54,26 +54,26 @@ struct Product {
 
   // Turns kCount neighbouring sums into outputs, unless they lie past an edge.
   template <int kCount = 1>
-  __device__ __forceinline__ void finish(int64_t row, int column, const float* sums) const {
+  __device__ __forceinline__ void finish(int64_t row, int column, const float* acc) const {
     if (row >= rows || column >= columns) return;
     const int64_t offset = row * columns + column;
-    const auto shift = Run<kCount>::load(bias + column);
-    const auto skipped = residual ? Run<kCount>::load(residual + offset) : Run<kCount>{};
-    Run<kCount> result;
+    const auto biases = Vec<kCount>::load(bias + column);
+    const auto residuals = residual ? Vec<kCount>::load(residual + offset) : Vec<kCount>{};
+    Vec<kCount> result;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float value = activate(sums[i] + float(shift.at[i]));
-      result.at[i] = Storage(value + float(skipped.at[i]));
+      const float value = activate(acc[i] + float(biases.at[i]));
+      result.at[i] = Storage(value + float(residuals.at[i]));
     }
     result.store(out + offset);
   }
 };
 
-cudaError_t multiply(const Product& p, cudaStream_t stream);
+cudaError_t launch_gemm(const Gemm& gemm, cudaStream_t stream);
 
 static cudaError_t linear(const LinearArgs& a) {
-  return multiply({a.x, a.weight, a.bias, a.residual, a.out, a.rows, int(a.in_features), int(a.out_features), false},
-                  a.call.stream);
+  return launch_gemm({a.x, a.weight, a.bias, a.residual, a.out, a.rows, int(a.in_features), int(a.out_features), false},
+                     a.call.stream);
 }
 
 extern "C" int qkv(const LinearArgs* args) { return linear(*args); }
@@ -85,8 +85,8 @@ extern "C" size_t mlp_workspace_bytes(const MlpArgs* args) { return args->rows *
 extern "C" int mlp(const MlpArgs* args) {
   const MlpArgs& a = *args;
   Storage* hidden = static_cast<Storage*>(a.call.workspace);
-  const Product up = {a.x, a.fc_weight, a.fc_bias, nullptr, hidden, a.rows, int(a.width), int(a.inner), true};
-  const Product down = {hidden, a.out_weight, a.out_bias, a.residual, a.out, a.rows, int(a.inner), int(a.width), false};
-  const cudaError_t status = multiply(up, a.call.stream);
-  return status ? status : multiply(down, a.call.stream);
+  const Gemm up = {a.x, a.fc_weight, a.fc_bias, nullptr, hidden, a.rows, int(a.width), int(a.inner), true};
+  const Gemm down = {hidden, a.out_weight, a.out_bias, a.residual, a.out, a.rows, int(a.inner), int(a.width), false};
+  const cudaError_t status = launch_gemm(up, a.call.stream);
+  return status ? status : launch_gemm(down, a.call.stream);
 }

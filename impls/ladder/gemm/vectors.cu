@@ -4,49 +4,49 @@
 // rows of x four deep. The depth and the columns must be multiples of 4.
 #include "stages.cuh"
 
-constexpr int kRows = 128, kColumns = 64, kDepth = 16, kRun = 4;
+constexpr int kRows = 128, kColumns = 64, kBlockK = 16, kVec = 4;
 constexpr int kOwn = 8, kDown = kRows / kOwn, kAcross = kColumns / kOwn, kThreads = kDown * kAcross;
 
 struct alignas(16) Floats {
-  float at[kRun];
+  float at[kVec];
 };
 
-__device__ Floats widen(const Run<kRun> run) {
-  return {{float(run.at[0]), float(run.at[1]), float(run.at[2]), float(run.at[3])}};
+__device__ Floats widen(const Vec<kVec> vec) {
+  return {{float(vec.at[0]), float(vec.at[1]), float(vec.at[2]), float(vec.at[3])}};
 }
 
-__global__ void __launch_bounds__(kThreads) vector_gemm(const Product p) {
-  constexpr int kRunsDeep = kDepth / kRun, kRunsWide = kColumns / kRun;
-  __shared__ Floats x[kRows][kRunsDeep + 1];  // the padding puts a column's rows on different banks
-  __shared__ Floats weight[kDepth][kRunsWide];
-  const auto [top, left] = p.corner(kRows, kColumns);
-  const int row = threadIdx.x / kAcross, run = threadIdx.x % kAcross;
+__global__ void __launch_bounds__(kThreads) vector_gemm(const Gemm gemm) {
+  constexpr int kVecsK = kBlockK / kVec, kVecsN = kColumns / kVec;
+  __shared__ Floats x[kRows][kVecsK + 1];  // the padding puts a column's rows on different banks
+  __shared__ Floats weight[kBlockK][kVecsN];
+  const auto [top, left] = gemm.corner(kRows, kColumns);
+  const int row = threadIdx.x / kAcross, vec = threadIdx.x % kAcross;
 
-  float sums[kOwn][kOwn] = {};
-  for (int first = 0; first < p.depth; first += kDepth) {
+  float acc[kOwn][kOwn] = {};
+  for (int first = 0; first < gemm.k_size; first += kBlockK) {
 #pragma unroll
-    for (int pass = 0; pass < kRows * kRunsDeep; pass += kThreads) {
-      const int i = (pass + threadIdx.x) / kRunsDeep, k = threadIdx.x % kRunsDeep;
-      x[i][k] = widen(p.read_x<kRun>(top + i, first + k * kRun));
+    for (int pass = 0; pass < kRows * kVecsK; pass += kThreads) {
+      const int i = (pass + threadIdx.x) / kVecsK, k = threadIdx.x % kVecsK;
+      x[i][k] = widen(gemm.read_x<kVec>(top + i, first + k * kVec));
     }
 #pragma unroll
-    for (int pass = 0; pass < kDepth * kRunsWide; pass += kThreads) {
-      const int k = (pass + threadIdx.x) / kRunsWide, j = threadIdx.x % kRunsWide;
-      weight[k][j] = widen(p.read_weight<kRun>(first + k, left + j * kRun));
+    for (int pass = 0; pass < kBlockK * kVecsN; pass += kThreads) {
+      const int k = (pass + threadIdx.x) / kVecsN, j = threadIdx.x % kVecsN;
+      weight[k][j] = widen(gemm.read_weight<kVec>(first + k, left + j * kVec));
     }
     __syncthreads();
 #pragma unroll 1
-    for (int deep = 0; deep < kRunsDeep; ++deep) {
+    for (int k_vec = 0; k_vec < kVecsK; ++k_vec) {
       Floats a[kOwn];
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) a[i] = x[row + i * kDown][deep];
+      for (int i = 0; i < kOwn; ++i) a[i] = x[row + i * kDown][k_vec];
 #pragma unroll
-      for (int k = 0; k < kRun; ++k) {
-        const Floats b[] = {weight[deep * kRun + k][run], weight[deep * kRun + k][run + kAcross]};
+      for (int k = 0; k < kVec; ++k) {
+        const Floats b[] = {weight[k_vec * kVec + k][vec], weight[k_vec * kVec + k][vec + kAcross]};
 #pragma unroll
         for (int i = 0; i < kOwn; ++i) {
 #pragma unroll
-          for (int j = 0; j < kOwn; ++j) sums[i][j] += a[i].at[k] * b[j / kRun].at[j % kRun];
+          for (int j = 0; j < kOwn; ++j) acc[i][j] += a[i].at[k] * b[j / kVec].at[j % kVec];
         }
       }
     }
@@ -54,13 +54,13 @@ __global__ void __launch_bounds__(kThreads) vector_gemm(const Product p) {
   }
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    p.finish<kRun>(top + row + i * kDown, left + run * kRun, sums[i]);
-    p.finish<kRun>(top + row + i * kDown, left + (run + kAcross) * kRun, sums[i] + kRun);
+    gemm.finish<kVec>(top + row + i * kDown, left + vec * kVec, acc[i]);
+    gemm.finish<kVec>(top + row + i * kDown, left + (vec + kAcross) * kVec, acc[i] + kVec);
   }
 }
 
-cudaError_t multiply(const Product& p, cudaStream_t stream) {
-  if (p.depth % kRun || p.columns % kRun) return cudaErrorInvalidValue;
-  vector_gemm<<<p.tiles(kRows, kColumns), kThreads, 0, stream>>>(p);
+cudaError_t launch_gemm(const Gemm& gemm, cudaStream_t stream) {
+  if (gemm.k_size % kVec || gemm.columns % kVec) return cudaErrorInvalidValue;
+  vector_gemm<<<gemm.tiles(kRows, kColumns), kThreads, 0, stream>>>(gemm);
   return cudaGetLastError();
 }

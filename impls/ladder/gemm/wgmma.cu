@@ -15,18 +15,18 @@ namespace gpt2::ladder {
 
 using namespace sm90;
 
-constexpr int kRows = 128, kColumns = 128, kDepth = kSlabWidth, kStages = 3;
-constexpr int kCtaThreads = kRows / kMmaRows * kWarpgroup;
+constexpr int kRows = 128, kColumns = 128, kBlockK = kBoxWidth, kStages = 3;
+constexpr int kCtaThreads = kRows / kWgmmaM * kWarpgroup;
 
 // A stage is a slab of x, and then the weights as two slabs side by side.
-constexpr int kInputBytes = kRows * kSlabRowBytes, kWeightSlabBytes = kDepth * kSlabRowBytes;
-constexpr int kWeightSlabs = kColumns / kSlabWidth, kStageBytes = kInputBytes + kWeightSlabs * kWeightSlabBytes;
-using Shared = SharedMemory<kStages * kStageBytes, ptx::Barrier[kStages]>;
+constexpr int kInputBytes = kRows * kBoxRowBytes, kWeightBoxBytes = kBlockK * kBoxRowBytes;
+constexpr int kWeightBoxes = kColumns / kBoxWidth, kStageBytes = kInputBytes + kWeightBoxes * kWeightBoxBytes;
+using Shared = SharedMemory<kStages * kStageBytes, ptx::Mbarrier[kStages]>;
 
 // d += a · b, 64 × 128 × 16. The weights stay (in, out), so the sum runs down the rows of `b`: that is the last flag.
 // Bits 16 to 29 of its descriptor give the distance to the slab with the next 64 columns.
-__device__ __forceinline__ void multiply_add(float (&d)[kColumns / 2], Descriptor a, Descriptor b) {
-  b.bits |= kWeightSlabBytes / 16 << 16;
+__device__ __forceinline__ void wgmma_transposed_b(float (&d)[kColumns / 2], SmemDescriptor a, SmemDescriptor b) {
+  b.bits |= kWeightBoxBytes / 16 << 16;
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16." GPT2_TYPES " {" GPT2_NAMES_128 "}, %0, %1, 1, 1, 1, 0, 1;"
                : "+l"(a.bits), "+l"(b.bits), GPT2_BIND_128);
 }
@@ -35,26 +35,26 @@ struct Maps {
   CUtensorMap x, weight;
 };
 
-__global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_constant__ Maps maps, const Product p) {
-  ptx::Barrier* landed = Shared::control();
-  const Corner tile = p.corner(kRows, kColumns);
-  const int steps = p.depth / kDepth, warp = ptx::warp_index(), lane = threadIdx.x % kWarp;
+__global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_constant__ Maps maps, const Gemm gemm) {
+  ptx::Mbarrier* full = Shared::control();
+  const Corner tile = gemm.corner(kRows, kColumns);
+  const int steps = gemm.k_size / kBlockK, warp = ptx::warp_index(), lane = threadIdx.x % kWarp;
   const auto stage_of = [](int step) { return ptx::shared_address(dynamic_shared) + step % kStages * kStageBytes; };
   const auto request = [&](int step) {  // what lies past an edge arrives as zeros
     if (threadIdx.x == 0 && step < steps) {
-      ptx::Barrier& barrier = landed[step % kStages];
-      barrier.arrive_expecting(kStageBytes);
-      ptx::load_box(stage_of(step), barrier, maps.x, step * kDepth, tile.top);
-      for (int slab = 0; slab < kWeightSlabs; ++slab) {
-        ptx::load_box(stage_of(step) + kInputBytes + slab * kWeightSlabBytes, barrier, maps.weight,
-                      tile.left + slab * kSlabWidth, step * kDepth);
+      ptx::Mbarrier& barrier = full[step % kStages];
+      barrier.arrive_expect_tx(kStageBytes);
+      ptx::tma_load(stage_of(step), barrier, maps.x, step * kBlockK, tile.top);
+      for (int box = 0; box < kWeightBoxes; ++box) {
+        ptx::tma_load(stage_of(step) + kInputBytes + box * kWeightBoxBytes, barrier, maps.weight,
+                      tile.left + box * kBoxWidth, step * kBlockK);
       }
     }
     __syncwarp();
   };
 
-  if (threadIdx.x < kStages) landed[threadIdx.x].init(1);
-  ptx::publish_barriers<1>();
+  if (threadIdx.x < kStages) full[threadIdx.x].init(1);
+  ptx::sync_mbarrier_init<1>();
   for (int step = 0; step < kStages; ++step) request(step);
 
   // A warp has 16 rows, and a lane has pairs of neighbours in two of them.
@@ -62,49 +62,50 @@ __global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_consta
   const auto column_of = [&](int i) { return tile.left + i / 4 * 8 + lane % 4 * 2; };
 
   // The sums start from the bias and the residual. Between the stores, these loads would take longer than the products.
-  float sums[kColumns / 2];
+  float acc[kColumns / 2];
 #pragma unroll
   for (int i = 0; i < kColumns / 2; i += 2) {
-    const int column = min(column_of(i), p.columns - 2);
-    const int64_t offset = min(row_of(i), p.rows - 1) * p.columns + column;
-    const auto shift = Run<2>::load(p.bias + column),
-               skipped = p.residual ? Run<2>::load(p.residual + offset) : Run<2>{};
-    for (int j = 0; j < 2; ++j) sums[i + j] = float(shift.at[j]) + float(skipped.at[j]);
+    const int column = min(column_of(i), gemm.columns - 2);
+    const int64_t offset = min(row_of(i), gemm.rows - 1) * gemm.columns + column;
+    const auto biases = Vec<2>::load(gemm.bias + column),
+               residuals = gemm.residual ? Vec<2>::load(gemm.residual + offset) : Vec<2>{};
+    for (int j = 0; j < 2; ++j) acc[i + j] = float(biases.at[j]) + float(residuals.at[j]);
   }
-  ptx::fence_operand(sums);
+  ptx::fence_operand(acc);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    const uint32_t x = stage_of(step) + warp / 4 * kMmaRows * kSlabRowBytes, weight = stage_of(step) + kInputBytes;
-    landed[step % kStages].wait(step / kStages % 2);
-    mma_begin();
+    const uint32_t x = stage_of(step) + warp / 4 * kWgmmaM * kBoxRowBytes, weight = stage_of(step) + kInputBytes;
+    full[step % kStages].wait(step / kStages % 2);
+    wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < kDepth / kMmaDepth; ++k) {
-      multiply_add(sums, Descriptor(x, k * kStepAlongRow), Descriptor(weight, k * kStepDownRows));
+    for (int k = 0; k < kBlockK / kWgmmaK; ++k) {
+      wgmma_transposed_b(acc, SmemDescriptor(x, k * kKMajorStep), SmemDescriptor(weight, k * kMnMajorStep));
     }
-    mma_commit();
-    mma_wait<0>();
-    ptx::fence_operand(sums);
+    wgmma_commit();
+    wgmma_wait<0>();
+    ptx::fence_operand(acc);
     __syncthreads();
     request(step + kStages);
   }
 
 #pragma unroll
   for (int i = 0; i < kColumns / 2; i += 2) {
-    const Run<2> pair = {p.activate(sums[i]), p.activate(sums[i + 1])};
-    if (row_of(i) < p.rows && column_of(i) < p.columns) pair.store(p.out + row_of(i) * p.columns + column_of(i));
+    const Vec<2> pair = {gemm.activate(acc[i]), gemm.activate(acc[i + 1])};
+    if (row_of(i) < gemm.rows && column_of(i) < gemm.columns)
+      pair.store(gemm.out + row_of(i) * gemm.columns + column_of(i));
   }
 }
 
 }  // namespace gpt2::ladder
 
-cudaError_t multiply(const Product& p, cudaStream_t stream) {
+cudaError_t launch_gemm(const Gemm& gemm, cudaStream_t stream) {
   using namespace gpt2;
   using namespace gpt2::ladder;
-  if (p.depth % kSlabWidth || p.columns % kSlabWidth) return cudaErrorInvalidValue;
+  if (gemm.k_size % kBoxWidth || gemm.columns % kBoxWidth) return cudaErrorInvalidValue;
   Maps maps;
-  GPT2_TRY(matrix_map(maps.x, p.x, p.rows, p.depth, kRows));
-  GPT2_TRY(matrix_map(maps.weight, p.weight, p.depth, p.columns, kDepth));
-  Launch how = {p.tiles(kRows, kColumns), kCtaThreads, stream};
+  GPT2_TRY(matrix_map(maps.x, gemm.x, gemm.rows, gemm.k_size, kRows));
+  GPT2_TRY(matrix_map(maps.weight, gemm.weight, gemm.k_size, gemm.columns, kBlockK));
+  Launch how = {gemm.tiles(kRows, kColumns), kCtaThreads, stream};
   how.dependent = false;
-  return launch<wgmma_gemm, Shared::kBytes>(how, maps, p);
+  return launch<wgmma_gemm, Shared::kBytes>(how, maps, gemm);
 }

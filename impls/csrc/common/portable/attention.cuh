@@ -12,28 +12,29 @@
 namespace gpt2::portable {
 
 template <class T>
-struct Heads {
+struct HeadsTensor {
   const T* data;
   int64_t batch_stride, seq_stride, head_stride;
 };
 
-// Padding and caches, as AttentionArgs describes them. Only a kernel's kBounded variant reads this. It is
+// Padding and caches, as AttentionArgs describes them. Only a kernel's kVarlen variant reads this. It is
 // an argument of its own, since a larger Attention changes the machine code of the other variants.
-struct Bounds {
+struct AttentionMetadata {
   int keys;  // zero if there are no bounds
   const int32_t *start, *length;
 
   explicit operator bool() const { return keys; }
 };
 
-inline Bounds bounds_of(const AttentionArgs& a) {
-  return a.start || a.length || a.keys > a.seq ? Bounds{int(a.keys), a.start, a.length} : Bounds{};
+inline AttentionMetadata metadata_of(const AttentionArgs& a) {
+  return a.start || a.length || a.keys > a.seq ? AttentionMetadata{int(a.keys), a.start, a.length}
+                                               : AttentionMetadata{};
 }
 
 // `head_dim` is whole chunks. A kernel built for a larger one sees zeros in the rest.
 template <class In, class Out>
-struct Attention {
-  Heads<In> q, k, v;
+struct AttentionParams {
+  HeadsTensor<In> q, k, v;
   Out* out;  // dense (batch, seq, heads, head_dim)
   int batch, seq, heads, head_dim;
   bool causal;
@@ -43,15 +44,15 @@ struct Attention {
   int64_t tile_count(int queries) const { return int64_t(batch) * heads * ceil_div(seq, queries); }
 
   // How many heads to work on at a time: equal bands, each with no more keys and values than L2 keeps.
-  int band(const Bounds& bounds = {}) const {
-    const int64_t all = int64_t(batch) * heads, bytes = all * std::max(seq, bounds.keys) * head_dim * 2 * sizeof(In);
+  int group(const AttentionMetadata& metadata = {}) const {
+    const int64_t all = int64_t(batch) * heads, bytes = all * std::max(seq, metadata.keys) * head_dim * 2 * sizeof(In);
     return ceil_div(all, ceil_div(bytes, std::max(device_attribute<cudaDevAttrL2CacheSize>() / 2, 1)));
   }
 };
 
-inline Attention<Storage, Storage> attention_of(const AttentionArgs& a) {
+inline AttentionParams<Storage, Storage> attention_params_of(const AttentionArgs& a) {
   const auto of = [](const HeadsView& t) {
-    return Heads<Storage>{t.data, t.batch_stride, t.seq_stride, t.head_stride};
+    return HeadsTensor<Storage>{t.data, t.batch_stride, t.seq_stride, t.head_stride};
   };
   return {of(a.q),    of(a.k),      of(a.v),         a.out,      int(a.batch),
           int(a.seq), int(a.heads), int(a.head_dim), !!a.causal, a.scale};
@@ -62,32 +63,35 @@ inline Attention<Storage, Storage> attention_of(const AttentionArgs& a) {
 //
 // With bounds, k and v begin at the first valid key. Invalid keys are then outside the windows, and are never read.
 // The windows can be empty, and the diagonal negative.
-template <int kQueries, class In, class Out, bool kBounded = false>
+template <int kQueries, class In, class Out, bool kVarlen = false>
 struct QueryTile {
-  Window<In> q, k, v;  // k and v end at the last key that any row of the tile sees
+  MatrixView<In> q, k, v;  // k and v end at the last key that any row of the tile sees
   Out* out;
   int64_t out_stride;
   int diagonal;  // row r sees no key past diagonal + r
 
-  __device__ __forceinline__ QueryTile(const Attention<In, Out>& p, int band, const Bounds& bounds = {}) {
-    const int tiles = ceil_div(p.seq, kQueries);
-    const Cell cell = banded_cell(blockIdx.x, p.batch * p.heads, tiles, band);
-    const int batch = cell.row / p.heads, head = cell.row % p.heads, top = (tiles - 1 - cell.column) * kQueries;
-    const auto window = [&](const Heads<In>& t, int rows) {
-      return Window<In>{t.data + batch * t.batch_stride + head * t.head_stride, t.seq_stride, rows, p.head_dim};
+  __device__ __forceinline__ QueryTile(const AttentionParams<In, Out>& params, int group,
+                                       const AttentionMetadata& metadata = {}) {
+    const int tiles = ceil_div(params.seq, kQueries);
+    const Coord cell = grouped_coord(blockIdx.x, params.batch * params.heads, tiles, group);
+    const int batch = cell.row / params.heads, head = cell.row % params.heads,
+              top = (tiles - 1 - cell.column) * kQueries;
+    const auto view = [&](const HeadsTensor<In>& t, int rows) {
+      return MatrixView<In>{t.data + batch * t.batch_stride + head * t.head_stride, t.seq_stride, rows,
+                            params.head_dim};
     };
-    const int keys = p.causal ? min(top + kQueries, p.seq) : p.seq;
-    q = window(p.q, p.seq).down(top), k = window(p.k, keys), v = window(p.v, keys);
-    out_stride = p.heads * p.head_dim;
-    out = p.out + (int64_t(batch) * p.seq + top) * out_stride + head * p.head_dim;
-    diagonal = p.causal ? top : p.seq;
-    if constexpr (kBounded) {
-      ptx::await_inputs();  // the kernel before this one may be writing the bounds
-      const auto bound = [&](const int32_t* counts, int otherwise) {
-        return counts ? min(max(counts[batch], 0), bounds.keys) : otherwise;
+    const int keys = params.causal ? min(top + kQueries, params.seq) : params.seq;
+    q = view(params.q, params.seq).down(top), k = view(params.k, keys), v = view(params.v, keys);
+    out_stride = params.heads * params.head_dim;
+    out = params.out + (int64_t(batch) * params.seq + top) * out_stride + head * params.head_dim;
+    diagonal = params.causal ? top : params.seq;
+    if constexpr (kVarlen) {
+      ptx::pdl_wait();  // the kernel before this one may be writing the bounds
+      const auto clamped = [&](const int32_t* counts, int otherwise) {
+        return counts ? min(max(counts[batch], 0), metadata.keys) : otherwise;
       };
-      const int start = bound(bounds.start, 0), length = bound(bounds.length, bounds.keys);
-      const int position = p.causal ? top + max(length - p.seq, 0) : length;  // of row 0, in effect
+      const int start = clamped(metadata.start, 0), length = clamped(metadata.length, metadata.keys);
+      const int position = params.causal ? top + max(length - params.seq, 0) : length;  // of row 0, in effect
       k.rows = v.rows = min(position + kQueries, length);
       k = k.down(start), v = v.down(start), diagonal = position - start;
     }
@@ -96,7 +100,7 @@ struct QueryTile {
   __device__ __forceinline__ int last_key(int row) const { return min(diagonal + row, k.rows - 1); }
 
   template <int kCount>
-  __device__ __forceinline__ void write(Cell at, const float (&values)[kCount]) const {
+  __device__ __forceinline__ void write(Coord at, const float (&values)[kCount]) const {
     if (at.row < q.rows && at.column < q.columns) store(out + at.row * out_stride + at.column, values);
   }
 };
@@ -104,31 +108,31 @@ struct QueryTile {
 // One row's softmax, a tile of keys at a time. The row is spread over kLanes lanes that are kSpacing apart. Without
 // bounds every row sees key 0, so its maximum is finite from the first tile on. With them a row may see nothing, so
 // its maximum starts finite, and its weights and its result are zeros.
-template <int kLanes, int kSpacing = 1, bool kBounded = false>
+template <int kLanes, int kSpacing = 1, bool kVarlen = false>
 struct OnlineSoftmax {
-  float top = kBounded ? -FLT_MAX : -INFINITY;  // the largest scaled score so far, in powers of two
-  float sum = 0;                                // of this lane's weights
+  float row_max = kVarlen ? -FLT_MAX : -INFINITY;  // the largest scaled score so far, in powers of two
+  float row_sum = 0;                               // of this lane's weights
 
   // Turns `scores` into weights relative to the new maximum, and brings `out` to that maximum too.
   template <int kKeys, int kColumns>
-  __device__ __forceinline__ void absorb(float (&scores)[kKeys], float (&out)[kColumns], float scale) {
+  __device__ __forceinline__ void update(float (&scores)[kKeys], float (&out)[kColumns], float scale) {
     const float to_log2 = scale * kLog2e;
-    float largest = scores[0];
+    float new_max = scores[0];
 #pragma unroll
-    for (int i = 1; i < kKeys; ++i) largest = fmaxf(largest, scores[i]);
-    largest = fmaxf(top, across_row(largest, [](float a, float b) { return fmaxf(a, b); }) * to_log2);
-    const float shrink = fast_exp2(top - largest);
-    top = largest, sum *= shrink;
+    for (int i = 1; i < kKeys; ++i) new_max = fmaxf(new_max, scores[i]);
+    new_max = fmaxf(row_max, across_row(new_max, [](float a, float b) { return fmaxf(a, b); }) * to_log2);
+    const float correction = fast_exp2(row_max - new_max);
+    row_max = new_max, row_sum *= correction;
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) out[i] *= shrink;
+    for (int i = 0; i < kColumns; ++i) out[i] *= correction;
 #pragma unroll
-    for (int i = 0; i < kKeys; ++i) sum += scores[i] = fast_exp2(fmaf(scores[i], to_log2, -top));
+    for (int i = 0; i < kKeys; ++i) row_sum += scores[i] = fast_exp2(fmaf(scores[i], to_log2, -row_max));
   }
 
   template <int kColumns>
   __device__ __forceinline__ void normalise(float (&out)[kColumns]) const {
-    const float total = across_row(sum, [](float a, float b) { return a + b; });
-    const float inverse = kBounded && total == 0 ? 0 : __fdividef(1, total);
+    const float total = across_row(row_sum, [](float a, float b) { return a + b; });
+    const float inverse = kVarlen && total == 0 ? 0 : __fdividef(1, total);
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) out[i] *= inverse;
   }

@@ -16,26 +16,28 @@ template <class T>
 constexpr int kPerChunk = kChunkBytes / sizeof(T);
 
 template <class T>
-__device__ __forceinline__ T& dynamic_shared() {
+__device__ __forceinline__ T& shared_as() {
   extern __shared__ __align__(128) unsigned char portable_shared[];
   return *reinterpret_cast<T*>(portable_shared);
 }
 
 // A row-major matrix in global memory. `columns` and `stride` are whole chunks.
 template <class T>
-struct Window {
+struct MatrixView {
   const T* origin;
   int64_t stride;
   int rows, columns;  // may run out: zero or less
 
-  __device__ __forceinline__ Window down(int by) const { return {origin + by * stride, stride, rows - by, columns}; }
-  __device__ __forceinline__ Window right(int by) const { return {origin + by, stride, rows, columns - by}; }
+  __device__ __forceinline__ MatrixView down(int by) const {
+    return {origin + by * stride, stride, rows - by, columns};
+  }
+  __device__ __forceinline__ MatrixView right(int by) const { return {origin + by, stride, rows, columns - by}; }
 };
 
 // The CTA fills `tile` from the top left of `from`. What lies outside the window becomes zero, which adds nothing to a
 // product, where stale shared memory could hold a NaN.
 template <int kThreads, class Tile, class T>
-__device__ __forceinline__ void copy_tile(Tile& tile, const Window<T>& from) {
+__device__ __forceinline__ void copy_tile(Tile& tile, const MatrixView<T>& from) {
   constexpr int kChunks = Tile::kColumns / kPerChunk<T>, kRowsPerPass = kThreads / kChunks;
   static_assert(kThreads % kChunks == 0 && Tile::kRows % kRowsPerPass == 0,
                 "The threads cannot copy this tile in whole passes. Use powers of two, a larger tile or fewer warps.");
@@ -44,14 +46,14 @@ __device__ __forceinline__ void copy_tile(Tile& tile, const Window<T>& from) {
   const T* source = from.origin + (top * from.stride + chunk * kPerChunk<T>);
 #pragma unroll
   for (int down = 0; down < Tile::kRows; down += kRowsPerPass) {
-    ptx::copy_chunk(tile.chunk(top + down, chunk), source + down * from.stride, in_columns && top + down < from.rows);
+    ptx::cp_async(tile.chunk(top + down, chunk), source + down * from.stride, in_columns && top + down < from.rows);
   }
 }
 
 // Eight neighbouring elements of any type, or four floats, at an address that is a whole chunk.
 template <class T>
 __device__ __forceinline__ void load(const T* from, float (&values)[8]) {
-  Octet<T>(*reinterpret_cast<const Octet<T>*>(from)).unpack(values);
+  Vec8<T>(*reinterpret_cast<const Vec8<T>*>(from)).unpack(values);
 }
 
 __device__ __forceinline__ void load(const float* from, float (&values)[4]) {
@@ -62,16 +64,16 @@ __device__ __forceinline__ void load(const float* from, float (&values)[4]) {
 // The reverse of `load`, for global memory only.
 template <class T>
 __device__ __forceinline__ void store(T* to, const float (&values)[8]) {
-  const Octet<T> octet = Octet<T>::pack(values);
-  ptx::store_chunk(to, octet.words);
-  if constexpr (sizeof(octet) > kChunkBytes) ptx::store_chunk(to + kPerChunk<T>, octet.words + 4);
+  const Vec8<T> vec = Vec8<T>::pack(values);
+  ptx::store_global(to, vec.words);
+  if constexpr (sizeof(vec) > kChunkBytes) ptx::store_global(to + kPerChunk<T>, vec.words + 4);
 }
 
 __device__ __forceinline__ void store(float* to, const float (&values)[4]) {
   uint32_t words[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) words[i] = __float_as_uint(values[i]);
-  ptx::store_chunk(to, words);
+  ptx::store_global(to, words);
 }
 
 }  // namespace gpt2::portable

@@ -11,11 +11,11 @@ namespace gpt2::portable {
 
 // out = epilogue(x · weight), all dense and row-major. `depth` and `columns` are whole chunks.
 template <class In, class Out>
-struct Product {
+struct GemmParams {
   const In *x, *weight;
   Out* out;
   int64_t rows;
-  int depth, columns;
+  int k, columns;
 };
 
 // An epilogue stores activate(product + addend). The two halves are apart so that a kernel can have many loads in
@@ -50,45 +50,47 @@ struct BiasResidual : Bias<T> {
 
   template <int kCount>
   __device__ __forceinline__ void addend(int64_t offset, int column, float (&values)[kCount]) const {
-    float skipped[kCount];
+    float residuals[kCount];
     load(this->bias + column, values);
-    load(residual + offset, skipped);
+    load(residual + offset, residuals);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] += skipped[i];
+    for (int i = 0; i < kCount; ++i) values[i] += residuals[i];
   }
 };
 
 // This CTA's tile of a product: the operands that it reads, and the output that it writes.
 template <class Tile, class In, class Out>
 struct OutputTile {
-  static constexpr int kBand = 8;
-  Window<In> x, weight;  // x.rows and weight.columns are the part of the tile that lies inside the output
+  static constexpr int kGroupM = 8;
+  MatrixView<In> x, weight;  // x.rows and weight.columns are the part of the tile that lies inside the output
   Out* out;
   int64_t top;
   int left;
 
-  __device__ __forceinline__ explicit OutputTile(const Product<In, Out>& p) : out(p.out) {
-    const Cell cell = banded_cell(blockIdx.x, ceil_div(p.rows, Tile::kM), ceil_div(p.columns, Tile::kN), kBand);
+  __device__ __forceinline__ explicit OutputTile(const GemmParams<In, Out>& params) : out(params.out) {
+    const Coord cell =
+        grouped_coord(blockIdx.x, ceil_div(params.rows, Tile::kM), ceil_div(params.columns, Tile::kN), kGroupM);
     top = int64_t(cell.row) * Tile::kM, left = cell.column * Tile::kN;
-    x = {p.x + top * p.depth, p.depth, int(min(p.rows - top, int64_t(Tile::kM))), p.depth};
-    weight = {p.weight + left, p.columns, p.depth, p.columns - left};
+    x = {params.x + top * params.k, params.k, int(min(params.rows - top, int64_t(Tile::kM))), params.k};
+    weight = {params.weight + left, params.columns, params.k, params.columns - left};
   }
 
-  // Finishes kRuns runs of kCount products. Run `i` starts at `place(i)` in the tile, which may be outside the output.
-  template <class Epilogue, class Place, int kRuns, int kCount>
-  __device__ __forceinline__ void finish(const Epilogue& epilogue, float (&runs)[kRuns][kCount], Place place) const {
-    const auto offset = [&](Cell at) { return (top + at.row) * weight.stride + left + at.column; };
-    float addends[kRuns][kCount];
+  // Finishes kVecs runs of kCount products. Run `i` starts at `place(i)` in the tile, which may be outside the output.
+  template <class Epilogue, class CoordOf, int kVecs, int kCount>
+  __device__ __forceinline__ void finish(const Epilogue& epilogue, float (&vecs)[kVecs][kCount],
+                                         CoordOf coord_of) const {
+    const auto offset = [&](Coord at) { return (top + at.row) * weight.stride + left + at.column; };
+    float addends[kVecs][kCount];
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) {  // clamped, because loads behind branches would wait for each other
-      const Cell at = {min(place(i).row, x.rows - 1), min(place(i).column, weight.columns - kCount)};
+    for (int i = 0; i < kVecs; ++i) {  // clamped, because loads behind branches would wait for each other
+      const Coord at = {min(coord_of(i).row, x.rows - 1), min(coord_of(i).column, weight.columns - kCount)};
       epilogue.addend(offset(at), left + at.column, addends[i]);
     }
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
+    for (int i = 0; i < kVecs; ++i) {
 #pragma unroll
-      for (int j = 0; j < kCount; ++j) runs[i][j] = Epilogue::template activate<Out>(runs[i][j] + addends[i][j]);
-      if (const Cell at = place(i); at.row < x.rows && at.column < weight.columns) store(out + offset(at), runs[i]);
+      for (int j = 0; j < kCount; ++j) vecs[i][j] = Epilogue::template activate<Out>(vecs[i][j] + addends[i][j]);
+      if (const Coord at = coord_of(i); at.row < x.rows && at.column < weight.columns) store(out + offset(at), vecs[i]);
     }
   }
 };
@@ -108,32 +110,33 @@ int64_t cost(int64_t rows, int columns) {
 
 // A GEMM that launches the cheapest of its tiles, the earlier on a tie.
 template <class Tile, class... Others>
-struct Cheapest {
+struct CheapestTile {
   template <class In, class Out, class Epilogue>
-  static cudaError_t run(const Product<In, Out>& p, const Epilogue& epilogue, cudaStream_t stream) {
-    if (p.depth % kPerChunk<In> || p.columns % kPerChunk<In>) return cudaErrorInvalidValue;
-    if (p.rows == 0) return cudaSuccess;
+  static cudaError_t run(const GemmParams<In, Out>& params, const Epilogue& epilogue, cudaStream_t stream) {
+    if (params.k % kPerChunk<In> || params.columns % kPerChunk<In>) return cudaErrorInvalidValue;
+    if (params.rows == 0) return cudaSuccess;
     if constexpr (sizeof...(Others) > 0) {
-      if (((cost<Others>(p.rows, p.columns) < cost<Tile>(p.rows, p.columns)) || ...)) {
-        return Cheapest<Others...>::run(p, epilogue, stream);
+      if (((cost<Others>(params.rows, params.columns) < cost<Tile>(params.rows, params.columns)) || ...)) {
+        return CheapestTile<Others...>::run(params, epilogue, stream);
       }
     }
-    return Tile::run(p, epilogue, Launch{unsigned(tile_count<Tile>(p.rows, p.columns)), Tile::kThreads, stream});
+    return Tile::run(params, epilogue,
+                     Launch{unsigned(tile_count<Tile>(params.rows, params.columns)), Tile::kThreads, stream});
   }
 };
 
-inline Product<Storage, Storage> product_of(const LinearArgs& a) {
+inline GemmParams<Storage, Storage> gemm_params_of(const LinearArgs& a) {
   return {a.x, a.weight, a.out, a.rows, int(a.in_features), int(a.out_features)};
 }
 
 template <class Gemm>
 cudaError_t run_qkv(const LinearArgs& a) {
-  return Gemm::run(product_of(a), Bias<Storage>{a.bias}, a.call.stream);
+  return Gemm::run(gemm_params_of(a), Bias<Storage>{a.bias}, a.call.stream);
 }
 
 template <class Gemm>
 cudaError_t run_proj(const LinearArgs& a) {
-  return Gemm::run(product_of(a), BiasResidual<Storage>{{a.bias}, a.residual}, a.call.stream);
+  return Gemm::run(gemm_params_of(a), BiasResidual<Storage>{{a.bias}, a.residual}, a.call.stream);
 }
 
 inline size_t hidden_bytes(const MlpArgs& a) { return a.rows * a.inner * sizeof(Storage); }
@@ -141,8 +144,8 @@ inline size_t hidden_bytes(const MlpArgs& a) { return a.rows * a.inner * sizeof(
 template <class Gemm>
 cudaError_t run_mlp(const MlpArgs& a) {
   Storage* hidden = static_cast<Storage*>(a.call.workspace);
-  const Product<Storage, Storage> up = {a.x, a.fc_weight, hidden, a.rows, int(a.width), int(a.inner)};
-  const Product<Storage, Storage> down = {hidden, a.out_weight, a.out, a.rows, int(a.inner), int(a.width)};
+  const GemmParams<Storage, Storage> up = {a.x, a.fc_weight, hidden, a.rows, int(a.width), int(a.inner)};
+  const GemmParams<Storage, Storage> down = {hidden, a.out_weight, a.out, a.rows, int(a.inner), int(a.width)};
   GPT2_TRY(Gemm::run(up, BiasGelu<Storage>{{a.fc_bias}}, a.call.stream));
   return Gemm::run(down, BiasResidual<Storage>{{a.out_bias}, a.residual}, a.call.stream);
 }

@@ -3,15 +3,15 @@
 
 namespace gpt2::portable {
 
-struct Cell {
+struct Coord {
   int row, column;
 };
 
 // Walks a table band by band, and each band of `band` rows column by column. The CTAs that run together then share a
 // few rows' worth of input, which stays in L2.
-__device__ __forceinline__ Cell banded_cell(unsigned index, unsigned rows, unsigned columns, unsigned band) {
-  const unsigned top = index / (band * columns) * band, within = index - top * columns;
-  const unsigned height = min(band, rows - top);
+__device__ __forceinline__ Coord grouped_coord(unsigned index, unsigned rows, unsigned columns, unsigned group) {
+  const unsigned top = index / (group * columns) * group, within = index - top * columns;
+  const unsigned height = min(group, rows - top);
   return {int(top + within % height), int(within / height)};
 }
 

@@ -10,11 +10,11 @@ constexpr int kRoundThreads = 256;
 
 template <class Out>
 __global__ void __launch_bounds__(kRoundThreads) round_values(const float* from, Out* to, int64_t count) {
-  const int64_t first = (int64_t(blockIdx.x) * kRoundThreads + threadIdx.x) * Octet<Out>::kSize;
-  ptx::await_inputs();
-  ptx::release_dependents();
+  const int64_t first = (int64_t(blockIdx.x) * kRoundThreads + threadIdx.x) * Vec8<Out>::kSize;
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   if (first >= count) return;
-  float values[Octet<Out>::kSize];
+  float values[Vec8<Out>::kSize];
   load(from + first, values);
   store(to + first, values);
 }
@@ -22,8 +22,8 @@ __global__ void __launch_bounds__(kRoundThreads) round_values(const float* from,
 // `count` is a multiple of 8.
 template <class Out>
 cudaError_t round_all(const float* from, Out* to, int64_t count, cudaStream_t stream) {
-  if (count % Octet<Out>::kSize) return cudaErrorInvalidValue;
-  const Launch how = {unsigned(ceil_div(count, kRoundThreads * Octet<Out>::kSize)), kRoundThreads, stream};
+  if (count % Vec8<Out>::kSize) return cudaErrorInvalidValue;
+  const Launch how = {unsigned(ceil_div(count, kRoundThreads * Vec8<Out>::kSize)), kRoundThreads, stream};
   return count ? launch<round_values<Out>>(how, from, to, count) : cudaSuccess;
 }
 

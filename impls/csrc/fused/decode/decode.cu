@@ -11,88 +11,93 @@
 
 namespace gpt2::fused::decode {
 
-struct Stages {
-  static constexpr int kCount = 5, kCtasPerSm = 2;
-  Product<32, 3, Ending::kNorm> qkv;
+struct DecodeBlock {
+  static constexpr int kBlockStages = 5, kCtasPerSm = 2;
+  SkinnyGemm<32, 3, Epilogue::kNorm> qkv;
   CachedAttention attention;
-  Product<16, 3, Ending::kResidual, Attended> proj;  // few CTAs, since each merges all the parts
-  Product<32, 3, Ending::kNormGelu> fc;
-  Product<8, 12, Ending::kMarkedResidual> out;
-  Gate gates[kCount - 1];  // gate i follows stage i
-  int first_cta[kCount + 1];
+  SkinnyGemm<16, 3, Epilogue::kResidual, AttentionOutput> proj;  // few CTAs, since each merges all the parts
+  SkinnyGemm<32, 3, Epilogue::kNormGelu> fc;
+  SkinnyGemm<8, 12, Epilogue::kPendingResidual> out;
+  StageBarrier barriers[kBlockStages - 1];  // gate i follows stage i
+  int first_cta[kBlockStages + 1];
   size_t workspace_bytes = 0;
 
-  explicit Stages(const DecodeArgs& args) {
-    const auto take = [&](auto element, size_t count) {
+  explicit DecodeBlock(const DecodeArgs& args) {
+    const auto allocate = [&](auto element, size_t count) {
       const auto address = reinterpret_cast<uintptr_t>(args.call.workspace) + workspace_bytes;
       workspace_bytes += round_up(count * sizeof(element), sizeof(Counter));
       return reinterpret_cast<decltype(element)*>(address);
     };
     const int rows = args.batch, width = args.width, heads = rows * args.heads;
-    const int splits = std::clamp(sm_count() / heads, 1, std::min(kMostSplits, ceil_div(args.capacity, 128)));
-    Counter* const counters = take(Counter{}, kCount - 1);
-    Operand *const mixed = take(Operand{}, rows * 3 * width), *const hidden = take(Operand{}, rows * args.inner);
-    Storage* const stream = take(Storage{}, rows * width);
-    const Attended attended = {take(Operand{}, rows * width), take(Part{}, splits > 1 ? heads * splits : 0), splits};
-    const Packed first_layer = {args.mlp, width, args.inner};
+    const int splits = std::clamp(sm_count() / heads, 1, std::min(kMaxSplits, ceil_div(args.capacity, 128)));
+    Counter* const counters = allocate(Counter{}, kBlockStages - 1);
+    Operand *const qkv_out = allocate(Operand{}, rows * 3 * width), *const hidden =
+                                                                        allocate(Operand{}, rows * args.inner);
+    Storage* const residual = allocate(Storage{}, rows * width);
+    const AttentionOutput attention_output = {allocate(Operand{}, rows * width),
+                                              allocate(Partial{}, splits > 1 ? heads * splits : 0), splits};
+    const PackedLinear first_layer = {args.mlp, width, args.inner};
 
-    qkv = {{args.x}, {args.qkv, width, 3 * width}, mixed, nullptr, rows, args.eps};
-    attention = {mixed,    args.k, args.v,     args.past,     args.start,         args.length,
-                 attended, rows,   args.heads, args.capacity, args.scale * kLog2e};
-    proj = {attended, {args.proj, width, width}, stream, args.x, rows};
-    fc = {{stream}, first_layer, hidden, nullptr, rows, args.eps};
-    out = {{hidden}, first_layer.following(), args.out, stream, rows};
+    qkv = {{args.x}, {args.qkv, width, 3 * width}, qkv_out, nullptr, rows, args.eps};
+    attention = {qkv_out,          args.k, args.v,     args.past,     args.start,         args.length,
+                 attention_output, rows,   args.heads, args.capacity, args.scale * kLog2e};
+    proj = {attention_output, {args.proj, width, width}, residual, args.x, rows};
+    fc = {{residual}, first_layer, hidden, nullptr, rows, args.eps};
+    out = {{hidden}, first_layer.next_layer(), args.out, residual, rows};
 
-    const int ctas[kCount] = {qkv.ctas(), attention.ctas(), proj.ctas(), fc.ctas(), out.ctas()};
+    const int ctas[kBlockStages] = {qkv.ctas(), attention.ctas(), proj.ctas(), fc.ctas(), out.ctas()};
     first_cta[0] = 0;
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kBlockStages; ++i) {
       first_cta[i + 1] = first_cta[i] + ctas[i];
-      if (i) gates[i - 1] = {counters + i - 1, ctas[i - 1], ctas[i]};
+      if (i) barriers[i - 1] = {counters + i - 1, ctas[i - 1], ctas[i]};
     }
   }
 
   // Does this CTA's work if it belongs to `stage`.
-  template <int kNumber, class Stage>
-  __device__ __forceinline__ bool serve(const Stage& stage) const {
-    if (blockIdx.x >= first_cta[kNumber + 1]) return false;
-    const int cta = blockIdx.x - first_cta[kNumber];
-    Stopwatch stopwatch(threadIdx.x == 0, 0, kNumber);
-    constexpr bool kMarks = kNumber > 0 && kNumber < kCount - 1;  // the first stage has no time to spare for it
-    const auto ready = [&] {
-      ptx::await_inputs();
-      if (kNumber == 0 && cta == 0) {
-        for (const Gate& gate : gates) gate.arm();
+  template <int kIndex, class Stage>
+  __device__ __forceinline__ bool run_if_mine(const Stage& stage) const {
+    if (blockIdx.x >= first_cta[kIndex + 1]) return false;
+    const int cta = blockIdx.x - first_cta[kIndex];
+    TileTimer timer(threadIdx.x == 0, 0, kIndex);
+    constexpr bool kMarksPending =
+        kIndex > 0 && kIndex < kBlockStages - 1;  // the first stage has no time to spare for it
+    const auto wait_for_input = [&] {
+      ptx::pdl_wait();
+      if (kIndex == 0 && cta == 0) {
+        for (const StageBarrier& barrier : barriers) barrier.init();
       }
-      if constexpr (kMarks) stage.mark(cta), gates[kNumber].release();
-      if constexpr (kNumber > 0) gates[kNumber - 1].await();
-      stopwatch.start();
+      if constexpr (kMarksPending) stage.mark_pending(cta), barriers[kIndex].release();
+      if constexpr (kIndex > 0) barriers[kIndex - 1].wait();
+      timer.start();
     };
-    const auto near = [&] {
-      if constexpr (kMarks) gates[kNumber].arrive();
+    const auto almost_done = [&] {
+      if constexpr (kMarksPending) barriers[kIndex].arrive();
     };
-    stage.run(portable::dynamic_shared<typename Stage::Memory>(), cta, ready, near);
-    if constexpr (kNumber == 0) gates[0].release(), gates[0].arrive();
-    stopwatch.stop(0, cta);
-    if constexpr (kNumber > 0) gates[kNumber - 1].leave();
+    stage.run(portable::shared_as<typename Stage::Memory>(), cta, wait_for_input, almost_done);
+    if constexpr (kIndex == 0) barriers[0].release(), barriers[0].arrive();
+    timer.stop(0, cta);
+    if constexpr (kIndex > 0) barriers[kIndex - 1].depart();
     return true;
   }
 };
 
-__global__ void __launch_bounds__(kCtaThreads, Stages::kCtasPerSm) decode_block(const __grid_constant__ Stages stages) {
-  ptx::release_dependents();
-  stages.serve<0>(stages.qkv) || stages.serve<1>(stages.attention) || stages.serve<2>(stages.proj) ||
-      stages.serve<3>(stages.fc) || stages.serve<4>(stages.out);
+__global__ void __launch_bounds__(kCtaThreads, DecodeBlock::kCtasPerSm)
+    decode_block(const __grid_constant__ DecodeBlock block) {
+  ptx::pdl_launch_dependents();
+  block.run_if_mine<0>(block.qkv) || block.run_if_mine<1>(block.attention) || block.run_if_mine<2>(block.proj) ||
+      block.run_if_mine<3>(block.fc) || block.run_if_mine<4>(block.out);
 }
 
 }  // namespace gpt2::fused::decode
 
 using namespace gpt2::fused::decode;
 
-extern "C" size_t decode_token_workspace_bytes(const DecodeArgs* args) { return Stages(*args).workspace_bytes; }
+extern "C" size_t decode_token_workspace_bytes(const DecodeArgs* args) { return DecodeBlock(*args).workspace_bytes; }
 
 extern "C" int decode_token(const DecodeArgs* args) {
-  const Stages stages(*args);
-  const gpt2::Launch how = {unsigned(stages.first_cta[Stages::kCount]), kCtaThreads, args->call.stream};
-  constexpr int kSharedBytes = std::max(sizeof(decltype(Stages::qkv)::Memory), sizeof(decltype(Stages::out)::Memory));
-  return gpt2::launch<decode_block, kSharedBytes>(how, stages);
+  const DecodeBlock block(*args);
+  const gpt2::Launch how = {unsigned(block.first_cta[DecodeBlock::kBlockStages]), kCtaThreads, args->call.stream};
+  constexpr int kSharedBytes =
+      std::max(sizeof(decltype(DecodeBlock::qkv)::Memory), sizeof(decltype(DecodeBlock::out)::Memory));
+  return gpt2::launch<decode_block, kSharedBytes>(how, block);
 }

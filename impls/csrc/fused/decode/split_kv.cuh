@@ -5,100 +5,104 @@
 
 namespace gpt2::fused::decode {
 
-constexpr int kHead = 64, kMostSplits = 8;
+constexpr int kHeadDim = 64, kMaxSplits = 8;
 
 // What some keys add to a head's result: weights are 2^(score - peak), and `total` is their sum.
-struct alignas(16) Part {
-  float sums[kHead], peak, total;
+struct alignas(16) Partial {
+  float acc[kHeadDim], row_max, row_sum;
 };
 
-constexpr float kNoPeak = -0x1p127f;  // finite, so that two empty parts differ by zero and not by NaN
+constexpr float kEmptyMax = -0x1p127f;  // finite, so that two empty parts differ by zero and not by NaN
 
 // Four neighbouring features of a head, merged from `count` parts.
-struct Merged {
-  float4 sums = {};
-  float peak = kNoPeak, total = 0;
+struct Combined {
+  float4 acc = {};
+  float row_max = kEmptyMax, row_sum = 0;
 
   // From shared memory.
-  __device__ __forceinline__ static Merged of(const Part (&parts)[kMostSplits], int feature) {
-    Merged each[kMostSplits];
+  __device__ __forceinline__ static Combined of(const Partial (&partials)[kMaxSplits], int feature) {
+    Combined each[kMaxSplits];
 #pragma unroll
-    for (int i = 0; i < kMostSplits; ++i)
-      each[i] = {*reinterpret_cast<const float4*>(parts[i].sums + feature), parts[i].peak, parts[i].total};
-    return of(each, kMostSplits);
+    for (int i = 0; i < kMaxSplits; ++i)
+      each[i] = {*reinterpret_cast<const float4*>(partials[i].acc + feature), partials[i].row_max, partials[i].row_sum};
+    return of(each, kMaxSplits);
   }
 
   // From other CTAs, whose parts may be pending. Each was posted with a total of 1, which is therefore not read.
-  __device__ __forceinline__ static Merged fetch(const Part* parts, int count, int feature) {
-    uint4 sums[kMostSplits] = {};
-    uint32_t peaks[kMostSplits] = {};
+  __device__ __forceinline__ static Combined fetch(const Partial* partials, int count, int feature) {
+    uint4 acc[kMaxSplits] = {};
+    uint32_t row_maxes[kMaxSplits] = {};
     poll_until([&] {
       uint32_t highest = 0;
 #pragma unroll
-      for (int i = 0; i < kMostSplits; ++i) {
-        if (i < count) ptx::load_relaxed(sums[i], parts[i].sums + feature), ptx::load_relaxed(peaks[i], &parts[i].peak);
+      for (int i = 0; i < kMaxSplits; ++i) {
+        if (i < count)
+          ptx::load_relaxed(acc[i], partials[i].acc + feature), ptx::load_relaxed(row_maxes[i], &partials[i].row_max);
       }
 #pragma unroll
-      for (int i = 0; i < kMostSplits; ++i) highest = max(max(highest, highest_of(sums[i])), peaks[i]);
+      for (int i = 0; i < kMaxSplits; ++i) highest = max(max(highest, max_word(acc[i])), row_maxes[i]);
       return highest != kPending;
     });
-    Merged each[kMostSplits];
+    Combined each[kMaxSplits];
 #pragma unroll
-    for (int i = 0; i < kMostSplits; ++i) each[i] = {reinterpret_cast<float4&>(sums[i]), __uint_as_float(peaks[i]), 1};
+    for (int i = 0; i < kMaxSplits; ++i)
+      each[i] = {reinterpret_cast<float4&>(acc[i]), __uint_as_float(row_maxes[i]), 1};
     return of(each, count);
   }
 
   // The same with a total of 1, and with zeros if there was no key.
-  __device__ __forceinline__ Merged normalised() const {
-    const float inverse = total == 0 ? 0 : __fdividef(1, total), weight = total == 0 ? kNoPeak : peak + __log2f(total);
-    return {{sums.x * inverse, sums.y * inverse, sums.z * inverse, sums.w * inverse}, weight, 1};
+  __device__ __forceinline__ Combined normalised() const {
+    const float inverse = row_sum == 0 ? 0 : __fdividef(1, row_sum),
+                lse = row_sum == 0 ? kEmptyMax : row_max + __log2f(row_sum);
+    return {{acc.x * inverse, acc.y * inverse, acc.z * inverse, acc.w * inverse}, lse, 1};
   }
 
   __device__ __forceinline__ uint2 rounded() const {
-    return {pack_pair<Operand>(sums.x, sums.y), pack_pair<Operand>(sums.z, sums.w)};
+    return {pack_pair<Operand>(acc.x, acc.y), pack_pair<Operand>(acc.z, acc.w)};
   }
 
  private:
-  __device__ __forceinline__ static Merged of(const Merged (&each)[kMostSplits], int count) {
-    Merged all;
+  __device__ __forceinline__ static Combined of(const Combined (&each)[kMaxSplits], int count) {
+    Combined all;
 #pragma unroll
-    for (int i = 0; i < kMostSplits; ++i) all.peak = fmaxf(all.peak, i < count ? each[i].peak : kNoPeak);
+    for (int i = 0; i < kMaxSplits; ++i) all.row_max = fmaxf(all.row_max, i < count ? each[i].row_max : kEmptyMax);
 #pragma unroll
-    for (int i = 0; i < kMostSplits; ++i) {
-      const float weight = i < count ? fast_exp2(each[i].peak - all.peak) : 0;
-      all.total += weight * each[i].total;
-      all.sums.x += weight * each[i].sums.x, all.sums.y += weight * each[i].sums.y;
-      all.sums.z += weight * each[i].sums.z, all.sums.w += weight * each[i].sums.w;
+    for (int i = 0; i < kMaxSplits; ++i) {
+      const float correction = i < count ? fast_exp2(each[i].row_max - all.row_max) : 0;
+      all.row_sum += correction * each[i].row_sum;
+      all.acc.x += correction * each[i].acc.x, all.acc.y += correction * each[i].acc.y;
+      all.acc.z += correction * each[i].acc.z, all.acc.w += correction * each[i].acc.w;
     }
     return all;
   }
 };
 
 // Attention's result, as proj reads it: finished rows, or `splits` parts a head.
-struct Attended {
+struct AttentionOutput {
   Operand* data;
-  Part* parts;
+  Partial* partials;
   int splits;
 
-  template <class Staged>
-  __device__ __forceinline__ void fetch(Staged& to, int top, int count, int width, int left, int depth) const {
-    if (splits == 1) return Rows{data}.fetch(to, top, count, width, left, depth);
-    constexpr int kFours = 2 * Staged::kOctets;
+  template <class ActivationTile>
+  __device__ __forceinline__ void fetch(ActivationTile& to, int top, int count, int width, int left,
+                                        int k_count) const {
+    if (splits == 1) return GlobalRows{data}.fetch(to, top, count, width, left, k_count);
+    constexpr int kFours = 2 * ActivationTile::kVecs;
 #pragma unroll 1
     for (unsigned i = threadIdx.x; i < count * kFours; i += kCtaThreads) {
       const unsigned row = i / kFours, column = i % kFours * 4, at = (top + row) * width + left + column;
-      if (column >= depth) continue;
-      const Merged merged = Merged::fetch(parts + at / kHead * splits, splits, at % kHead);
-      reinterpret_cast<uint2&>(to.rows[row][column]) = merged.normalised().rounded();
+      if (column >= k_count) continue;
+      const Combined combined = Combined::fetch(partials + at / kHeadDim * splits, splits, at % kHeadDim);
+      reinterpret_cast<uint2&>(to.rows[row][column]) = combined.normalised().rounded();
     }
   }
 
   // For the first 16 threads of attention's `cta`-th CTA: the four features of one as `pair` if they are finished, and
   // else as `sums` with the part's `peak`.
-  __device__ __forceinline__ void post(int cta, uint2 pair, uint4 sums, uint32_t peak) const {
-    if (splits == 1) return ptx::store_relaxed(data + cta * kHead + threadIdx.x * 4, pair);
-    ptx::store_relaxed(parts[cta].sums + threadIdx.x * 4, sums);
-    if (threadIdx.x == 0) ptx::store_relaxed(&parts[cta].peak, peak);
+  __device__ __forceinline__ void store(int cta, uint2 pair, uint4 acc, uint32_t row_max) const {
+    if (splits == 1) return ptx::store_relaxed(data + cta * kHeadDim + threadIdx.x * 4, pair);
+    ptx::store_relaxed(partials[cta].acc + threadIdx.x * 4, acc);
+    if (threadIdx.x == 0) ptx::store_relaxed(&partials[cta].row_max, row_max);
   }
 };
 

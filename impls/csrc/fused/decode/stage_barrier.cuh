@@ -18,40 +18,41 @@ constexpr int kCtaWarps = 8, kCtaThreads = kCtaWarps * kWarp;
 // No conversion or arithmetic gives this NaN, in one 32-bit value or in two 16-bit ones.
 constexpr uint32_t kPending = ~0u;
 
-__device__ __forceinline__ uint32_t highest_of(uint4 w) { return max(max(w.x, w.y), max(w.z, w.w)); }
+__device__ __forceinline__ uint32_t max_word(uint4 w) { return max(max(w.x, w.y), max(w.z, w.w)); }
 
 // Every thread of a CTA makes each call.
-struct Gate {
+struct StageBarrier {
   static constexpr int kCountBits = 20;
   static constexpr unsigned long long kKey = kInitKey << kCountBits;
-  static constexpr int kKeeper = kCtaThreads - 1;  // counts a producer in, and is in a warp that stores no results
+  static constexpr int kArrivingThread =
+      kCtaThreads - 1;  // counts a producer in, and is in a warp that stores no results
   Counter* counter;
   int producers, consumers;
 
-  __device__ __forceinline__ void arm() const {
+  __device__ __forceinline__ void init() const {
     if (threadIdx.x == 0) set(kKey);
   }
 
-  __device__ __forceinline__ void await() const {
-    if (threadIdx.x == 0) spin_until([&] { return count(counter->peek()) >= producers; });
+  __device__ __forceinline__ void wait() const {
+    if (threadIdx.x == 0) acquire_when([&] { return count(counter->load()) >= producers; });
     __syncthreads();
   }
 
   // A producer, after the stores that must be seen before its count: its marks, or its results.
   __device__ __forceinline__ void release() const {
     __syncthreads();
-    if (threadIdx.x != kKeeper) return;
-    const unsigned long long seen = counter->peek();  // travels while the fence waits for the stores
+    if (threadIdx.x != kArrivingThread) return;
+    const unsigned long long seen = counter->load();  // travels while the fence waits for the stores
     ptx::fence_acq_rel();
-    if (count(seen) < 0) spin_until([&] { return count(counter->peek()) >= 0; });
+    if (count(seen) < 0) acquire_when([&] { return count(counter->load()) >= 0; });
   }
 
   __device__ __forceinline__ void arrive() const {
-    if (threadIdx.x == kKeeper) atomicAdd(&counter->value, 1);
+    if (threadIdx.x == kArrivingThread) atomicAdd(&counter->value, 1);
   }
 
   // A consumer, any time after `await`.
-  __device__ __forceinline__ void leave() const {
+  __device__ __forceinline__ void depart() const {
     if (threadIdx.x == 0 && count(atomicAdd(&counter->value, 1)) == producers + consumers - 1) set(0);
   }
 
