@@ -20,10 +20,16 @@ struct alignas(8) Moments {
 
   __device__ __forceinline__ void add(const float (&values)[8]) {
 #pragma unroll
-    for (float value : values) sum += value, squares = fmaf(value, value, squares);
+    for (float value : values) {
+      sum += value;
+      squares = fmaf(value, value, squares);
+    }
   }
 
-  __device__ __forceinline__ void add(Moments other) { sum += other.sum, squares += other.squares; }
+  __device__ __forceinline__ void add(Moments other) {
+    sum += other.sum;
+    squares += other.squares;
+  }
 
   template <int kLanes>
   __device__ __forceinline__ Moments across_lanes() const {
@@ -41,9 +47,11 @@ struct RowNorm {
     // constant and normalises to zero, which a huge deviation gives it.
     constexpr float kFlat = 0x1p-19f, kHugeVariance = 0x1p80f;
     const Moments total = partial.across_lanes<kLanes>();
-    const float inverse_width = __fdividef(1, width), mean = total.sum * inverse_width,
-                variance = total.squares * inverse_width - mean * mean;
-    const float padded = variance <= kFlat * mean * mean ? kHugeVariance : variance + eps, rstd = rsqrtf(padded);
+    const float inverse_width = __fdividef(1, width);
+    const float mean = total.sum * inverse_width;
+    const float variance = total.squares * inverse_width - mean * mean;
+    const float padded = variance <= kFlat * mean * mean ? kHugeVariance : variance + eps;
+    const float rstd = rsqrtf(padded);
     return {mean, padded * rstd, rstd};
   }
 

@@ -16,30 +16,40 @@ template <int kCachedVecs, int kWarps, class Args>
 __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   using Vec = Vec8<std::decay_t<decltype(*args.x)>>;
   using Result = Vec8<std::decay_t<decltype(*args.out)>>;
-  const int lane = threadIdx.x % kWarp, vecs = args.width / Vec::kSize;
+  const int lane = threadIdx.x % kWarp;
+  const int vecs = args.width / Vec::kSize;
   const int64_t row = int64_t(cta) * kWarps + threadIdx.x / kWarp;
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
   if (row >= args.rows) return;
 
   const Vec* x = reinterpret_cast<const Vec*>(args.x) + row * vecs;
-  const Vec *gammas = reinterpret_cast<const Vec*>(args.weight), *betas = reinterpret_cast<const Vec*>(args.bias);
+  const Vec* gammas = reinterpret_cast<const Vec*>(args.weight);
+  const Vec* betas = reinterpret_cast<const Vec*>(args.bias);
   Vec cached[kCachedVecs], cached_gammas[kCachedVecs], cached_betas[kCachedVecs];
 #pragma unroll
   for (int i = 0; i < kCachedVecs; ++i) {  // the vectors too, or each would be a trip to memory between two stores
     const int at = lane + i * kWarp;
-    if (at < vecs) cached[i] = x[at], cached_gammas[i] = gammas[at], cached_betas[i] = betas[at];
+    if (at < vecs) {
+      cached[i] = x[at];
+      cached_gammas[i] = gammas[at];
+      cached_betas[i] = betas[at];
+    }
   }
   const auto for_each_vec = [&](auto visit) {
     float values[Vec::kSize];
 #pragma unroll
     for (int i = 0; i < kCachedVecs; ++i) {
-      if (lane + i * kWarp < vecs)
-        cached[i].unpack(values), visit(lane + i * kWarp, values, cached_gammas[i], cached_betas[i]);
+      if (lane + i * kWarp < vecs) {
+        cached[i].unpack(values);
+        visit(lane + i * kWarp, values, cached_gammas[i], cached_betas[i]);
+      }
     }
 #pragma unroll 1
-    for (int at = lane + kCachedVecs * kWarp; at < vecs; at += kWarp)
-      Vec(x[at]).unpack(values), visit(at, values, gammas[at], betas[at]);
+    for (int at = lane + kCachedVecs * kWarp; at < vecs; at += kWarp) {
+      Vec(x[at]).unpack(values);
+      visit(at, values, gammas[at], betas[at]);
+    }
   };
 
   float sum = 0, squares = 0;
@@ -47,7 +57,9 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
     for (float value : values) sum += value;
   });
   // A corrected product is as exact as a division, whose slow path would have the cached chunks spilled.
-  const float total = lane_sum(sum), width = args.width, inverse_width = __fdividef(1, width);
+  const float total = lane_sum(sum);
+  const float width = args.width;
+  const float inverse_width = __fdividef(1, width);
   const float mean = fmaf(fmaf(-(total * inverse_width), width, total), inverse_width, total * inverse_width);
   for_each_vec([&](int, auto& values, auto&, auto&) {
     for (float value : values) squares += (value - mean) * (value - mean);
@@ -56,7 +68,8 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
 
   for_each_vec([&](int at, auto& values, Vec gamma_vec, Vec beta_vec) {
     float gamma[Vec::kSize], beta[Vec::kSize];
-    gamma_vec.unpack(gamma), beta_vec.unpack(beta);
+    gamma_vec.unpack(gamma);
+    beta_vec.unpack(beta);
 #pragma unroll
     for (int i = 0; i < Vec::kSize; ++i) values[i] = (values[i] - mean) * rstd * gamma[i] + beta[i];
     reinterpret_cast<Result*>(args.out)[row * vecs + at] = Result::pack(values);

@@ -57,7 +57,8 @@ struct alignas(16) Vec8 {
       } else {
         pair = unpack_pair<T>(words[i / 2]);
       }
-      values[i] = pair.x, values[i + 1] = pair.y;
+      values[i] = pair.x;
+      values[i + 1] = pair.y;
     }
   }
 
@@ -66,7 +67,8 @@ struct alignas(16) Vec8 {
 #pragma unroll
     for (int i = 0; i < kSize; i += 2) {
       if constexpr (sizeof(T) == 4) {
-        vec.words[i] = __float_as_uint(values[i]), vec.words[i + 1] = __float_as_uint(values[i + 1]);
+        vec.words[i] = __float_as_uint(values[i]);
+        vec.words[i + 1] = __float_as_uint(values[i + 1]);
       } else {
         vec.words[i / 2] = pack_pair<T>(values[i], values[i + 1]);
       }
@@ -101,8 +103,10 @@ __device__ __forceinline__ float fast_exp2(float x) {
 // GPT-2's tanh GELU. The hardware's tanh is good to 2^-11, which a 16-bit result hides and fp32 does not.
 template <bool kExact = false>
 __device__ __forceinline__ float gelu(float x) {
-  constexpr float kLinear = 0.7978845608028654f, kCubic = kLinear * 0.044715f;
-  const float argument = x * fmaf(x * x, kCubic, kLinear), half = 0.5f * x;
+  constexpr float kLinear = 0.7978845608028654f;
+  constexpr float kCubic = kLinear * 0.044715f;
+  const float argument = x * fmaf(x * x, kCubic, kLinear);
+  const float half = 0.5f * x;
   float t;
   if constexpr (kExact) {
     t = tanhf(argument);

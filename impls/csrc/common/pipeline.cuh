@@ -14,26 +14,34 @@ struct PipelineState {
   uint32_t phase = 0;  // modulo 2
 
   __device__ __forceinline__ void advance() {
-    if (++stage == kStages) stage = 0, phase ^= 1;
+    if (++stage == kStages) {
+      stage = 0;
+      phase ^= 1;
+    }
   }
 
   __device__ __forceinline__ void advance(int stages) {
     const unsigned ahead = stage + stages;
-    stage = ahead % kStages, phase ^= ahead / kStages & 1;
+    stage = ahead % kStages;
+    phase ^= ahead / kStages & 1;
   }
 };
 
 // The barriers. The stages themselves lie in the arena, from kOffset on.
 template <int kStageCount, int kStageBytes, int kOffset = 0>
 struct Pipeline {
-  static constexpr int kStages = kStageCount, kEnd = kOffset + kStages * kStageBytes;
+  static constexpr int kStages = kStageCount;
+  static constexpr int kEnd = kOffset + kStages * kStageBytes;
   using State = PipelineState<kStages>;
 
   ptx::Mbarrier full[kStages], empty[kStages];
 
   __device__ __forceinline__ void init(int consumer_warps) {
 #pragma unroll
-    for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(consumer_warps);
+    for (int i = 0; i < kStages; ++i) {
+      full[i].init(1);
+      empty[i].init(consumer_warps);
+    }
   }
 
   __device__ __forceinline__ uint32_t address(State state) const {
@@ -49,7 +57,10 @@ struct Pipeline {
 
   // Producer: waits until every stage is free, after which no other CTA will touch this one's barriers.
   __device__ __forceinline__ void producer_tail(State state) {
-    for (int i = 0; i < kStages; ++i, state.advance()) empty[state.stage].wait(state.phase ^ 1);
+    for (int i = 0; i < kStages; ++i) {
+      empty[state.stage].wait(state.phase ^ 1);
+      state.advance();
+    }
   }
 
   __device__ __forceinline__ void consumer_wait(State state) { full[state.stage].wait(state.phase); }

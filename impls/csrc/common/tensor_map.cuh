@@ -56,8 +56,9 @@ cudaError_t encode_map(CUtensorMap& map, const Operand* data, const cuuint64_t (
   Key key;
   uint64_t hash = 0;
   for (int i = 0; i < kRank; ++i) {
-    key[3 * i] = i ? strides[i - 1] : reinterpret_cast<uintptr_t>(data), key[3 * i + 1] = sizes[i],
-            key[3 * i + 2] = box[i];
+    key[3 * i] = i ? strides[i - 1] : reinterpret_cast<uintptr_t>(data);
+    key[3 * i + 1] = sizes[i];
+    key[3 * i + 2] = box[i];
   }
   for (const uint64_t word : key) hash = (hash ^ word ^ hash >> 32) * 0x9e3779b97f4a7c15;
   Entry& entry = cache[hash >> (64 - kSlotBits)];
@@ -66,7 +67,8 @@ cudaError_t encode_map(CUtensorMap& map, const Operand* data, const cuuint64_t (
     return cudaSuccess;
   }
   GPT2_TRY(encode_uncached(map, data, sizes, strides, box));
-  entry.key = key, std::memcpy(entry.map, &map, sizeof(map));
+  entry.key = key;
+  std::memcpy(entry.map, &map, sizeof(map));
   return cudaSuccess;
 }
 

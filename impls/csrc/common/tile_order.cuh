@@ -29,9 +29,11 @@ struct TileOrder {
 
   __device__ __forceinline__ TileWork work(unsigned tile, int rank, bool reversed) const {
     if (reversed) tile = tiles() - 1 - tile;
-    const unsigned top = tile / (group_m * tiles_n) * group_m, inside = tile - top * tiles_n,
-                   height = min(group_m, tiles_m - top);
-    const int split = rank % Tile::kSplitK, first_k_block = k_blocks * split / Tile::kSplitK;
+    const unsigned top = tile / (group_m * tiles_n) * group_m;
+    const unsigned inside = tile - top * tiles_n;
+    const unsigned height = min(group_m, tiles_m - top);
+    const int split = rank % Tile::kSplitK;
+    const int first_k_block = k_blocks * split / Tile::kSplitK;
     return {int((top + inside % height) * Tile::kMulticast + rank % Tile::kMulticast) * Tile::kRows,
             int(inside / height) * Tile::kColumns, first_k_block,
             k_blocks * (split + 1) / Tile::kSplitK - first_k_block};

@@ -27,7 +27,8 @@ struct TilePicker {
     const float estimates[] = {CostModel::template cycles<Choices>(problem)...};
     const float* best = std::min_element(estimates, estimates + sizeof...(Choices));
     std::rotate(recent.begin(), recent.end() - 1, recent.end());
-    return recent[0] = {sizes, int(best - estimates), *best};
+    recent[0] = {sizes, int(best - estimates), *best};
+    return recent[0];
   }
 
   // Returns use(tile) for the fastest.
@@ -36,7 +37,11 @@ struct TilePicker {
     const int best = fastest(problem).index;
     cudaError_t status = cudaSuccess;
     int index = 0;
-    ((index++ == best ? void(status = use(Choices{})) : void()), ...);
+    const auto use_if_best = [&](auto tile) {
+      if (index == best) status = use(tile);
+      ++index;
+    };
+    (use_if_best(Choices{}), ...);
     return status;
   }
 };

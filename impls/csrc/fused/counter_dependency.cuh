@@ -41,7 +41,9 @@ struct CounterDependency : StageDependencies {
     const int rank = blockIdx.x % kCluster;
     if (pass == Pass::kSpeculative) return {int(blockIdx.x / kCluster), kNoTile, rank};
     resident_ready.wait(0);
-    const int cta = resident.cta, ctas = resident.ctas, count = ctas / kCluster;
+    const int cta = resident.cta;
+    const int ctas = resident.ctas;
+    const int count = ctas / kCluster;
     if (ctas < gridDim.x) return {cta < 0 ? kNoTile : cta / kCluster, count, rank};
     const int index = (cta + (cta < first_cta ? ctas : 0) - first_cta) / kCluster;
     return {pass == Pass::kRemainder ? index + count : index, count, rank};
@@ -55,7 +57,8 @@ struct CounterDependency : StageDependencies {
 
   __device__ __forceinline__ void wait_for_rows(int first_row, int end_row) const {
     if (!operands.row_blocks) return ptx::pdl_wait();
-    const int first = first_row / kRowBlock, last = ceil_div(min(end_row, rows), kRowBlock) - 1;
+    const int first = first_row / kRowBlock;
+    const int last = ceil_div(min(end_row, rows), kRowBlock) - 1;
     constexpr int kInFlight = 8;  // loads in flight
 #pragma unroll 1
     for (int top = last; top >= first; top -= kInFlight) {

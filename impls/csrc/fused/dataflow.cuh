@@ -10,7 +10,9 @@ namespace gpt2::fused {
 struct Dataflow {
   const BlockArgs& args;
   const bool overlapping;  // stages run at the same time, so no room is reused
-  const int rows = args.batch * args.seq, width = args.width, inner = args.inner;
+  const int rows = args.batch * args.seq;
+  const int width = args.width;
+  const int inner = args.inner;
 
   Operand* at(size_t features) const { return static_cast<Operand*>(args.call.workspace) + rows * features; }
   Storage* residual() const { return at(0); }  // the residual stream between proj and the MLP

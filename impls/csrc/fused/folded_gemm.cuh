@@ -27,8 +27,9 @@ inline bool prefers_inline_moments(const GemmProblem& problem) {
 template <class Kernel, bool kGelu>
 cudaError_t folded_gemm(const GemmProblem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
 #ifndef GPT2_TUNED
-  if (!moments.parts && prefers_inline_moments(problem))
+  if (!moments.parts && prefers_inline_moments(problem)) {
     return InlineMomentTiles::launch<Kernel>(problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream);
+  }
 #endif
   if (!moments.parts) GPT2_TRY(take_moments(problem.x, moments.data, problem.rows, problem.layer.in, stream));
   return sm90::PlainTiles::launch<Kernel>(

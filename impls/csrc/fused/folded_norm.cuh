@@ -38,8 +38,9 @@ struct StoredMoments {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
 #pragma unroll
-        for (int row = 0; row < Tile::kThreadRows; ++row)
+        for (int row = 0; row < Tile::kThreadRows; ++row) {
           parts[i][row] = load_part(source, fragment, first + 4 * i + threadIdx.x % 4, row);
+        }
       }
     }
 
@@ -48,8 +49,9 @@ struct StoredMoments {
 #pragma unroll 1
       for (int fetched = 4 * kInFlight;; fetched += 4 * kInFlight) {
 #pragma unroll
-        for (int i = 0; i < kInFlight * Tile::kThreadRows; ++i)
+        for (int i = 0; i < kInFlight * Tile::kThreadRows; ++i) {
           moments[i % Tile::kThreadRows].add(parts[i / Tile::kThreadRows][i % Tile::kThreadRows]);
+        }
         if (fetched >= source.parts) return;
         fetch(source, fragment, fetched);
       }
@@ -71,12 +73,14 @@ struct InlineMoments {
     // so that eight neighbouring lanes cover all the banks.
     template <class Retire>
     __device__ __forceinline__ void on_k_block(uint32_t input, Retire retire) {
-      const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
+      const int lane = threadIdx.x % kWarp;
+      const int warp = threadIdx.x % kWarpgroup / kWarp;
       const uint32_t first = input + (16 * warp + lane / 4) * kBoxRowBytes + lane % 8 * 16;
       Vec8<Operand> chunks[2 * Tile::kThreadRows];
 #pragma unroll
-      for (int i = 0; i < 2 * Tile::kThreadRows; ++i)
+      for (int i = 0; i < 2 * Tile::kThreadRows; ++i) {
         chunks[i] = ptx::load_shared((first ^ i / 2 * 64) + i % 2 * 8 * kBoxRowBytes);
+      }
       retire(true);  // without the pause, the step's last wgmma and the release come only after the arithmetic below
 #pragma unroll
       for (int i = 0; i < 2 * Tile::kThreadRows; ++i) {
@@ -119,8 +123,11 @@ struct FoldedNorm {
         : args(args), layer(layer), fragment(fragment) {
       if constexpr (kAtEnd) {
 #pragma unroll
-        for (int group = 0; group < Tile::kGroups; ++group)
-          read_vectors(group), ptx::fence_operand(bias[group]), ptx::fence_operand(column_sums[group]);
+        for (int group = 0; group < Tile::kGroups; ++group) {
+          read_vectors(group);
+          ptx::fence_operand(bias[group]);
+          ptx::fence_operand(column_sums[group]);
+        }
       } else {
         ptx::pdl_wait();
         source.fetch(args.source, fragment);
@@ -129,15 +136,17 @@ struct FoldedNorm {
     }
 
     __device__ __forceinline__ void read_vectors(int group) {
-      fragment.read(layer.bias(), group, bias[group]), fragment.read(layer.column_sums(), group, column_sums[group]);
+      fragment.read(layer.bias(), group, bias[group]);
+      fragment.read(layer.column_sums(), group, column_sums[group]);
     }
 
     __device__ __forceinline__ void find_norms() {
       Moments moments[Tile::kThreadRows] = {};
       source.gather(args.source, fragment, moments);
 #pragma unroll
-      for (int row = 0; row < Tile::kThreadRows; ++row)
+      for (int row = 0; row < Tile::kThreadRows; ++row) {
         norms[row] = RowNorm::from_lanes<4>(moments[row], layer.in, args.eps);
+      }
     }
 
     __device__ __forceinline__ void init(int row, int group, float (&values)[8]) {

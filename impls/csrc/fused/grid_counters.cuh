@@ -15,7 +15,8 @@ constexpr int kRowBlock = 64;  // rows that share a counter
 
 // Which CTAs share a launch's tiles: all of them, unless the card had no room for some.
 struct alignas(16) ResidentCtas {
-  int cta, ctas;  // this CTA's number among those present, or -1 if it came too late; and how many are
+  int cta;   // this CTA's index among the resident ones, or -1 if it started too late
+  int ctas;  // how many are resident
   int unused[2];
 };
 
@@ -23,7 +24,8 @@ struct alignas(16) ResidentCtas {
 // the hardware starts first, zeroes them and then writes a key that no leftover data can be expected to hold. The last
 // cluster to see the key erases it. So nothing needs a reset between launches, and two streams share nothing.
 struct GridCounters {
-  static constexpr int kHeader = 2, kCountedStages = 4;  // the key and the roll; every stage but the last
+  static constexpr int kHeader = 2;         // counters for the key and for the arrivals
+  static constexpr int kCountedStages = 4;  // every block stage but the last
   Counter* counters;
   int row_blocks;
 

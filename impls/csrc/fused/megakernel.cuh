@@ -13,12 +13,12 @@
 
 namespace gpt2::fused {
 
-template <class QkvTile, class AttentionTileShape, class ProjTile, class FcTile, class OutTile>
+template <class QkvTile, class AttentionTile, class ProjTile, class FcTile, class OutTile>
 struct Megakernel {
   static_assert(FcTile::kHasSpareRegisters, "its epilogue must read the moments only after its operands");
   static constexpr int kBlockStages = 5;
   sm90::Gemm<QkvTile, FoldedNorm<false, InlineMoments>> qkv;
-  sm90::Attention<AttentionTileShape> attention;
+  sm90::Attention<AttentionTile> attention;
   sm90::Gemm<ProjTile, sm90::Residual<Storage>> proj;
   sm90::Gemm<FcTile, FoldedNorm<true, StoredMoments>> fc;
   sm90::Gemm<OutTile, sm90::Residual<Storage>> out;
@@ -28,7 +28,7 @@ struct Megakernel {
   template <int kBufferBytes>
   struct ControlFor {
     sm90::GemmControl<QkvTile, kBufferBytes> qkv[2];  // the head start, and the remainder
-    sm90::AttentionControl<AttentionTileShape, kBufferBytes> attention;
+    sm90::AttentionControl<AttentionTile, kBufferBytes> attention;
     sm90::GemmControl<ProjTile, kBufferBytes> proj;
     sm90::GemmControl<FcTile, kBufferBytes> fc;
     sm90::GemmControl<OutTile, kBufferBytes> out;
@@ -46,8 +46,9 @@ struct Megakernel {
       return CounterDependency{dependencies[stage], stage, pass, control.resident, control.resident_ready};
     };
 #pragma unroll 1
-    for (int slot = 0; slot < 2; ++slot)
+    for (int slot = 0; slot < 2; ++slot) {
       visit(slot, qkv, control.qkv[slot], dependency(0, slot ? Pass::kRemainder : Pass::kSpeculative));
+    }
     visit(2, attention, control.attention, dependency(1));
     visit(3, proj, control.proj, dependency(2));
     visit(4, fc, control.fc, dependency(3));
@@ -71,9 +72,10 @@ struct Megakernel {
       return i < 0 || i == kBlockStages - 1 ? StageProgress{} : StageProgress{grid_counters.of_stage(i), parts[i]};
     };
     // Each stage's tiles are dealt on from where the last one's ended, so idle CTAs are the first to get more.
-    for (int i = 0, first_cta = 0; i < kBlockStages;
-         first_cta = (first_cta + round_up(stage_ctas[i++], kClusterSize)) % ctas) {
+    int first_cta = 0;
+    for (int i = 0; i < kBlockStages; ++i) {
       dependencies[i] = {progress(i - 1), progress(i), flow.rows, first_cta};
+      first_cta = (first_cta + round_up(stage_ctas[i], kClusterSize)) % ctas;
     }
     return cudaSuccess;
   }
@@ -83,11 +85,15 @@ template <class Megakernel>
 __global__ void __launch_bounds__(sm90::kThreads, 1) whole_block(const __grid_constant__ Megakernel megakernel) {
   auto& control = Megakernel::Shared::control();
   const int warp = ptx::warp_index();
-  megakernel.for_each(control, [&](int slot, const auto& stage, auto& its_control, auto) {
-    if (warp == slot && ptx::elect_one()) stage.prefetch_maps(), its_control.init();
+  megakernel.for_each(control, [&](int slot, const auto& op, auto& op_control, auto) {
+    if (warp == slot && ptx::elect_one()) {
+      op.prefetch_maps();
+      op_control.init();
+    }
   });
   if (warp == Megakernel::kBlockStages + 1 && ptx::elect_one()) {
-    control.resident_ready.init(1), control.resident_ready.arrive_expect_tx(sizeof(ResidentCtas));
+    control.resident_ready.init(1);
+    control.resident_ready.arrive_expect_tx(sizeof(ResidentCtas));
     for (ptx::Mbarrier& barrier : control.buffers_free) barrier.init(kClusterSize);
   }
   ptx::sync_mbarrier_init<kClusterSize>();
@@ -96,21 +102,24 @@ __global__ void __launch_bounds__(sm90::kThreads, 1) whole_block(const __grid_co
     ptx::warpgroup_reg_dealloc<sm90::kProducerRegisters>();
     if (warp == 0 && ptx::elect_one()) {
       megakernel.for_each(control,
-                          [&](int slot, const auto& stage, auto& its_control, const CounterDependency& dependency) {
-                            stage.produce(its_control, dependency);
+                          [&](int slot, const auto& op, auto& op_control, const CounterDependency& dependency) {
+                            op.produce(op_control, dependency);
                             if (slot == Megakernel::kBlockStages) return;
-                            for (int rank = 0; rank < kClusterSize; ++rank)
+                            for (int rank = 0; rank < kClusterSize; ++rank) {
                               control.buffers_free[slot].arrive_in_cta(rank);
+                            }
                             control.buffers_free[slot].wait(0);
                           });
     }
-    if (warp == 1 && blockIdx.x % kClusterSize == 0)
-      ptx::pdl_wait(), megakernel.grid_counters.start_launch(control.resident, control.resident_ready);
+    if (warp == 1 && blockIdx.x % kClusterSize == 0) {
+      ptx::pdl_wait();
+      megakernel.grid_counters.start_launch(control.resident, control.resident_ready);
+    }
     if (warp == 2) control.resident_ready.wait(0);  // a CTA must not end before its roster has landed
   } else {
     ptx::warpgroup_reg_alloc<sm90::kConsumerRegisters>();
-    megakernel.for_each(control, [&](int, const auto& stage, auto& its_control, const CounterDependency& dependency) {
-      stage.consume(its_control, dependency, warp / 4 - 1);
+    megakernel.for_each(control, [&](int, const auto& op, auto& op_control, const CounterDependency& dependency) {
+      op.consume(op_control, dependency, warp / 4 - 1);
     });
   }
 }

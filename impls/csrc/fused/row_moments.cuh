@@ -11,7 +11,8 @@ constexpr int kMomentWarps = 8;
 
 static __global__ void __launch_bounds__(kMomentWarps* kWarp)
     row_moments(const Operand* x, Moments* out, int rows, int width) {
-  const int row = blockIdx.x * kMomentWarps + threadIdx.x / kWarp, vecs = width / 8;
+  const int row = blockIdx.x * kMomentWarps + threadIdx.x / kWarp;
+  const int vecs = width / 8;
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
   if (row >= rows) return;

@@ -20,7 +20,8 @@ static __device__ unsigned tiles_recorded;
 // Made by all the threads of a worker, a warpgroup or a CTA. Only the one that `writes` takes a record.
 struct TileTimer {
   unsigned slot = kMaxRecords;
-  uint64_t asked = now(), started = asked;
+  uint64_t asked = now();
+  uint64_t started = asked;
   int worker, stage;
 
   __device__ __forceinline__ TileTimer(bool writes, int worker, int stage) : worker(worker), stage(stage) {

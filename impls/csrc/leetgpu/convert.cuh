@@ -35,20 +35,24 @@ struct ColumnTerms {
   float sum, bias;
 };
 
-constexpr int kDown = Vec8<Operand>::kSize, kAcross = 4;  // a lane's rows and columns
-constexpr int kWarpTileRows = 8 * kDown, kTilesPerStrip = kWidth / kWarpTileRows,
-              kChunksAcross = kGroupColumns / kAcross;
+constexpr int kLaneRows = Vec8<Operand>::kSize;  // a lane's rows and columns
+constexpr int kLaneColumns = 4;
+constexpr int kWarpTileRows = 8 * kLaneRows;
+constexpr int kTilesPerStrip = kWidth / kWarpTileRows;
+constexpr int kChunksAcross = kGroupColumns / kLaneColumns;
 
 // The LayerNorm's vectors, for a lane's rows.
 struct NormVectors {
-  float gamma[kDown], beta[kDown];
+  float gamma[kLaneRows], beta[kLaneRows];
 };
 
 // For one band. A row's chunks are shuffled, so that the lanes which read down a column find them in different banks.
 struct Staging {
   float4 chunks[kWarpTileRows][kChunksAcross];
 
-  __device__ __forceinline__ float4& at(unsigned row, unsigned chunk) { return chunks[row][chunk ^ row / kDown % 8]; }
+  __device__ __forceinline__ float4& at(unsigned row, unsigned chunk) {
+    return chunks[row][chunk ^ row / kLaneRows % 8];
+  }
 };
 
 template <int kMaxStrips>
@@ -64,12 +68,13 @@ struct Conversion {
   const float *gamma, *beta;
   int begin, end, first_cta, ctas;
 
-  __device__ __forceinline__ WarpTile tile(int number, int index_in_strip) const {
+  __device__ __forceinline__ WarpTile tile(int strip, int index_in_strip) const {
     int index = 0;
 #pragma unroll
-    for (int i = 1; i < kLayers; ++i) index += number >= layers[i].first_strip;
+    for (int i = 1; i < kLayers; ++i) index += strip >= layers[i].first_strip;
     const LayerSource& layer = layers[index];
-    const unsigned within = number - layer.first_strip, across = layer.packed.out / kGroupColumns;
+    const unsigned within = strip - layer.first_strip;
+    const unsigned across = layer.packed.out / kGroupColumns;
     return {layer, int(within / across * kWidth) + index_in_strip * kWarpTileRows,
             int(within % across * kGroupColumns)};
   }
@@ -78,28 +83,35 @@ struct Conversion {
   template <int kMaxStrips>
   __device__ __forceinline__ void run(ConversionMemory<kMaxStrips>& memory) const {
     static_assert(kMaxStrips <= kTilesPerStrip);
-    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, first = begin + blockIdx.x - first_cta;
+    const int warp = threadIdx.x / kWarp;
+    const int lane = threadIdx.x % kWarp;
+    const int first = begin + blockIdx.x - first_cta;
     // Loads return in order, so behind a request these would wait for the whole strip.
     NormVectors norm;
     const int row = warp * kWarpTileRows + own_row();
-    portable::load(gamma + row, norm.gamma), portable::load(beta + row, norm.beta);
+    portable::load(gamma + row, norm.gamma);
+    portable::load(beta + row, norm.beta);
     if (first < end) request(tile(first, warp), memory.staging[0][warp]);
     ptx::cp_async_commit();
     const int finished = first + warp * ctas;  // the strip whose vectors this warp writes, a lane a column
     const WarpTile own = tile(min(finished, end - 1), 0);
     ColumnTerms total = {0, own.layer.bias[own.left + lane]};
 #pragma unroll 1
-    for (int number = first, turn = 0; number < end; number += ctas, ++turn) {
-      if (kMaxStrips > 1 && number + ctas < end) request(tile(number + ctas, warp), memory.staging[~turn & 1][warp]);
+    for (int strip = first, turn = 0; strip < end; strip += ctas) {
+      if (kMaxStrips > 1 && strip + ctas < end) request(tile(strip + ctas, warp), memory.staging[~turn & 1][warp]);
       ptx::cp_async_commit();
-      convert(tile(number, warp), memory.staging[turn & 1][warp], &norm, memory.terms[turn][warp]);
+      convert(tile(strip, warp), memory.staging[turn & 1][warp], &norm, memory.terms[turn][warp]);
       __syncwarp();
+      ++turn;
     }
     __syncthreads();
     if (finished >= end || own.top) return;
     if (own.layer.folds) {
 #pragma unroll
-      for (const auto& terms : memory.terms[warp]) total.sum += terms[lane].sum, total.bias += terms[lane].bias;
+      for (const auto& terms : memory.terms[warp]) {
+        total.sum += terms[lane].sum;
+        total.bias += terms[lane].bias;
+      }
     }
     own.layer.packed.bias()[own.left + lane] = total.bias;
     own.layer.packed.column_sums()[own.left + lane] = total.sum;
@@ -115,14 +127,15 @@ struct Conversion {
 
  private:
   // The first of the rows of a band that this thread converts.
-  __device__ __forceinline__ static int own_row() { return threadIdx.x % 8 * kDown; }
+  __device__ __forceinline__ static int own_row() { return threadIdx.x % 8 * kLaneRows; }
 
   // The weights are marked as read once, so they leave L2 before what the block needs.
   __device__ __forceinline__ static void request(const WarpTile& tile, Staging& staging) {
     constexpr int kRowsAtOnce = kWarp / kChunksAcross;
     const int top = threadIdx.x % kWarp / kChunksAcross;
-    const int out = tile.layer.packed.out, chunk = threadIdx.x % kChunksAcross;
-    const float* from = tile.layer.weight + (tile.top + top) * out + tile.left + chunk * kAcross;
+    const int out = tile.layer.packed.out;
+    const int chunk = threadIdx.x % kChunksAcross;
+    const float* from = tile.layer.weight + (tile.top + top) * out + tile.left + chunk * kLaneColumns;
 #pragma unroll
     for (int row = 0; row < kWarpTileRows; row += kRowsAtOnce) {
       const uint32_t to = __cvta_generic_to_shared(&staging.at(top + row, chunk));
@@ -136,40 +149,47 @@ struct Conversion {
   __device__ __forceinline__ static void convert(const WarpTile& tile, Staging& staging, const NormVectors* norm,
                                                  ColumnTerms* terms) {
     const LayerSource& layer = tile.layer;
-    const int lane = threadIdx.x % kWarp, top = own_row();
+    const int lane = threadIdx.x % kWarp;
+    const int top = own_row();
     asm volatile("cp.async.wait_group 1;" ::: "memory");
     __syncwarp();
 #pragma unroll 1
     for (int skipped = 0; skipped < kChunksAcross; skipped += kWarp / 8) {
       const int chunk = skipped + lane / 8;
-      float columns[kAcross][kDown];
+      float columns[kLaneColumns][kLaneRows];
 #pragma unroll
-      for (int k = 0; k < kDown; ++k) {
+      for (int k = 0; k < kLaneRows; ++k) {
         const float4 four = staging.at(top + k, chunk);
-        columns[0][k] = four.x, columns[1][k] = four.y, columns[2][k] = four.z, columns[3][k] = four.w;
+        columns[0][k] = four.x;
+        columns[1][k] = four.y;
+        columns[2][k] = four.z;
+        columns[3][k] = four.w;
       }
       if (norm && layer.folds) {
-        ColumnTerms added[kAcross];
+        ColumnTerms added[kLaneColumns];
 #pragma unroll
-        for (int n = 0; n < kAcross; ++n) added[n] = fold(columns[n], *norm);
+        for (int n = 0; n < kLaneColumns; ++n) added[n] = fold(columns[n], *norm);
 #pragma unroll
-        for (int n = 0; n < kAcross; ++n) {
-          if (lane % 8 == 0) terms[chunk * kAcross + n] = added[n];
+        for (int n = 0; n < kLaneColumns; ++n) {
+          if (lane % 8 == 0) terms[chunk * kLaneColumns + n] = added[n];
         }
       }
 #pragma unroll
-      for (int n = 0; n < kAcross; ++n) {
-        const int row = tile.left + sm90::permuted(chunk * kAcross + n);
+      for (int n = 0; n < kLaneColumns; ++n) {
+        const int row = tile.left + sm90::permuted(chunk * kLaneColumns + n);
         portable::store(layer.packed.weight() + row * layer.packed.in + tile.top + top, columns[n]);
       }
     }
   }
 
   // Applies the gains, and gives the band's terms for this column.
-  __device__ __forceinline__ static ColumnTerms fold(float (&column)[kDown], const NormVectors& norm) {
+  __device__ __forceinline__ static ColumnTerms fold(float (&column)[kLaneRows], const NormVectors& norm) {
     ColumnTerms own = {};
 #pragma unroll
-    for (int k = 0; k < kDown; ++k) own.bias += column[k] * norm.beta[k], column[k] *= norm.gamma[k];
+    for (int k = 0; k < kLaneRows; ++k) {
+      own.bias += column[k] * norm.beta[k];
+      column[k] *= norm.gamma[k];
+    }
     Vec8<Operand>::pack(column).unpack(column);  // only sums of the weights as rounded cancel a row's mean
 #pragma unroll
     for (float value : column) own.sum += value;

@@ -6,7 +6,10 @@
 
 namespace gpt2::leetgpu {
 
-constexpr int kWidth = 768, kHeads = 12, kHeadDim = kWidth / kHeads, kInner = 3072;
+constexpr int kWidth = 768;
+constexpr int kHeads = 12;
+constexpr int kHeadDim = kWidth / kHeads;
+constexpr int kInner = 3072;
 constexpr float kEps = 1e-5f, kScale = 0.125f;
 constexpr cudaStream_t kStream = nullptr;
 
@@ -18,9 +21,12 @@ struct Layer {
   constexpr int end() const { return bias() + out; }
 };
 
-constexpr Layer kNorm1 = {0, 1, kWidth}, kQkv = {kNorm1.end(), kWidth, 3 * kWidth};
-constexpr Layer kProj = {kQkv.end(), kWidth, kWidth}, kNorm2 = {kProj.end(), 1, kWidth};
-constexpr Layer kFc = {kNorm2.end(), kWidth, kInner}, kOut = {kFc.end(), kInner, kWidth};
+constexpr Layer kNorm1 = {0, 1, kWidth};
+constexpr Layer kQkv = {kNorm1.end(), kWidth, 3 * kWidth};
+constexpr Layer kProj = {kQkv.end(), kWidth, kWidth};
+constexpr Layer kNorm2 = {kProj.end(), 1, kWidth};
+constexpr Layer kFc = {kNorm2.end(), kWidth, kInner};
+constexpr Layer kOut = {kFc.end(), kInner, kWidth};
 constexpr int kParameters = kOut.end();
 
 // A LayerNorm that writes the next product's operand.
@@ -70,9 +76,16 @@ struct Solve {
   Args attention() const {
     Args args = {};
     args.q = {wide<T>(), int64_t(rows) * 3 * kWidth, 3 * kWidth, kHeadDim};
-    args.k = args.v = args.q;
-    args.k.data += kWidth, args.v.data += 2 * kWidth, args.out = narrow<T>();
-    args.batch = 1, args.seq = rows, args.heads = kHeads, args.head_dim = kHeadDim, args.scale = kScale;
+    args.k = args.q;
+    args.v = args.q;
+    args.k.data += kWidth;
+    args.v.data += 2 * kWidth;
+    args.out = narrow<T>();
+    args.batch = 1;
+    args.seq = rows;
+    args.heads = kHeads;
+    args.head_dim = kHeadDim;
+    args.scale = kScale;
     return args;
   }
 };

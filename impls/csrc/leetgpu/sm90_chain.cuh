@@ -76,7 +76,9 @@ using OutOp = sm90::Gemm<sm90::PingPong<64, 96, 2>, sm90::Residual<float>>;
 
 // In `prepare`, a warp normalises a row or converts a band of qkv's weights. At 1024 tokens that makes a CTA for nearly
 // every SM.
-constexpr int kRowWarps = 8, kConvertWarps = 7, kPrepareThreads = (kRowWarps + kConvertWarps) * kWarp;
+constexpr int kRowWarps = 8;
+constexpr int kConvertWarps = 7;
+constexpr int kPrepareThreads = (kRowWarps + kConvertWarps) * kWarp;
 constexpr int kQkvTiles = strips_in(kQkv) * kTilesPerStrip;
 constexpr int kMaxHelperStrips = 8;
 static_assert(kTilesPerStrip * kWarp == sm90::kThreads && kTilesPerStrip * kWarp <= kPrepareThreads);
@@ -95,7 +97,8 @@ __global__ void __launch_bounds__(kPrepareThreads, 1)
     prepare(const __grid_constant__ Conversion rest, const Norm<Operand> norm) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   auto& memory = portable::shared_as<PrepareMemory>();
-  const int warp = ptx::warp_index(), tile = blockIdx.x * kConvertWarps + warp - kRowWarps;
+  const int warp = ptx::warp_index();
+  const int tile = blockIdx.x * kConvertWarps + warp - kRowWarps;
   const bool converts = warp >= kRowWarps && tile < kQkvTiles;
   // A prefetch is safe even while the weights are being written, since every write goes through L2.
   if (SOLVE_PREFETCH && converts && ptx::elect_one()) {
@@ -172,7 +175,8 @@ cudaError_t start(const Op& op, const Help&... help) {
 // The whole conversion, with the packed layers one after another in the scratch memory.
 inline Conversion conversion_of(const Solve& call) {
   Conversion all = {};
-  all.gamma = call.weights + kNorm2.weight, all.beta = call.weights + kNorm2.bias();
+  all.gamma = call.weights + kNorm2.weight;
+  all.beta = call.weights + kNorm2.bias();
   char* buffer = call.scratch;
   LayerSource* next = all.layers;
   for (const Layer& layer : {kQkv, kProj, kFc, kOut}) {
@@ -181,7 +185,9 @@ inline Conversion conversion_of(const Solve& call) {
              layer.weight == kFc.weight,
              {buffer, layer.in, layer.out},
              all.end};
-    buffer += next++->packed.bytes(), all.end += strips_in(layer);
+    buffer += next->packed.bytes();
+    ++next;
+    all.end += strips_in(layer);
   }
   return all;
 }
@@ -191,16 +197,20 @@ template <class Op>
 Conversion hand_to_helpers(Conversion& rest, const Op& op, int strips_each, int kept) {
   Conversion share = rest;
   const int idle = max_workers<Op>() - workers(op);
-  rest.end = share.begin = std::max(rest.end - idle * strips_each, kept);
-  share.first_cta = workers(op), share.ctas = share.begin < share.end ? idle : 0;
+  share.begin = std::max(rest.end - idle * strips_each, kept);
+  rest.end = share.begin;
+  share.first_cta = workers(op);
+  share.ctas = share.begin < share.end ? idle : 0;
   return share;
 }
 
 inline cudaError_t run_on_sm90(const Solve& call) {
   Conversion first = conversion_of(call);
   const auto layer = [&](int index) { return first.layers[index].packed; };
-  const int rows = call.rows, parts = ResidualAndOperand::parts<ProjOp::Tile>(kWidth);
-  Operand *narrow = call.narrow<Operand>(), *rounded_residual = narrow + size_t(rows) * kWidth;
+  const int rows = call.rows;
+  const int parts = ResidualAndOperand::parts<ProjOp::Tile>(kWidth);
+  Operand* narrow = call.narrow<Operand>();
+  Operand* rounded_residual = narrow + size_t(rows) * kWidth;
   Operand* wide = call.wide<Operand>();
   auto* moments = reinterpret_cast<Moments*>(wide + size_t(rows) * kInner);
 
@@ -211,7 +221,8 @@ inline cudaError_t run_on_sm90(const Solve& call) {
   const Conversion beside_attention =
       hand_to_helpers(first, attention_op, SOLVE_ATTENTION_STRIPS, strips_in(kQkv) + strips_in(kProj));
   const Conversion beside_qkv = hand_to_helpers(first, qkv_op, SOLVE_QKV_STRIPS, strips_in(kQkv));
-  first.begin = strips_in(kQkv), first.ctas = first.end - first.begin;
+  first.begin = strips_in(kQkv);
+  first.ctas = first.end - first.begin;
   first.first_cta = std::max(ceil_div(kQkvTiles, kConvertWarps), ceil_div(rows, kRowWarps));
   const Launch how = {unsigned(first.first_cta + first.ctas), kPrepareThreads, kStream};
   GPT2_TRY((launch<prepare, kPrepareBytes>(how, first, call.norm<Operand>(kNorm1, call.x))));

@@ -36,7 +36,8 @@ struct Device {
     if (wanted <= rows) return cudaSuccess;
     GPT2_TRY(cudaMemcpyFromSymbol(&path, best_path, sizeof(path)));
     GPT2_TRY(cudaFree(scratch));
-    scratch = nullptr, rows = 0;
+    scratch = nullptr;
+    rows = 0;
     GPT2_TRY(cudaMalloc(&scratch, Solve::scratch_bytes(wanted)));
     rows = wanted;
     return cudaSuccess;

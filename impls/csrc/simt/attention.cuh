@@ -85,8 +85,9 @@ __global__ void __launch_bounds__(kCtaThreads, 1)
     out.add(shared.p, shared.v);
   }
 
-  if constexpr (kVarlen)
-    ptx::cp_async_wait_and_sync<0>();  // with no valid key, the loop has not waited for the first ones
+  if constexpr (kVarlen) {  // with no valid key, the loop has not waited for the first ones
+    ptx::cp_async_wait_and_sync<0>();
+  }
   ptx::pdl_launch_dependents();
 #pragma unroll
   for (int i = 0; i < Output::kOwnRows; ++i) {

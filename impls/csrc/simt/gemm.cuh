@@ -26,12 +26,14 @@ __global__ void __launch_bounds__(kCtaThreads)
   auto& shared = shared_as<GemmShared<Tile>>();
   const OutputTile<Tile, float, float> tile(params);
 
-  MatrixView<float> x = tile.x, weight = tile.weight;
+  MatrixView<float> x = tile.x;
+  MatrixView<float> weight = tile.weight;
   const auto copy_next_k_block = [&](int stage) {  // zeros past the end, so the loop needs no tail
     copy_tile<kCtaThreads>(shared.x[stage], x);
     copy_tile<kCtaThreads>(shared.weight[stage], weight);
     ptx::cp_async_commit();
-    x = x.right(Tile::kK), weight = weight.down(Tile::kK);
+    x = x.right(Tile::kK);
+    weight = weight.down(Tile::kK);
   };
 
   ptx::pdl_wait();
@@ -39,13 +41,15 @@ __global__ void __launch_bounds__(kCtaThreads)
   for (int stage = 0; stage < kStages - 1; ++stage) copy_next_k_block(stage);
 
   Acc acc;
-  int read_stage = 0, write_stage = kStages - 1;
+  int read_stage = 0;
+  int write_stage = kStages - 1;
 #pragma unroll 1
   for (int k_remaining = params.k; k_remaining > 0; k_remaining -= Tile::kK) {
     ptx::cp_async_wait_and_sync<kStages - 2>();
     copy_next_k_block(write_stage);
     acc.add(shared.x[read_stage], shared.weight[read_stage]);
-    write_stage = read_stage, read_stage = read_stage + 1 == kStages ? 0 : read_stage + 1;
+    write_stage = read_stage;
+    read_stage = read_stage + 1 == kStages ? 0 : read_stage + 1;
   }
 
   ptx::pdl_launch_dependents();
@@ -61,7 +65,11 @@ __global__ void __launch_bounds__(kCtaThreads)
 
 template <int kTileM, int kTileN, int kTileK = 16, int kStageCount = 3>
 struct GemmTile {
-  static constexpr int kM = kTileM, kN = kTileN, kK = kTileK, kStages = kStageCount, kThreads = kCtaThreads;
+  static constexpr int kM = kTileM;
+  static constexpr int kN = kTileN;
+  static constexpr int kK = kTileK;
+  static constexpr int kStages = kStageCount;
+  static constexpr int kThreads = kCtaThreads;
   static constexpr int kLoadCost = 16;  // an estimate; lower than for tensor cores, as the arithmetic is slower
   static_assert(kStages >= 2, "The pipeline needs stages=2 or more.");
   static_assert(kK % kVec == 0, "block_k must be a multiple of 4.");

@@ -10,7 +10,9 @@ namespace gpt2::simt {
 
 using namespace portable;
 
-constexpr int kThreadsDown = 16, kThreadsAcross = 8, kCtaThreads = kThreadsDown * kThreadsAcross;
+constexpr int kThreadsDown = 16;
+constexpr int kThreadsAcross = 8;
+constexpr int kCtaThreads = kThreadsDown * kThreadsAcross;
 constexpr int kVec = kPerChunk<float>;
 
 // A warp is 4 × 8 threads. Its lowest lane bit picks the row and the next ones the column, so that for either operand
@@ -22,7 +24,8 @@ __device__ __forceinline__ int thread_column() { return threadIdx.x / kAcrossSpa
 // One chunk of padding puts the same column of neighbouring rows on different banks.
 template <int kRowCount, int kColumnCount>
 struct alignas(kChunkBytes) PaddedTile {
-  static constexpr int kRows = kRowCount, kColumns = kColumnCount;
+  static constexpr int kRows = kRowCount;
+  static constexpr int kColumns = kColumnCount;
   float at[kRows][kColumns + kVec];
 
   __device__ __forceinline__ void* chunk(int row, int chunk) { return &at[row][chunk * kVec]; }
@@ -33,7 +36,8 @@ template <int kRows, int kColumns>
 struct Accumulator {
   static_assert(kRows % kThreadsDown == 0 && kColumns % (kThreadsAcross * kVec) == 0 && kRows * kColumns > 0,
                 "block_m must be a multiple of 16, and block_n of 32.");
-  static constexpr int kOwnRows = kRows / kThreadsDown, kOwnColumns = kColumns / kThreadsAcross;
+  static constexpr int kOwnRows = kRows / kThreadsDown;
+  static constexpr int kOwnColumns = kColumns / kThreadsAcross;
   float acc[kOwnRows][kOwnColumns] = {};
 
   __device__ __forceinline__ static int row(int i) { return i * kThreadsDown + thread_row(); }

@@ -27,12 +27,14 @@ union AttentionShared {
 template <class In, class Out, int kHeadDim, int kQueries, int kKeys, int kWarps, bool kVarlen>
 __global__ void __launch_bounds__(kWarps* kWarp, 1)
     mma_attention(const AttentionParams<In, Out> params, const int group, const AttentionMetadata metadata) {
-  constexpr int kThreads = kWarps * kWarp, kRows = kQueries / kWarps;
+  constexpr int kThreads = kWarps * kWarp;
+  constexpr int kRows = kQueries / kWarps;
   using Scores = Accumulator<kRows, kKeys>;
   using Output = Accumulator<kRows, kHeadDim>;
   auto& shared = shared_as<AttentionShared<In, kHeadDim, kQueries, kKeys, kWarps>>();
   const QueryTile<kQueries, In, Out, kVarlen> tile(params, group, metadata);
-  const int warp = threadIdx.x / kWarp, top = warp * kRows;
+  const int warp = threadIdx.x / kWarp;
+  const int top = warp * kRows;
   const auto copy_keys = [&](int first, int buffer) {
     copy_tile<kThreads>(shared.tiles.k[buffer], tile.k.down(first));
     copy_tile<kThreads>(shared.tiles.v[buffer], tile.v.down(first));
@@ -47,7 +49,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
   Output out;
   OnlineSoftmax<kQuad, 1, kVarlen> softmax[Output::kLaneRows];
 #pragma unroll 1
-  for (int first = 0, buffer = 0; first < tile.k.rows; first += kKeys, buffer ^= 1) {
+  for (int first = 0, buffer = 0; first < tile.k.rows; first += kKeys) {
     if (first + kKeys < tile.k.rows) copy_keys(first + kKeys, buffer ^ 1);
     if (first <= tile.last_key(top + kRows - 1)) {  // else the mask hides all of these keys from this warp
       Scores scores;
@@ -89,6 +91,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
       }
     }
     ptx::cp_async_wait_and_sync<0>();  // after the last tile, this frees the memory that the staging lies over
+    buffer ^= 1;
   }
 
   ptx::pdl_launch_dependents();

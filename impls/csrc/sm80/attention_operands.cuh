@@ -22,13 +22,15 @@ size_t operand_bytes(const AttentionParams<float, float>& params, const Attentio
 template <class To>
 __global__ void __launch_bounds__(kRoundingThreads)
     round_heads(const AttentionParams<float, float> params, int keys, To* to) {
-  const int which = blockIdx.y, tokens = which ? keys : params.seq;
+  const int which = blockIdx.y;
+  const int tokens = which ? keys : params.seq;
   const int64_t at = (int64_t(blockIdx.x) * kRoundingThreads + threadIdx.x) * kRoundingVec;
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   if (at >= elements_in(params, tokens)) return;
   const HeadsTensor<float> from = which == 0 ? params.q : which == 1 ? params.k : params.v;
-  const int64_t head = at / params.head_dim, token = head / params.heads;  // both counted through the whole batch
+  const int64_t head = at / params.head_dim;  // both counted through the whole batch
+  const int64_t token = head / params.heads;
   const float* row = from.data + token / tokens * from.batch_stride + token % tokens * from.seq_stride;
   float vec[kRoundingVec];
   load(row + head % params.heads * from.head_stride + at % params.head_dim, vec);
@@ -50,7 +52,9 @@ cudaError_t with_operands(const AttentionParams<From, From>& params, const Atten
       const int64_t width = params.heads * params.head_dim;
       return HeadsTensor<To>{to + elements_in(params, tokens_before), tokens * width, width, params.head_dim};
     };
-    const HeadsTensor<To> q = dense(0, params.seq), k = dense(params.seq, keys), v = dense(params.seq + keys, keys);
+    const HeadsTensor<To> q = dense(0, params.seq);
+    const HeadsTensor<To> k = dense(params.seq, keys);
+    const HeadsTensor<To> v = dense(params.seq + keys, keys);
     result = {q,           k, v, params.out, params.batch, params.seq, params.heads, params.head_dim, params.causal,
               params.scale};
     const dim3 grid(ceil_div(elements_in(params, keys), kRoundingThreads * kRoundingVec), 3);

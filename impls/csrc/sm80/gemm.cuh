@@ -26,18 +26,22 @@ union GemmShared {
 template <class Tile, class In, class Out, class Epilogue>
 __global__ void __launch_bounds__(Tile::kThreads) mma_gemm(const GemmParams<In, Out> params, const Epilogue epilogue) {
   using Acc = typename Tile::Acc;
-  constexpr int kStages = Tile::kStages, kSteps = Tile::kK / kMmaTile;
+  constexpr int kStages = Tile::kStages;
+  constexpr int kSteps = Tile::kK / kMmaTile;
   auto& shared = shared_as<GemmShared<Tile, In>>();
   const OutputTile<Tile, In, Out> tile(params);
   const unsigned warp = threadIdx.x / kWarp;
-  const int top = warp / Tile::kWarpsN * Acc::kDown * kMmaTile, left = warp % Tile::kWarpsN * Acc::kAcross * kMmaTile;
+  const int top = warp / Tile::kWarpsN * Acc::kDown * kMmaTile;
+  const int left = warp % Tile::kWarpsN * Acc::kAcross * kMmaTile;
 
-  MatrixView<In> x = tile.x, weight = tile.weight;
+  MatrixView<In> x = tile.x;
+  MatrixView<In> weight = tile.weight;
   const auto copy_next_k_block = [&](int stage) {  // zeros past the end, so the loop needs no tail
     copy_tile<Tile::kThreads>(shared.stages[stage].x, x);
     copy_tile<Tile::kThreads>(shared.stages[stage].weight, weight);
     ptx::cp_async_commit();
-    x = x.right(Tile::kK), weight = weight.down(Tile::kK);
+    x = x.right(Tile::kK);
+    weight = weight.down(Tile::kK);
   };
   ptx::MmaOperand a[2][Acc::kDown], b[2][Acc::kAcross];
   const auto load_fragments = [&](int stage, int step) {
@@ -45,8 +49,9 @@ __global__ void __launch_bounds__(Tile::kThreads) mma_gemm(const GemmParams<In, 
 #pragma unroll
     for (int m = 0; m < Acc::kDown; ++m) a[step % 2][m] = from.x.left_operand(top + m * kMmaTile, step * kMmaTile);
 #pragma unroll
-    for (int n = 0; n < Acc::kAcross; ++n)
+    for (int n = 0; n < Acc::kAcross; ++n) {
       b[step % 2][n] = from.weight.right_operand(step * kMmaTile, left + n * kMmaTile);
+    }
   };
 
   ptx::pdl_wait();
@@ -56,14 +61,16 @@ __global__ void __launch_bounds__(Tile::kThreads) mma_gemm(const GemmParams<In, 
   load_fragments(0, 0);
 
   Acc acc;
-  int read_stage = 0, write_stage = kStages - 1;
+  int read_stage = 0;
+  int write_stage = kStages - 1;
 #pragma unroll 1
   for (int k_remaining = params.k; k_remaining > 0; k_remaining -= Tile::kK) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step == kSteps - 1) {
         ptx::cp_async_wait_and_sync<kStages - 2>();
-        write_stage = read_stage, read_stage = read_stage + 1 == kStages ? 0 : read_stage + 1;
+        write_stage = read_stage;
+        read_stage = read_stage + 1 == kStages ? 0 : read_stage + 1;
       }
       load_fragments(read_stage, (step + 1) % kSteps);
       if (step == 0) copy_next_k_block(write_stage);
@@ -84,7 +91,11 @@ __global__ void __launch_bounds__(Tile::kThreads) mma_gemm(const GemmParams<In, 
 
 template <int kTileM, int kTileN, int kTileK, int kStageCount, int kWarpsDown = 2, int kWarpsAcross = 2>
 struct GemmTile {
-  static constexpr int kM = kTileM, kN = kTileN, kK = kTileK, kStages = kStageCount, kWarpsN = kWarpsAcross;
+  static constexpr int kM = kTileM;
+  static constexpr int kN = kTileN;
+  static constexpr int kK = kTileK;
+  static constexpr int kStages = kStageCount;
+  static constexpr int kWarpsN = kWarpsAcross;
   static constexpr int kThreads = kWarpsDown * kWarpsAcross * kWarp;
   static constexpr int kLoadCost = 64;  // an estimate of the multiply-adds that an SM does while L2 sends one operand
   static_assert(kStages >= 2, "The pipeline needs stages=2 or more.");

@@ -23,7 +23,8 @@ inline cudaError_t pack(const LinearArgs& a) {
 
 template <class Epilogue>
 cudaError_t run_linear(const LinearArgs& a, const Epilogue& epilogue) {
-  Operand *x = operands(a.call.workspace), *weight = operands(a.call.packed);
+  Operand* x = operands(a.call.workspace);
+  Operand* weight = operands(a.call.packed);
   const GemmParams<Operand, Storage> params = {x, weight, a.out, a.rows, int(a.in_features), int(a.out_features)};
   GPT2_TRY(round_all(a.x, x, a.rows * a.in_features, a.call.stream));
   return Gemm::run(params, epilogue, a.call.stream);
@@ -41,8 +42,10 @@ inline cudaError_t pack(const MlpArgs& a) {
 // A template, so that a file which never calls it compiles none of its kernels.
 template <class Dispatch>
 cudaError_t run_mlp(const MlpArgs& a) {
-  Operand *x = operands(a.call.workspace), *hidden = x + a.rows * a.width;
-  const Operand *fc_weight = operands(a.call.packed), *out_weight = fc_weight + a.width * a.inner;
+  Operand* x = operands(a.call.workspace);
+  Operand* hidden = x + a.rows * a.width;
+  const Operand* fc_weight = operands(a.call.packed);
+  const Operand* out_weight = fc_weight + a.width * a.inner;
   const GemmParams<Operand, Operand> up = {x, fc_weight, hidden, a.rows, int(a.width), int(a.inner)};
   const GemmParams<Operand, Storage> down = {hidden, out_weight, a.out, a.rows, int(a.inner), int(a.width)};
   GPT2_TRY(round_all(a.x, x, a.rows * a.width, a.call.stream));

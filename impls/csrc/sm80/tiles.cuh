@@ -18,7 +18,9 @@ __device__ __forceinline__ unsigned lane() { return threadIdx.x % kWarp; }
 // them over all 128 bytes of banks. Rows of 64 bytes already alternate halves, so there the pattern moves every second.
 template <class T, int kRowCount, int kColumnCount>
 struct alignas(128) SwizzledTile {
-  static constexpr int kRows = kRowCount, kColumns = kColumnCount, kChunks = kColumns / kPerChunk<T>;
+  static constexpr int kRows = kRowCount;
+  static constexpr int kColumns = kColumnCount;
+  static constexpr int kChunks = kColumns / kPerChunk<T>;
   static_assert(kChunks >= 4 && (kChunks & (kChunks - 1)) == 0, "A tile's row must be a power of two from 32 up.");
   unsigned char bytes[kRows * kChunks * kChunkBytes];
 
@@ -56,8 +58,10 @@ template <int kRows, int kColumns>
 struct Accumulator {
   static_assert(kRows % kMmaTile == 0 && kColumns % kMmaTile == 0 && kRows * kColumns > 0,
                 "A warp's share of the tile must be a multiple of 16 each way. Use a larger tile or fewer warps.");
-  static constexpr int kDown = kRows / kMmaTile, kAcross = kColumns / kMmaTile;
-  static constexpr int kLaneRows = 2 * kDown, kLaneColumns = 4 * kAcross;
+  static constexpr int kDown = kRows / kMmaTile;
+  static constexpr int kAcross = kColumns / kMmaTile;
+  static constexpr int kLaneRows = 2 * kDown;
+  static constexpr int kLaneColumns = 4 * kAcross;
   float acc[kLaneRows][kLaneColumns] = {};
 
   __device__ __forceinline__ static int row(int i) { return 8 * i + lane() / kQuad; }
@@ -73,14 +77,16 @@ struct Accumulator {
   // Block (m, n), rounded. Sums and left operands are spread alike, so nothing moves between lanes.
   template <class T>
   __device__ __forceinline__ ptx::MmaOperand left_operand(int m, int n) const {
-    const float *upper = &acc[2 * m][4 * n], *lower = &acc[2 * m + 1][4 * n];
+    const float* upper = &acc[2 * m][4 * n];
+    const float* lower = &acc[2 * m + 1][4 * n];
     return {{pack_pair<T>(upper[0], upper[1]), pack_pair<T>(lower[0], lower[1]), pack_pair<T>(upper[2], upper[3]),
              pack_pair<T>(lower[2], lower[3])}};
   }
 
   // A lane's pairs would make 4-byte stores. So 16 rows at a time pass through the warp's own Staging, and come back as
   // runs of eight neighbours: visit(runs, place), with run i at place(i).
-  static constexpr int kVec = 8, kVecs = kMmaTile * kColumns / (kVec * kWarp);
+  static constexpr int kVec = 8;
+  static constexpr int kVecs = kMmaTile * kColumns / (kVec * kWarp);
   struct alignas(kChunkBytes) Staging {
     float rows[kMmaTile][kColumns + 8];  // the padding puts four rows of pairs on different banks
   };

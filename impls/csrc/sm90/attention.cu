@@ -10,8 +10,10 @@ GPT2_DEFINE_KERNEL(attention)
 // Pairs halve the longest tile's time, and pay a handover on every tile.
 [[maybe_unused]] static bool pairs_are_faster(const AttentionArgs& args) {
   constexpr float kAloneOverhead = 0.6f, kPairOverhead = 1.8f;  // for a tile, in the time a CTA takes for one block
-  const float key_blocks = ceil_div(args.seq, kKeyBlock), tiles = args.batch * args.heads * key_blocks;
-  const float mean_blocks = args.causal ? (key_blocks + 1) / 2 : key_blocks, sms = sm_count();
+  const float key_blocks = ceil_div(args.seq, kKeyBlock);
+  const float tiles = args.batch * args.heads * key_blocks;
+  const float mean_blocks = args.causal ? (key_blocks + 1) / 2 : key_blocks;
+  const float sms = sm_count();
   const auto time = [&](float ctas, float overhead) {
     const float rounds = tiles * ctas / sms;
     return std::max(key_blocks + overhead,

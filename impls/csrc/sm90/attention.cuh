@@ -14,7 +14,9 @@ namespace gpt2::sm90 {
 
 template <int kCtas>
 struct AttentionTile {
-  static constexpr int kCluster = kCtas, kKvSplits = kCtas, kQueryBlocks = kConsumers / kKvSplits;
+  static constexpr int kCluster = kCtas;
+  static constexpr int kKvSplits = kCtas;
+  static constexpr int kQueryBlocks = kConsumers / kKvSplits;
   static_assert(kCtas == 1 || kCtas == 2);
 };
 
@@ -31,7 +33,8 @@ struct AttentionControl {
   MainPipeline pipeline;
 
   __device__ __forceinline__ void init() {
-    queries.init(4 * kConsumers), pipeline.init(4 * Tile::kQueryBlocks * Tile::kCluster);
+    queries.init(4 * kConsumers);
+    pipeline.init(4 * Tile::kQueryBlocks * Tile::kCluster);
   }
 };
 
@@ -43,7 +46,8 @@ struct Attention {
   using Control = AttentionControl<Tile, kBufferBytes>;
 
   AttentionParams params;
-  int group, groups;  // how many heads' sequences are dealt out together, and how many such groups there are
+  int group_size;  // how many (batch, head) sequences are scheduled together
+  int group_count;
 
   cudaError_t describe(const AttentionArgs& args) {
     if (args.head_dim != kHeadDim || !(args.scale > 0)) return cudaErrorInvalidValue;
@@ -51,10 +55,11 @@ struct Attention {
         {}, {}, {}, args.out, int(args.batch), int(args.seq), int(args.heads), args.causal != 0, args.scale * kLog2e};
     // Where L2 cannot hold all the keys and values, the card takes a group at a time. A group that divides the SMs
     // keeps the deal even.
-    constexpr int64_t kCachedKeys = 1 << 18, kLong = 1400;
+    constexpr int64_t kCachedKeys = 1 << 18;
+    constexpr int64_t kLong = 1400;
     const int sequences = args.batch * args.heads;
-    group = sequences * args.seq > kCachedKeys ? std::max(sm_count() / (args.seq > kLong ? 4 : 2), 1) : sequences;
-    groups = std::max(sequences / group, 1);
+    group_size = sequences * args.seq > kCachedKeys ? std::max(sm_count() / (args.seq > kLong ? 4 : 2), 1) : sequences;
+    group_count = std::max(sequences / group_size, 1);
     const auto map = [&](CUtensorMap& map, const HeadsView& view, cuuint32_t box_rows) {
       using Size = cuuint64_t;
       constexpr Size kBytes = sizeof(Operand);
@@ -70,21 +75,27 @@ struct Attention {
   int ctas() const { return params.batch * params.heads * ceil_div(params.seq, kKeyBlock) * Tile::kCluster; }
 
   __device__ __forceinline__ void prefetch_maps() const {
-    ptx::prefetch_tensor_map(params.q), ptx::prefetch_tensor_map(params.k), ptx::prefetch_tensor_map(params.v);
+    ptx::prefetch_tensor_map(params.q);
+    ptx::prefetch_tensor_map(params.k);
+    ptx::prefetch_tensor_map(params.v);
   }
 
   // Calls visit(tile, rank) with this CTA's share of each of its tiles. A group's are dealt out longest first, back and
   // forth across the clusters, which evens out causal work without a counter in memory.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(WorkerId worker, Visit visit) const {
-    const unsigned sequences = params.batch * params.heads, tiles_per_sequence = ceil_div(params.seq, kKeyBlock);
+    const unsigned sequences = params.batch * params.heads;
+    const unsigned tiles_per_sequence = ceil_div(params.seq, kKeyBlock);
 #pragma unroll 1
     for (unsigned round = 0;; ++round) {
       const unsigned index = round * worker.count + (round % 2 ? worker.count - 1 - worker.index : worker.index);
       if (index >= sequences * tiles_per_sequence) return;
-      const unsigned top = groups > 1 ? min(index / (group * tiles_per_sequence), groups - 1) * group : 0;
-      const unsigned height = top + 2 * group > sequences ? sequences - top : group;  // the last takes the remainder
-      const unsigned within = index - top * tiles_per_sequence, sequence = top + within % height;
+      const unsigned top =
+          group_count > 1 ? min(index / (group_size * tiles_per_sequence), group_count - 1) * group_size : 0;
+      const unsigned height =
+          top + 2 * group_size > sequences ? sequences - top : group_size;  // the last takes the remainder
+      const unsigned within = index - top * tiles_per_sequence;
+      const unsigned sequence = top + within % height;
       const int row = (tiles_per_sequence - 1 - within / height) * kKeyBlock + worker.rank * kWgmmaM;
       visit(QueryTile{int(sequence / params.heads), int(sequence % params.heads), row}, worker.rank);
     }
@@ -104,12 +115,14 @@ struct Attention {
       load_keys<Tile::kCluster>(control.pipeline, kv_state, params, tile, rank);
     });
     dependency.on_loads_issued();
-    control.pipeline.producer_tail(kv_state), control.queries.producer_tail(q_state);
+    control.pipeline.producer_tail(kv_state);
+    control.queries.producer_tail(q_state);
   }
 
   template <class Control, class Dependency>
   __device__ __forceinline__ void consume(Control& control, const Dependency& dependency, int consumer) const {
-    const int query_block = Tile::kKvSplits > 1 ? 0 : consumer, kv_split = Tile::kKvSplits > 1 ? consumer : 0;
+    const int query_block = Tile::kKvSplits > 1 ? 0 : consumer;
+    const int kv_split = Tile::kKvSplits > 1 ? consumer : 0;
     typename Control::MainPipeline::State kv_state;
     typename Control::QueryPipeline::State q_state;
     if (query_block) SoftmaxPingPong::pass_turn();
@@ -132,7 +145,11 @@ struct Attention {
       }
       control.queries.consumer_release(q_state);
       q_state.advance();
-      if (kv_split) return control.combine.send(output), timer.stop(first + tile.row, tile.head * kHeadDim);
+      if (kv_split) {
+        control.combine.send(output);
+        timer.stop(first + tile.row, tile.head * kHeadDim);
+        return;
+      }
       if constexpr (Tile::kKvSplits > 1) control.combine.receive(output);
       output.store(params, tile);
       dependency.signal_rows(first + tile.row, first + min(tile.row + kWgmmaM, params.seq));

@@ -26,12 +26,14 @@ struct SplitKvCombine {
     const int thread = threadIdx.x % kWarpgroup;
     ptx::named_sync(kCombineFull, kBoth);
     const float4 other = statistics[thread];
-    const float row_max[2] = {other.x, other.y}, row_sum[2] = {other.z, other.w};
+    const float row_max[2] = {other.x, other.y};
+    const float row_sum[2] = {other.z, other.w};
     float mine[2], theirs[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float new_max = fmaxf(into.softmax.row_max[row], row_max[row]);
-      mine[row] = fast_exp2(into.softmax.row_max[row] - new_max), theirs[row] = fast_exp2(row_max[row] - new_max);
+      mine[row] = fast_exp2(into.softmax.row_max[row] - new_max);
+      theirs[row] = fast_exp2(row_max[row] - new_max);
       into.softmax.row_sum[row] = into.softmax.row_sum[row] * mine[row] + row_sum[row] * theirs[row];
     }
 #pragma unroll

@@ -13,7 +13,8 @@
 namespace gpt2::sm90 {
 
 constexpr int kHeadDim = 64, kKeyBlock = 128;
-constexpr int kQueryBytes = kWgmmaM * kBoxRowBytes, kKeyBytes = kKeyBlock * kBoxRowBytes;
+constexpr int kQueryBytes = kWgmmaM * kBoxRowBytes;
+constexpr int kKeyBytes = kKeyBlock * kBoxRowBytes;
 
 struct QueryTile {
   int batch, head, row;
@@ -36,12 +37,15 @@ template <int kMulticast, class Pipeline>
 __device__ __forceinline__ void load_keys(Pipeline& pipeline, typename Pipeline::State& state,
                                           const AttentionParams& params, QueryTile tile, int multicast_rank) {
 #pragma unroll 1
-  for (int row = params.last_block(tile) * kKeyBlock; row >= 0; row -= kKeyBlock, state.advance()) {
+  for (int row = params.last_block(tile) * kKeyBlock; row >= 0; row -= kKeyBlock) {
     ptx::Mbarrier& full = pipeline.producer_acquire(state, 2 * kKeyBytes);
-    if (multicast_rank == 0)
+    if (multicast_rank == 0) {
       ptx::tma_load_head<kMulticast>(pipeline.address(state), full, params.k, tile.batch, tile.head, row);
-    if (multicast_rank == kMulticast - 1)
+    }
+    if (multicast_rank == kMulticast - 1) {
       ptx::tma_load_head<kMulticast>(pipeline.address(state) + kKeyBytes, full, params.v, tile.batch, tile.head, row);
+    }
+    state.advance();
   }
 }
 
@@ -74,8 +78,9 @@ struct AttentionAccumulator {
       wgmma_fence();
       wgmma<false>(scores, SmemDescriptor(queries), SmemDescriptor(keys));
 #pragma unroll
-      for (int k = kKMajorStep; k < kBoxRowBytes; k += kKMajorStep)
+      for (int k = kKMajorStep; k < kBoxRowBytes; k += kKMajorStep) {
         wgmma(scores, SmemDescriptor(queries, k), SmemDescriptor(keys, k));
+      }
       wgmma_commit();
     };
     const auto issue_pv = [&](uint32_t keys) {
@@ -87,11 +92,18 @@ struct AttentionAccumulator {
       wgmma_commit();
     };
     const auto exponentiate = [&] {
-      if constexpr (kStride == 1) SoftmaxPingPong::wait_turn(), ptx::fence_operand(scores);
+      if constexpr (kStride == 1) {
+        SoftmaxPingPong::wait_turn();
+        ptx::fence_operand(scores);
+      }
       softmax.exponentiate(scores, params.scale, p);
-      ptx::fence_operand(p), ptx::fence_operand(softmax.block_sum);
+      ptx::fence_operand(p);
+      ptx::fence_operand(softmax.block_sum);
       // The wait returns at once, but its branch stops ptxas from passing the turn before the exponentials.
-      if constexpr (kStride == 1) pipeline.consumer_wait(state), SoftmaxPingPong::pass_turn();
+      if constexpr (kStride == 1) {
+        pipeline.consumer_wait(state);
+        SoftmaxPingPong::pass_turn();
+      }
     };
 
     pipeline.consumer_wait(state);
@@ -117,7 +129,9 @@ struct AttentionAccumulator {
       issue_qk(pipeline.address(state));
       issue_pv(pipeline.address(previous));
       wgmma_wait<0>();
-      ptx::fence_operand(scores), ptx::fence_operand(acc), ptx::fence_operand(p);
+      ptx::fence_operand(scores);
+      ptx::fence_operand(acc);
+      ptx::fence_operand(p);
       pipeline.template consumer_release<kMulticast>(previous);
       exponentiate();
       if (__builtin_expect(softmax.overflowed(), 0)) {
@@ -126,11 +140,13 @@ struct AttentionAccumulator {
         softmax.exponentiate(scores, params.scale, p);
       }
       softmax.add_block_sum();
-      ptx::fence_operand(acc), ptx::fence_operand(p);
+      ptx::fence_operand(acc);
+      ptx::fence_operand(p);
     }
     issue_pv(pipeline.address(state));
     wgmma_wait<0>();
-    ptx::fence_operand(acc), ptx::fence_operand(p);
+    ptx::fence_operand(acc);
+    ptx::fence_operand(p);
     pipeline.template consumer_release<kMulticast>(state);
   }
 
@@ -164,7 +180,8 @@ struct AttentionAccumulator {
       for (int low = 0; low < 4; ++low) {
         if (low & bit) continue;
         const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? words[low] : words[low + bit], bit);
-        words[low] = upper ? received : words[low], words[low + bit] = upper ? words[low + bit] : received;
+        words[low] = upper ? received : words[low];
+        words[low + bit] = upper ? words[low + bit] : received;
       }
     }
   }

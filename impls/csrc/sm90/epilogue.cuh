@@ -79,7 +79,8 @@ struct Residual {
 
   template <class Tile>
   struct Thread : DefaultHooks {
-    static constexpr int kBytes = Tile::kThreadRows * Tile::kGroups * sizeof(Vec8<Element>), kMaxBytesInRegisters = 96;
+    static constexpr int kBytes = Tile::kThreadRows * Tile::kGroups * sizeof(Vec8<Element>);
+    static constexpr int kMaxBytesInRegisters = 96;
     static constexpr bool kPipelinesResidual = Tile::kSplitK == 1 && kBytes > kMaxBytesInRegisters;
     using PipelinedElement = std::conditional_t<kPipelinesResidual, Element, void>;
     const Residual& args;
@@ -129,8 +130,9 @@ struct Residual {
 #pragma unroll
       for (int row = 0; row < Tile::kThreadRows; ++row) {
         const Moments total = moments[row].template across_lanes<4>();
-        if (threadIdx.x % 4 == 0 && fragment.global_row(row) < fragment.rows)
+        if (threadIdx.x % 4 == 0 && fragment.global_row(row) < fragment.rows) {
           args.moments[int64_t(part) * fragment.rows + fragment.global_row(row)] = total;
+        }
       }
     }
   };

@@ -50,12 +50,15 @@ struct Fragment {
     uint32_t first[4], second[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t low = vec.words[i], high = vec.words[4 + i];
+      const uint32_t low = vec.words[i];
+      const uint32_t high = vec.words[4 + i];
       const uint32_t received = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
-      first[i] = odd ? received : low, second[i] = odd ? high : received;
+      first[i] = odd ? received : low;
+      second[i] = odd ? high : received;
     }
     float* to = matrix + offset(row) + group * kGroupColumns - 4 * odd;
-    ptx::store_if(inside(row, group), to, first), ptx::store_if(inside(row, group), to + 8, second);
+    ptx::store_if(inside(row, group), to, first);
+    ptx::store_if(inside(row, group), to + 8, second);
   }
 
   // Eight entries of a vector with one for each column. A group past its end repeats the thread's first.

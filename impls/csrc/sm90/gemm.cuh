@@ -24,8 +24,12 @@ struct GemmControl {
   ptx::Mbarrier turns[2];  // by team: the other has issued the last products of its tile
 
   __device__ __forceinline__ void init() {
-    pipeline.init(4 * Tile::kTeamSize * Tile::kMulticast), split_k.init();
-    if constexpr (Tile::kTeams > 1) turns[0].init(4 * Tile::kTeamSize), turns[1].init(4 * Tile::kTeamSize);
+    pipeline.init(4 * Tile::kTeamSize * Tile::kMulticast);
+    split_k.init();
+    if constexpr (Tile::kTeams > 1) {
+      turns[0].init(4 * Tile::kTeamSize);
+      turns[1].init(4 * Tile::kTeamSize);
+    }
   }
 };
 
@@ -45,7 +49,9 @@ struct Gemm {
   PipelinedResidual<Tile, typename Thread::PipelinedElement> residual;
 
   cudaError_t describe(const GemmProblem& given, const Epilogue& given_epilogue) {
-    problem = given, order = TileOrder<Tile>(given), epilogue = given_epilogue;
+    problem = given;
+    order = TileOrder<Tile>(given);
+    epilogue = given_epilogue;
     if (order.k_blocks < Tile::kSplitK) return cudaErrorInvalidValue;
     GPT2_TRY(residual.describe(problem, epilogue));
     return operands.describe(problem);
@@ -53,7 +59,10 @@ struct Gemm {
 
   int ctas() const { return order.tiles() * Tile::kCluster; }  // with one tile each
 
-  __device__ __forceinline__ void prefetch_maps() const { operands.prefetch(), residual.prefetch(); }
+  __device__ __forceinline__ void prefetch_maps() const {
+    operands.prefetch();
+    residual.prefetch();
+  }
 
   // Returns when the consumers have finished with the ring.
   template <class Control, class Dependency>
@@ -66,11 +75,12 @@ struct Gemm {
     constexpr int kEarlyBytes = 48 * 1024;
     int early = min(min(Control::MainPipeline::kStages, Dependency::kEarlyKBlocks), kEarlyBytes / Tile::kWeightBytes);
 #pragma unroll 1
-    for (int tile = worker.index; tile < order.tiles(); tile += worker.count, early = 0) {
+    for (int tile = worker.index; tile < order.tiles(); tile += worker.count) {
       const TileWork work = order.work(tile, worker.rank, problem.reversed);
       load_tile<Tile>(control.pipeline, state, operands, problem, work, worker.rank % Tile::kMulticast, early,
                       [&] { dependency.wait_for_rows(work.row, work.row + Tile::kRows); });
       residual.load(control.pipeline, state, problem, work);
+      early = 0;
     }
     dependency.on_loads_issued();
     control.pipeline.producer_tail(state);
@@ -80,23 +90,27 @@ struct Gemm {
   __device__ __forceinline__ void consume(Control& control, const Dependency& dependency, int consumer) const {
     if (consumer >= Tile::kTeamSize * Tile::kTeams) return;
     const WorkerId worker = dependency.template worker_id<Tile::kCluster>();
-    const int team = Tile::kTeams > 1 ? consumer : 0, team_rank = Tile::kTeamSize > 1 ? consumer : 0;
+    const int team = Tile::kTeams > 1 ? consumer : 0;
+    const int team_rank = Tile::kTeamSize > 1 ? consumer : 0;
     typename Control::MainPipeline::State state;
     const int stages_per_tile = order.k_blocks + residual.kStages;
     state.advance(team * stages_per_tile);
     uint32_t round = 0;
 #pragma unroll 1
-    for (int tile = worker.index + team * worker.count; tile < order.tiles();
-         tile += Tile::kTeams * worker.count, ++round) {
+    for (int tile = worker.index + team * worker.count; tile < order.tiles(); tile += Tile::kTeams * worker.count) {
       auto timer = dependency.timer();
       const TileWork work = order.work(tile, worker.rank, problem.reversed);
-      const int first_row = work.row + team_rank * Tile::kMmasM * kWgmmaM, end_row = first_row + Tile::kMmasM * kWgmmaM;
+      const int first_row = work.row + team_rank * Tile::kMmasM * kWgmmaM;
+      const int end_row = first_row + Tile::kMmasM * kWgmmaM;
       const Fragment<Tile> fragment(first_row, work.column, worker.rank, problem.rows, problem.layer.out);
       Thread thread(epilogue, problem.layer, fragment);
       Accumulator<Tile> acc;
       acc.for_each_vec([&](int row, int group, float (&values)[8]) { thread.init(row, group, values); });
       // The first team starts without waiting.
-      if constexpr (Tile::kTeams > 1) acc.fence_operands(), control.turns[team].wait((round ^ team ^ 1) & 1);
+      if constexpr (Tile::kTeams > 1) {
+        acc.fence_operands();
+        control.turns[team].wait((round ^ team ^ 1) & 1);
+      }
       control.pipeline.consumer_wait(state);
       ptx::pdl_wait();  // over already, since the producer waited for it, but owed by every thread that reads or
                         // writes
@@ -117,6 +131,7 @@ struct Gemm {
       dependency.signal_rows(first_row, end_row);
       timer.stop(first_row, work.column);
       if constexpr (Tile::kTeams > 1) state.advance(stages_per_tile);  // past the other team's tile
+      ++round;
     }
   }
 };

@@ -18,12 +18,18 @@ namespace gpt2::sm90 {
 // kMulticast tiles above one another, or splits one tile's sum kSplitK ways.
 template <int kTileM, int kTileN, int kWarpgroupsInTeam, int kTeamCount = 1, int kMulticastCtas = 1, int kSplitCtas = 1>
 struct GemmTile {
-  static constexpr int kRows = kTileM, kColumns = kTileN, kTeamSize = kWarpgroupsInTeam, kTeams = kTeamCount;
-  static constexpr int kMulticast = kMulticastCtas, kSplitK = kSplitCtas, kCluster = kMulticast * kSplitK;
+  static constexpr int kRows = kTileM;
+  static constexpr int kColumns = kTileN;
+  static constexpr int kTeamSize = kWarpgroupsInTeam;
+  static constexpr int kTeams = kTeamCount;
+  static constexpr int kMulticast = kMulticastCtas;
+  static constexpr int kSplitK = kSplitCtas;
+  static constexpr int kCluster = kMulticast * kSplitK;
   static constexpr int kMmasM = kRows / kTeamSize / kWgmmaM;  // wgmmas above one another in one warpgroup
   static constexpr int kThreadRows = 2 * kMmasM;              // rows that one thread has accumulators in
   static constexpr int kGroups = kColumns / kGroupColumns;
-  static constexpr int kInputBytes = kRows * kBoxRowBytes, kWeightBytes = kColumns * kBoxRowBytes;
+  static constexpr int kInputBytes = kRows * kBoxRowBytes;
+  static constexpr int kWeightBytes = kColumns * kBoxRowBytes;
   static constexpr int kStageBytes = kInputBytes + kWeightBytes;
   static constexpr bool kHasSpareRegisters =
       kThreadRows * kGroups <= 12;  // at most 96 accumulators a thread, so as many to spare
@@ -43,8 +49,10 @@ struct GemmOperands {
   }
 
   __device__ __forceinline__ void prefetch() const {
-    ptx::prefetch_tensor_map(weight.whole), ptx::prefetch_tensor_map(input.whole),
-        ptx::prefetch_tensor_map(weight.last), ptx::prefetch_tensor_map(input.last);
+    ptx::prefetch_tensor_map(weight.whole);
+    ptx::prefetch_tensor_map(input.whole);
+    ptx::prefetch_tensor_map(weight.last);
+    ptx::prefetch_tensor_map(input.last);
   }
 };
 
@@ -53,7 +61,8 @@ template <class Tile, class Pipeline, class WaitForInput>
 __device__ __forceinline__ void load_tile(Pipeline& pipeline, typename Pipeline::State& state,
                                           const GemmOperands<Tile>& operands, const GemmProblem& problem, TileWork work,
                                           int multicast_rank, int early, WaitForInput wait_for_input) {
-  const int rows = max(problem.rows - work.row, 0), columns = problem.layer.out - work.column;
+  const int rows = max(problem.rows - work.row, 0);
+  const int columns = problem.layer.out - work.column;
   const int bytes = (min(rows, Tile::kRows) + min(columns, Tile::kColumns)) * kBoxRowBytes;
   const auto load_weight = [&](typename Pipeline::State to, int k_block) {
     const int skipped = multicast_rank * (Tile::kColumns / Tile::kMulticast);
@@ -63,13 +72,17 @@ __device__ __forceinline__ void load_tile(Pipeline& pipeline, typename Pipeline:
   };
   auto ahead = state;
 #pragma unroll 1
-  for (int k_block = 0; k_block < min(early, work.k_blocks); ++k_block, ahead.advance()) load_weight(ahead, k_block);
+  for (int k_block = 0; k_block < min(early, work.k_blocks); ++k_block) {
+    load_weight(ahead, k_block);
+    ahead.advance();
+  }
   wait_for_input();
 #pragma unroll 1
-  for (int k_block = 0; k_block < work.k_blocks; ++k_block, state.advance()) {
+  for (int k_block = 0; k_block < work.k_blocks; ++k_block) {
     if (k_block >= early) load_weight(state, k_block);
     operands.input.load(pipeline.address(state), pipeline.full[state.stage], (work.first_k_block + k_block) * kBoxWidth,
                         work.row, rows, problem.eviction);
+    state.advance();
   }
 }
 

@@ -18,7 +18,8 @@ struct CostModel {
     const TileOrder<Tile> order(problem);
     if (order.k_blocks < Tile::kSplitK) return INFINITY;
     const int workers = resident_ctas(problem.sms, Tile::kCluster) / Tile::kCluster;
-    const float waves = ceil_div(order.tiles(), workers), busy = std::min(order.tiles(), workers) * Tile::kCluster;
+    const float waves = ceil_div(order.tiles(), workers);
+    const float busy = std::min(order.tiles(), workers) * Tile::kCluster;
     const float k_block_cycles =
         std::max({Tile::kRows * (Tile::kColumns + kIdleColumns) / kOutputsPerCycle,
                   (Tile::kInputBytes + Tile::kWeightBytes * (Tile::kMulticast > 1 ? kMulticastShare : 1)) / kSmRate,

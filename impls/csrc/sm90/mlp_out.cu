@@ -11,7 +11,7 @@ GPT2_DEFINE_KERNEL(mlp_out)
 // been read makes way for them. Across a wide layer the tiles drift too far apart for that.
 cudaError_t sm90::run_mlp_out(GemmProblem problem, const Residual<Storage>& epilogue, cudaStream_t stream) {
   constexpr int kNarrow = 1024;
-  problem.reversed = true,
+  problem.reversed = true;
   problem.eviction = problem.layer.out <= kNarrow ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
   return ResidualTiles::launch<Kernel>(problem, epilogue, stream);
 }

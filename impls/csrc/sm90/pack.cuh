@@ -26,7 +26,9 @@ __host__ __device__ constexpr int permuted(int column) { return column % 8 / 2 *
 static __global__ void __launch_bounds__(kGroupColumns* kWarp)
     pack_weights(const Linear layer, const PackedLinear packed) {
   __shared__ float tile[kWarp][kGroupColumns + 1];
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, first = blockIdx.x * kGroupColumns;
+  const int lane = threadIdx.x % kWarp;
+  const int warp = threadIdx.x / kWarp;
+  const int first = blockIdx.x * kGroupColumns;
   float column_sum = 0, beta_dot = 0;
   for (int top = 0; top < packed.in; top += kWarp) {
     tile[warp][lane] = layer.weight[size_t(top + warp) * packed.out + first + lane];
@@ -39,7 +41,8 @@ static __global__ void __launch_bounds__(kGroupColumns* kWarp)
     if (layer.beta) beta_dot += weight * float(layer.beta[k]);
     __syncthreads();
   }
-  column_sum = lane_sum(column_sum), beta_dot = lane_sum(beta_dot);
+  column_sum = lane_sum(column_sum);
+  beta_dot = lane_sum(beta_dot);
   if (lane == 0) {
     packed.bias()[first + warp] = float(layer.bias[first + warp]) + beta_dot;
     packed.column_sums()[first + warp] = column_sum;

@@ -12,8 +12,10 @@ namespace gpt2::sm90 {
 template <class Tile, class Element>
 struct PipelinedResidual {
   static constexpr int kWords = sizeof(Element) / sizeof(Operand);  // TMA sees every matrix as one of operands
-  static constexpr int kBoxColumns = kBoxWidth / kWords, kBoxes = ceil_div(Tile::kColumns, kBoxColumns);
-  static constexpr int kBoxesInStage = Tile::kStageBytes / Tile::kInputBytes, kStages = ceil_div(kBoxes, kBoxesInStage);
+  static constexpr int kBoxColumns = kBoxWidth / kWords;
+  static constexpr int kBoxes = ceil_div(Tile::kColumns, kBoxColumns);
+  static constexpr int kBoxesInStage = Tile::kStageBytes / Tile::kInputBytes;
+  static constexpr int kStages = ceil_div(kBoxes, kBoxesInStage);
   static_assert(Tile::kSplitK == 1);
   TmaMatrix<Tile::kRows> matrix;
 
@@ -24,7 +26,8 @@ struct PipelinedResidual {
   }
 
   __device__ __forceinline__ void prefetch() const {
-    ptx::prefetch_tensor_map(matrix.whole), ptx::prefetch_tensor_map(matrix.last);
+    ptx::prefetch_tensor_map(matrix.whole);
+    ptx::prefetch_tensor_map(matrix.last);
   }
 
   template <class Pipeline>
@@ -33,7 +36,7 @@ struct PipelinedResidual {
     const int rows = max(problem.rows - work.row, 0);
     const int boxes = min(kBoxes, ceil_div(problem.layer.out - work.column, kBoxColumns));
 #pragma unroll 1
-    for (int first = 0; first < kBoxes; first += kBoxesInStage, state.advance()) {
+    for (int first = 0; first < kBoxes; first += kBoxesInStage) {
       const int count = max(min(boxes - first, kBoxesInStage), 0);
       ptx::Mbarrier& full = pipeline.producer_acquire(state, count * min(rows, Tile::kRows) * kBoxRowBytes);
 #pragma unroll 1
@@ -41,6 +44,7 @@ struct PipelinedResidual {
         const int column = work.column * kWords + (first + i) * kBoxWidth;
         matrix.load(pipeline.address(state) + i * Tile::kInputBytes, full, column, work.row, rows);
       }
+      state.advance();
     }
   }
 
@@ -49,15 +53,20 @@ struct PipelinedResidual {
   template <class Pipeline>
   __device__ __forceinline__ void wait(Pipeline& pipeline, typename Pipeline::State state) const {
 #pragma unroll
-    for (int i = 0; i < kStages; ++i, state.advance()) pipeline.consumer_wait(state);
+    for (int i = 0; i < kStages; ++i) {
+      pipeline.consumer_wait(state);
+      state.advance();
+    }
   }
 
   // After `await`. `member` is the warpgroup's place in its team.
   template <class Pipeline>
   __device__ __forceinline__ void add_to(Accumulator<Tile>& acc, Pipeline& pipeline, typename Pipeline::State& state,
                                          int team_rank) const {
-    constexpr int kGroupsInBox = kBoxColumns / kGroupColumns, kGroupsInStage = kGroupsInBox * kBoxesInStage;
-    const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
+    constexpr int kGroupsInBox = kBoxColumns / kGroupColumns;
+    constexpr int kGroupsInStage = kGroupsInBox * kBoxesInStage;
+    const int lane = threadIdx.x % kWarp;
+    const int warp = threadIdx.x % kWarpgroup / kWarp;
     const int first_row = team_rank * Tile::kMmasM * kWgmmaM + 16 * warp + lane / 4;
     const uint32_t own = first_row * kBoxRowBytes + (lane % 4 * kWords ^ lane / 4) * 16;  // under the swizzle
     acc.for_each_vec([&](int row, int group, float (&values)[8]) {
@@ -65,8 +74,9 @@ struct PipelinedResidual {
                             (row / 2 * kWgmmaM + row % 2 * 8) * kBoxRowBytes;
       Vec8<Operand> chunks[kWords];
 #pragma unroll
-      for (int i = 0; i < kWords; ++i)
+      for (int i = 0; i < kWords; ++i) {
         chunks[i] = ptx::load_shared(rows + (own ^ (group % kGroupsInBox * 64 + i * 16)));
+      }
       float residual[8];
       reinterpret_cast<const Vec8<Element>&>(chunks).unpack(residual);
 #pragma unroll
@@ -74,7 +84,8 @@ struct PipelinedResidual {
       if (row == Tile::kThreadRows - 1 && (group == Tile::kGroups - 1 || (group + 1) % kGroupsInStage == 0)) {
         ptx::fence_proxy_async_shared();  // the loads, before TMA writes here again
         __syncwarp();
-        pipeline.template consumer_release<Tile::kMulticast>(state), state.advance();
+        pipeline.template consumer_release<Tile::kMulticast>(state);
+        state.advance();
       }
     });
   }

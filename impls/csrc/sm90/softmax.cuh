@@ -12,7 +12,8 @@ __device__ __forceinline__ constexpr int column_of(int i) { return i / 4 * 8 + i
 // Hides the scores from column `visible[line]` of the block on.
 template <int kCount>
 __device__ __forceinline__ void mask(float (&scores)[kCount], const int (&visible)[2]) {
-  const int first_column = threadIdx.x % 4 * 2, limit[2] = {visible[0] - first_column, visible[1] - first_column};
+  const int first_column = threadIdx.x % 4 * 2;
+  const int limit[2] = {visible[0] - first_column, visible[1] - first_column};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if (column_of(i) >= limit[row_of(i)]) scores[i] = -INFINITY;
@@ -49,7 +50,8 @@ struct LazySoftmax {
       }
       p[i / 2] = pack_pair<Operand>(pair[0], pair[1]);
     }
-    block_sum[0] = partial[0] + partial[1], block_sum[1] = partial[2] + partial[3];
+    block_sum[0] = partial[0] + partial[1];
+    block_sum[1] = partial[2] + partial[3];
   }
 
   // Whether the block must be weighed again, after `raise`. The same across the warp.
@@ -66,21 +68,27 @@ struct LazySoftmax {
       const float block_max = scale * max_of_row(scores, row);
       const float new_max = lane_max<4>(block_sum[row]) > kRescaleThreshold ? block_max : row_max[row];
       correction[row] = fast_exp2(row_max[row] - new_max);
-      row_max[row] = new_max, row_sum[row] *= correction[row];
+      row_max[row] = new_max;
+      row_sum[row] *= correction[row];
     }
 #pragma unroll
     for (int i = 0; i < kAccumulators; ++i) acc[i] *= correction[row_of(i)];
   }
 
-  __device__ __forceinline__ void add_block_sum() { row_sum[0] += block_sum[0], row_sum[1] += block_sum[1]; }
+  __device__ __forceinline__ void add_block_sum() {
+    row_sum[0] += block_sum[0];
+    row_sum[1] += block_sum[1];
+  }
 
  private:
   template <int kCount>
   __device__ __forceinline__ static float max_of_row(const float (&scores)[kCount], int row) {
     float best[2] = {scores[2 * row], scores[2 * row + 1]};
 #pragma unroll
-    for (int i = 4 + 2 * row; i < kCount; i += 4)
-      best[0] = fmaxf(best[0], scores[i]), best[1] = fmaxf(best[1], scores[i + 1]);
+    for (int i = 4 + 2 * row; i < kCount; i += 4) {
+      best[0] = fmaxf(best[0], scores[i]);
+      best[1] = fmaxf(best[1], scores[i + 1]);
+    }
     return lane_max<4>(fmaxf(best[0], best[1]));
   }
 };

@@ -10,7 +10,8 @@ namespace gpt2::sm90 {
 
 template <class Tile, bool = (Tile::kSplitK > 1)>
 struct SplitKReduction {
-  static constexpr int kSplitK = Tile::kSplitK, kSenders = Tile::kTeamSize * kWarpgroup;
+  static constexpr int kSplitK = Tile::kSplitK;
+  static constexpr int kSenders = Tile::kTeamSize * kWarpgroup;
   static constexpr int kOwned = Tile::kThreadRows * Tile::kGroups / kSplitK;
   static_assert(kOwned * kSplitK == Tile::kThreadRows * Tile::kGroups);
   float4 slots[kSplitK - 1][kOwned][2][kSenders];
@@ -18,13 +19,16 @@ struct SplitKReduction {
   ptx::Mbarrier empty;  // every CTA of the cluster has read the last tile's octets
 
   __device__ __forceinline__ void init() {
-    full.init(1), empty.init(4 * Tile::kTeamSize * kSplitK), full.arrive_expect_tx(sizeof(slots));
+    full.init(1);
+    empty.init(4 * Tile::kTeamSize * kSplitK);
+    full.arrive_expect_tx(sizeof(slots));
   }
 
   // `round` counts this cluster's tiles, and `more` says whether another follows.
   __device__ __forceinline__ void reduce(Accumulator<Tile>& acc, const Fragment<Tile>& fragment, uint32_t round,
                                          bool more) {
-    const int thread = threadIdx.x - kWarpgroup, rank = fragment.rank;
+    const int thread = threadIdx.x - kWarpgroup;
+    const int rank = fragment.rank;
     empty.wait((round ^ 1) & 1);
     acc.for_each_vec([&](int row, int group, float (&v)[8]) {
       if (fragment.owns(row, group)) return;
@@ -38,10 +42,16 @@ struct SplitKReduction {
     // The octets that are not this CTA's are never stored, so they need no branch around them.
 #pragma unroll
       for (auto& sender : slots) {
-        const float4 low = sender[fragment.vec_index(row, group) / kSplitK][0][thread],
-                     high = sender[fragment.vec_index(row, group) / kSplitK][1][thread];
-        v[0] += low.x, v[1] += low.y, v[2] += low.z, v[3] += low.w;
-        v[4] += high.x, v[5] += high.y, v[6] += high.z, v[7] += high.w;
+        const float4 low = sender[fragment.vec_index(row, group) / kSplitK][0][thread];
+        const float4 high = sender[fragment.vec_index(row, group) / kSplitK][1][thread];
+        v[0] += low.x;
+        v[1] += low.y;
+        v[2] += low.z;
+        v[3] += low.w;
+        v[4] += high.x;
+        v[5] += high.y;
+        v[6] += high.z;
+        v[7] += high.w;
       }
     });
     if (more && thread == 0) full.arrive_expect_tx(sizeof(slots));

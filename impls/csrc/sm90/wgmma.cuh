@@ -21,7 +21,8 @@ struct SmemDescriptor {
 };
 
 // Bytes from one step of 16 to the next, when the sum runs along a slab's rows and when it runs down them.
-constexpr int kKMajorStep = kWgmmaK * 2, kMnMajorStep = kWgmmaK * kBoxRowBytes;
+constexpr int kKMajorStep = kWgmmaK * 2;
+constexpr int kMnMajorStep = kWgmmaK * kBoxRowBytes;
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -6,8 +6,10 @@
 #include "queries.cuh"
 
 __global__ void __launch_bounds__(kSide* kWarp) online_attention(const AttentionArgs a) {
-  __shared__ float q[kSide][kHeadDim], k[kSide][kHeadDim + 1];  // the padding puts the lanes' keys on different banks
-  __shared__ float p_tile[kSide][kSide], v[kSide][kHeadDim];
+  __shared__ float q[kSide][kHeadDim];
+  __shared__ float k[kSide][kHeadDim + 1];  // the padding puts the lanes' keys on different banks
+  __shared__ float p_tile[kSide][kSide];
+  __shared__ float v[kSide][kHeadDim];
   const Queries own(a);
   own.copy(q, a.q, own.top);
 
@@ -24,8 +26,10 @@ __global__ void __launch_bounds__(kSide* kWarp) online_attention(const Attention
     score = first + int(threadIdx.x) <= own.last_key ? score * a.scale : -INFINITY;
 
     const float new_max = fmaxf(row_max, warp_max(score));
-    const float correction = expf(row_max - new_max), p = expf(score - new_max);
-    row_max = new_max, row_sum = row_sum * correction + p;
+    const float correction = expf(row_max - new_max);
+    const float p = expf(score - new_max);
+    row_max = new_max;
+    row_sum = row_sum * correction + p;
     for (int i = 0; i < kLaneColumns; ++i) out[i] *= correction;
 
     p_tile[threadIdx.y][threadIdx.x] = p;

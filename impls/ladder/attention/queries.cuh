@@ -5,7 +5,9 @@
 
 #include "../warp.cuh"
 
-constexpr int kHeadDim = 64, kSide = kWarp, kLaneColumns = kHeadDim / kWarp;
+constexpr int kHeadDim = 64;
+constexpr int kSide = kWarp;
+constexpr int kLaneColumns = kHeadDim / kWarp;
 
 // The grid: a CTA for every 32 queries of every head.
 inline unsigned query_tiles(const AttentionArgs& a) { return a.batch * a.heads * ((a.seq + kSide - 1) / kSide); }
@@ -17,8 +19,11 @@ struct Queries {
   int seq;
 
   __device__ explicit Queries(const AttentionArgs& a) : seq(a.seq) {
-    const unsigned tiles = (seq + kSide - 1) / kSide, heads = a.heads;
-    batch = blockIdx.x / tiles / heads, head = blockIdx.x / tiles % heads, top = blockIdx.x % tiles * kSide;
+    const unsigned tiles = (seq + kSide - 1) / kSide;
+    const unsigned heads = a.heads;
+    batch = blockIdx.x / tiles / heads;
+    head = blockIdx.x / tiles % heads;
+    top = blockIdx.x % tiles * kSide;
     query = top + threadIdx.y;
     last_key = a.causal && query < seq ? query : seq - 1;
   }

@@ -10,7 +10,8 @@ __device__ float* scores_of(const AttentionArgs& a, const Queries& own) {
 }
 
 __global__ void __launch_bounds__(kSide* kWarp) score_keys(const AttentionArgs a) {
-  __shared__ float q[kSide][kHeadDim], k[kSide][kHeadDim + 1];  // the padding puts the lanes' keys on different banks
+  __shared__ float q[kSide][kHeadDim];
+  __shared__ float k[kSide][kHeadDim + 1];  // the padding puts the lanes' keys on different banks
   const Queries own(a);
   own.copy(q, a.q, own.top);
   for (int first = 0; first < own.seq; first += kSide) {
@@ -40,7 +41,8 @@ __global__ void __launch_bounds__(kSide* kWarp) masked_softmax(const AttentionAr
 }
 
 __global__ void __launch_bounds__(kSide* kWarp) weigh_values(const AttentionArgs a) {
-  __shared__ float p_tile[kSide][kSide], v[kSide][kHeadDim];
+  __shared__ float p_tile[kSide][kSide];
+  __shared__ float v[kSide][kHeadDim];
   const Queries own(a);
   float out[kLaneColumns] = {};
   for (int first = 0; first < own.seq; first += kSide) {

@@ -5,24 +5,30 @@
 #include "stages.cuh"
 
 constexpr int kRows = 128, kColumns = 64, kBlockK = 16;
-constexpr int kOwn = 8, kDown = kRows / kOwn, kAcross = kColumns / kOwn, kThreads = kDown * kAcross;
+constexpr int kOwn = 8;
+constexpr int kDown = kRows / kOwn;
+constexpr int kAcross = kColumns / kOwn;
+constexpr int kThreads = kDown * kAcross;
 
-__global__ void __launch_bounds__(kThreads) register_gemm(const Gemm gemm) {
+__global__ void __launch_bounds__(kThreads) register_gemm(const GemmArgs gemm) {
   __shared__ float x[kRows][kBlockK + 1];  // the padding puts a column's rows on different banks
   __shared__ float weight[kBlockK][kColumns];
   const auto [top, left] = gemm.corner(kRows, kColumns);
-  const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross;
+  const int row = threadIdx.x / kAcross;
+  const int column = threadIdx.x % kAcross;
 
   float acc[kOwn][kOwn] = {};
   for (int first = 0; first < gemm.k_size; first += kBlockK) {
 #pragma unroll
     for (int pass = 0; pass < kRows * kBlockK; pass += kThreads) {
-      const int i = (pass + threadIdx.x) / kBlockK, k = threadIdx.x % kBlockK;
+      const int i = (pass + threadIdx.x) / kBlockK;
+      const int k = threadIdx.x % kBlockK;
       x[i][k] = float(gemm.read_x(top + i, first + k).at[0]);
     }
 #pragma unroll
     for (int pass = 0; pass < kBlockK * kColumns; pass += kThreads) {
-      const int k = (pass + threadIdx.x) / kColumns, j = threadIdx.x % kColumns;
+      const int k = (pass + threadIdx.x) / kColumns;
+      const int j = threadIdx.x % kColumns;
       weight[k][j] = float(gemm.read_weight(first + k, left + j).at[0]);
     }
     __syncthreads();
@@ -30,7 +36,10 @@ __global__ void __launch_bounds__(kThreads) register_gemm(const Gemm gemm) {
     for (int k = 0; k < kBlockK; ++k) {
       float a[kOwn], b[kOwn];
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) a[i] = x[row + i * kDown][k], b[i] = weight[k][column + i * kAcross];
+      for (int i = 0; i < kOwn; ++i) {
+        a[i] = x[row + i * kDown][k];
+        b[i] = weight[k][column + i * kAcross];
+      }
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
 #pragma unroll
@@ -46,7 +55,7 @@ __global__ void __launch_bounds__(kThreads) register_gemm(const Gemm gemm) {
   }
 }
 
-cudaError_t launch_gemm(const Gemm& gemm, cudaStream_t stream) {
+cudaError_t launch_gemm(const GemmArgs& gemm, cudaStream_t stream) {
   register_gemm<<<gemm.tiles(kRows, kColumns), kThreads, 0, stream>>>(gemm);
   return cudaGetLastError();
 }

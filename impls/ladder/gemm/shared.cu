@@ -6,10 +6,12 @@
 
 constexpr int kSide = 32;
 
-__global__ void __launch_bounds__(kSide* kSide) shared_gemm(const Gemm gemm) {
-  __shared__ float x[kSide][kSide], weight[kSide][kSide];
+__global__ void __launch_bounds__(kSide* kSide) shared_gemm(const GemmArgs gemm) {
+  __shared__ float x[kSide][kSide];
+  __shared__ float weight[kSide][kSide];
   const auto [top, left] = gemm.corner(kSide, kSide);
-  const int row = threadIdx.y, column = threadIdx.x;
+  const int row = threadIdx.y;
+  const int column = threadIdx.x;
 
   float acc = 0;
   for (int first = 0; first < gemm.k_size; first += kSide) {
@@ -23,7 +25,7 @@ __global__ void __launch_bounds__(kSide* kSide) shared_gemm(const Gemm gemm) {
   gemm.finish(top + row, left + column, &acc);
 }
 
-cudaError_t launch_gemm(const Gemm& gemm, cudaStream_t stream) {
+cudaError_t launch_gemm(const GemmArgs& gemm, cudaStream_t stream) {
   shared_gemm<<<gemm.tiles(kSide, kSide), dim3(kSide, kSide), 0, stream>>>(gemm);
   return cudaGetLastError();
 }

@@ -19,7 +19,7 @@ struct Corner {
 };
 
 // out = x · weight + bias, and then GELU or a residual. All are dense and row-major.
-struct Gemm {
+struct GemmArgs {
   const Storage *x, *weight, *bias;  // (rows, depth), (depth, columns), (columns)
   const Storage* residual;           // null, or like `out`
   Storage* out;                      // (rows, columns)
@@ -69,7 +69,7 @@ struct Gemm {
   }
 };
 
-cudaError_t launch_gemm(const Gemm& gemm, cudaStream_t stream);
+cudaError_t launch_gemm(const GemmArgs& gemm, cudaStream_t stream);
 
 static cudaError_t linear(const LinearArgs& a) {
   return launch_gemm({a.x, a.weight, a.bias, a.residual, a.out, a.rows, int(a.in_features), int(a.out_features), false},
@@ -85,8 +85,9 @@ extern "C" size_t mlp_workspace_bytes(const MlpArgs* args) { return args->rows *
 extern "C" int mlp(const MlpArgs* args) {
   const MlpArgs& a = *args;
   Storage* hidden = static_cast<Storage*>(a.call.workspace);
-  const Gemm up = {a.x, a.fc_weight, a.fc_bias, nullptr, hidden, a.rows, int(a.width), int(a.inner), true};
-  const Gemm down = {hidden, a.out_weight, a.out_bias, a.residual, a.out, a.rows, int(a.inner), int(a.width), false};
+  const GemmArgs up = {a.x, a.fc_weight, a.fc_bias, nullptr, hidden, a.rows, int(a.width), int(a.inner), true};
+  const GemmArgs down = {hidden, a.out_weight, a.out_bias,   a.residual, a.out,
+                         a.rows, int(a.inner), int(a.width), false};
   const cudaError_t status = launch_gemm(up, a.call.stream);
   return status ? status : launch_gemm(down, a.call.stream);
 }

@@ -5,7 +5,10 @@
 #include "stages.cuh"
 
 constexpr int kRows = 128, kColumns = 64, kBlockK = 16, kVec = 4;
-constexpr int kOwn = 8, kDown = kRows / kOwn, kAcross = kColumns / kOwn, kThreads = kDown * kAcross;
+constexpr int kOwn = 8;
+constexpr int kDown = kRows / kOwn;
+constexpr int kAcross = kColumns / kOwn;
+constexpr int kThreads = kDown * kAcross;
 
 struct alignas(16) Floats {
   float at[kVec];
@@ -15,23 +18,27 @@ __device__ Floats widen(const Vec<kVec> vec) {
   return {{float(vec.at[0]), float(vec.at[1]), float(vec.at[2]), float(vec.at[3])}};
 }
 
-__global__ void __launch_bounds__(kThreads) vector_gemm(const Gemm gemm) {
-  constexpr int kVecsK = kBlockK / kVec, kVecsN = kColumns / kVec;
+__global__ void __launch_bounds__(kThreads) vector_gemm(const GemmArgs gemm) {
+  constexpr int kVecsK = kBlockK / kVec;
+  constexpr int kVecsN = kColumns / kVec;
   __shared__ Floats x[kRows][kVecsK + 1];  // the padding puts a column's rows on different banks
   __shared__ Floats weight[kBlockK][kVecsN];
   const auto [top, left] = gemm.corner(kRows, kColumns);
-  const int row = threadIdx.x / kAcross, vec = threadIdx.x % kAcross;
+  const int row = threadIdx.x / kAcross;
+  const int vec = threadIdx.x % kAcross;
 
   float acc[kOwn][kOwn] = {};
   for (int first = 0; first < gemm.k_size; first += kBlockK) {
 #pragma unroll
     for (int pass = 0; pass < kRows * kVecsK; pass += kThreads) {
-      const int i = (pass + threadIdx.x) / kVecsK, k = threadIdx.x % kVecsK;
+      const int i = (pass + threadIdx.x) / kVecsK;
+      const int k = threadIdx.x % kVecsK;
       x[i][k] = widen(gemm.read_x<kVec>(top + i, first + k * kVec));
     }
 #pragma unroll
     for (int pass = 0; pass < kBlockK * kVecsN; pass += kThreads) {
-      const int k = (pass + threadIdx.x) / kVecsN, j = threadIdx.x % kVecsN;
+      const int k = (pass + threadIdx.x) / kVecsN;
+      const int j = threadIdx.x % kVecsN;
       weight[k][j] = widen(gemm.read_weight<kVec>(first + k, left + j * kVec));
     }
     __syncthreads();
@@ -59,7 +66,7 @@ __global__ void __launch_bounds__(kThreads) vector_gemm(const Gemm gemm) {
   }
 }
 
-cudaError_t launch_gemm(const Gemm& gemm, cudaStream_t stream) {
+cudaError_t launch_gemm(const GemmArgs& gemm, cudaStream_t stream) {
   if (gemm.k_size % kVec || gemm.columns % kVec) return cudaErrorInvalidValue;
   vector_gemm<<<gemm.tiles(kRows, kColumns), kThreads, 0, stream>>>(gemm);
   return cudaGetLastError();

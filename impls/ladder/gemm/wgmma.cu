@@ -15,12 +15,17 @@ namespace gpt2::ladder {
 
 using namespace sm90;
 
-constexpr int kRows = 128, kColumns = 128, kBlockK = kBoxWidth, kStages = 3;
+constexpr int kRows = 128;
+constexpr int kColumns = 128;
+constexpr int kBlockK = kBoxWidth;
+constexpr int kStages = 3;
 constexpr int kCtaThreads = kRows / kWgmmaM * kWarpgroup;
 
 // A stage is a slab of x, and then the weights as two slabs side by side.
-constexpr int kInputBytes = kRows * kBoxRowBytes, kWeightBoxBytes = kBlockK * kBoxRowBytes;
-constexpr int kWeightBoxes = kColumns / kBoxWidth, kStageBytes = kInputBytes + kWeightBoxes * kWeightBoxBytes;
+constexpr int kInputBytes = kRows * kBoxRowBytes;
+constexpr int kWeightBoxBytes = kBlockK * kBoxRowBytes;
+constexpr int kWeightBoxes = kColumns / kBoxWidth;
+constexpr int kStageBytes = kInputBytes + kWeightBoxes * kWeightBoxBytes;
 using Shared = SharedMemory<kStages * kStageBytes, ptx::Mbarrier[kStages]>;
 
 // d += a · b, 64 × 128 × 16. The weights stay (in, out), so the sum runs down the rows of `b`: that is the last flag.
@@ -35,10 +40,12 @@ struct Maps {
   CUtensorMap x, weight;
 };
 
-__global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_constant__ Maps maps, const Gemm gemm) {
+__global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_constant__ Maps maps, const GemmArgs gemm) {
   ptx::Mbarrier* full = Shared::control();
   const Corner tile = gemm.corner(kRows, kColumns);
-  const int steps = gemm.k_size / kBlockK, warp = ptx::warp_index(), lane = threadIdx.x % kWarp;
+  const int steps = gemm.k_size / kBlockK;
+  const int warp = ptx::warp_index();
+  const int lane = threadIdx.x % kWarp;
   const auto stage_of = [](int step) { return ptx::shared_address(dynamic_shared) + step % kStages * kStageBytes; };
   const auto request = [&](int step) {  // what lies past an edge arrives as zeros
     if (threadIdx.x == 0 && step < steps) {
@@ -67,14 +74,15 @@ __global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_consta
   for (int i = 0; i < kColumns / 2; i += 2) {
     const int column = min(column_of(i), gemm.columns - 2);
     const int64_t offset = min(row_of(i), gemm.rows - 1) * gemm.columns + column;
-    const auto biases = Vec<2>::load(gemm.bias + column),
-               residuals = gemm.residual ? Vec<2>::load(gemm.residual + offset) : Vec<2>{};
+    const auto biases = Vec<2>::load(gemm.bias + column);
+    const auto residuals = gemm.residual ? Vec<2>::load(gemm.residual + offset) : Vec<2>{};
     for (int j = 0; j < 2; ++j) acc[i + j] = float(biases.at[j]) + float(residuals.at[j]);
   }
   ptx::fence_operand(acc);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    const uint32_t x = stage_of(step) + warp / 4 * kWgmmaM * kBoxRowBytes, weight = stage_of(step) + kInputBytes;
+    const uint32_t x = stage_of(step) + warp / 4 * kWgmmaM * kBoxRowBytes;
+    const uint32_t weight = stage_of(step) + kInputBytes;
     full[step % kStages].wait(step / kStages % 2);
     wgmma_fence();
 #pragma unroll
@@ -91,14 +99,15 @@ __global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_consta
 #pragma unroll
   for (int i = 0; i < kColumns / 2; i += 2) {
     const Vec<2> pair = {gemm.activate(acc[i]), gemm.activate(acc[i + 1])};
-    if (row_of(i) < gemm.rows && column_of(i) < gemm.columns)
+    if (row_of(i) < gemm.rows && column_of(i) < gemm.columns) {
       pair.store(gemm.out + row_of(i) * gemm.columns + column_of(i));
+    }
   }
 }
 
 }  // namespace gpt2::ladder
 
-cudaError_t launch_gemm(const Gemm& gemm, cudaStream_t stream) {
+cudaError_t launch_gemm(const GemmArgs& gemm, cudaStream_t stream) {
   using namespace gpt2;
   using namespace gpt2::ladder;
   if (gemm.k_size % kBoxWidth || gemm.columns % kBoxWidth) return cudaErrorInvalidValue;

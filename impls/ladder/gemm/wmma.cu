@@ -13,16 +13,22 @@ static_assert(sizeof(Storage) == 2, "This kernel runs in dtype=bf16 or dtype=fp1
 namespace wmma = nvcuda::wmma;
 
 constexpr int kRows = 128, kColumns = 128, kBlockK = 32, kSide = 16, kVec = 8;
-constexpr int kWarp = 32, kWarpsDown = 2, kWarpsAcross = 4, kThreads = kWarpsDown * kWarpsAcross * kWarp;
-constexpr int kDown = kRows / kWarpsDown / kSide, kAcross = kColumns / kWarpsAcross / kSide;  // a warp's fragments
+constexpr int kWarp = 32;
+constexpr int kWarpsDown = 2;
+constexpr int kWarpsAcross = 4;
+constexpr int kThreads = kWarpsDown * kWarpsAcross * kWarp;
+constexpr int kDown = kRows / kWarpsDown / kSide;  // a warp's fragments
+constexpr int kAcross = kColumns / kWarpsAcross / kSide;
 
-__global__ void __launch_bounds__(kThreads) wmma_gemm(const Gemm gemm) {
+__global__ void __launch_bounds__(kThreads) wmma_gemm(const GemmArgs gemm) {
   __shared__ __align__(32) Storage x[kRows][kBlockK];
   __shared__ __align__(32) Storage weight[kBlockK][kColumns];
   __shared__ __align__(32) float staging[kThreads / kWarp][kSide * kSide];
   const auto [top, left] = gemm.corner(kRows, kColumns);
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  const int row = warp / kWarpsAcross * kDown * kSide, column = warp % kWarpsAcross * kAcross * kSide;
+  const int warp = threadIdx.x / kWarp;
+  const int lane = threadIdx.x % kWarp;
+  const int row = warp / kWarpsAcross * kDown * kSide;
+  const int column = warp % kWarpsAcross * kAcross * kSide;
 
   wmma::fragment<wmma::accumulator, kSide, kSide, kSide, float> acc[kDown][kAcross];
 #pragma unroll
@@ -31,12 +37,14 @@ __global__ void __launch_bounds__(kThreads) wmma_gemm(const Gemm gemm) {
   for (int first = 0; first < gemm.k_size; first += kBlockK) {
 #pragma unroll
     for (int pass = 0; pass < kRows * kBlockK; pass += kThreads * kVec) {
-      const int i = (pass + threadIdx.x * kVec) / kBlockK, k = threadIdx.x * kVec % kBlockK;
+      const int i = (pass + threadIdx.x * kVec) / kBlockK;
+      const int k = threadIdx.x * kVec % kBlockK;
       gemm.read_x<kVec>(top + i, first + k).store(&x[i][k]);
     }
 #pragma unroll
     for (int pass = 0; pass < kBlockK * kColumns; pass += kThreads * kVec) {
-      const int k = (pass + threadIdx.x * kVec) / kColumns, j = threadIdx.x * kVec % kColumns;
+      const int k = (pass + threadIdx.x * kVec) / kColumns;
+      const int j = threadIdx.x * kVec % kColumns;
       gemm.read_weight<kVec>(first + k, left + j).store(&weight[k][j]);
     }
     __syncthreads();
@@ -69,7 +77,7 @@ __global__ void __launch_bounds__(kThreads) wmma_gemm(const Gemm gemm) {
   }
 }
 
-cudaError_t launch_gemm(const Gemm& gemm, cudaStream_t stream) {
+cudaError_t launch_gemm(const GemmArgs& gemm, cudaStream_t stream) {
   if (gemm.k_size % kVec || gemm.columns % kVec) return cudaErrorInvalidValue;
   wmma_gemm<<<gemm.tiles(kRows, kColumns), kThreads, 0, stream>>>(gemm);
   return cudaGetLastError();

@@ -45,7 +45,8 @@ struct AttentionParams {
 
   // How many heads to work on at a time: equal bands, each with no more keys and values than L2 keeps.
   int group(const AttentionMetadata& metadata = {}) const {
-    const int64_t all = int64_t(batch) * heads, bytes = all * std::max(seq, metadata.keys) * head_dim * 2 * sizeof(In);
+    const int64_t all = int64_t(batch) * heads;
+    const int64_t bytes = all * std::max(seq, metadata.keys) * head_dim * 2 * sizeof(In);
     return ceil_div(all, ceil_div(bytes, std::max(device_attribute<cudaDevAttrL2CacheSize>() / 2, 1)));
   }
 };
@@ -74,14 +75,17 @@ struct QueryTile {
                                        const AttentionMetadata& metadata = {}) {
     const int tiles = ceil_div(params.seq, kQueries);
     const Coord cell = grouped_coord(blockIdx.x, params.batch * params.heads, tiles, group);
-    const int batch = cell.row / params.heads, head = cell.row % params.heads,
-              top = (tiles - 1 - cell.column) * kQueries;
+    const int batch = cell.row / params.heads;
+    const int head = cell.row % params.heads;
+    const int top = (tiles - 1 - cell.column) * kQueries;
     const auto view = [&](const HeadsTensor<In>& t, int rows) {
       return MatrixView<In>{t.data + batch * t.batch_stride + head * t.head_stride, t.seq_stride, rows,
                             params.head_dim};
     };
     const int keys = params.causal ? min(top + kQueries, params.seq) : params.seq;
-    q = view(params.q, params.seq).down(top), k = view(params.k, keys), v = view(params.v, keys);
+    q = view(params.q, params.seq).down(top);
+    k = view(params.k, keys);
+    v = view(params.v, keys);
     out_stride = params.heads * params.head_dim;
     out = params.out + (int64_t(batch) * params.seq + top) * out_stride + head * params.head_dim;
     diagonal = params.causal ? top : params.seq;
@@ -90,10 +94,14 @@ struct QueryTile {
       const auto clamped = [&](const int32_t* counts, int otherwise) {
         return counts ? min(max(counts[batch], 0), metadata.keys) : otherwise;
       };
-      const int start = clamped(metadata.start, 0), length = clamped(metadata.length, metadata.keys);
+      const int start = clamped(metadata.start, 0);
+      const int length = clamped(metadata.length, metadata.keys);
       const int position = params.causal ? top + max(length - params.seq, 0) : length;  // of row 0, in effect
-      k.rows = v.rows = min(position + kQueries, length);
-      k = k.down(start), v = v.down(start), diagonal = position - start;
+      k.rows = min(position + kQueries, length);
+      v.rows = k.rows;
+      k = k.down(start);
+      v = v.down(start);
+      diagonal = position - start;
     }
   }
 
@@ -122,11 +130,15 @@ struct OnlineSoftmax {
     for (int i = 1; i < kKeys; ++i) new_max = fmaxf(new_max, scores[i]);
     new_max = fmaxf(row_max, across_row(new_max, [](float a, float b) { return fmaxf(a, b); }) * to_log2);
     const float correction = fast_exp2(row_max - new_max);
-    row_max = new_max, row_sum *= correction;
+    row_max = new_max;
+    row_sum *= correction;
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) out[i] *= correction;
 #pragma unroll
-    for (int i = 0; i < kKeys; ++i) row_sum += scores[i] = fast_exp2(fmaf(scores[i], to_log2, -row_max));
+    for (int i = 0; i < kKeys; ++i) {
+      scores[i] = fast_exp2(fmaf(scores[i], to_log2, -row_max));
+      row_sum += scores[i];
+    }
   }
 
   template <int kColumns>

@@ -38,10 +38,12 @@ struct MatrixView {
 // product, where stale shared memory could hold a NaN.
 template <int kThreads, class Tile, class T>
 __device__ __forceinline__ void copy_tile(Tile& tile, const MatrixView<T>& from) {
-  constexpr int kChunks = Tile::kColumns / kPerChunk<T>, kRowsPerPass = kThreads / kChunks;
+  constexpr int kChunks = Tile::kColumns / kPerChunk<T>;
+  constexpr int kRowsPerPass = kThreads / kChunks;
   static_assert(kThreads % kChunks == 0 && Tile::kRows % kRowsPerPass == 0,
                 "The threads cannot copy this tile in whole passes. Use powers of two, a larger tile or fewer warps.");
-  const int top = threadIdx.x / kChunks, chunk = threadIdx.x % kChunks;
+  const int top = threadIdx.x / kChunks;
+  const int chunk = threadIdx.x % kChunks;
   const bool in_columns = chunk * kPerChunk<T> < from.columns;
   const T* source = from.origin + (top * from.stride + chunk * kPerChunk<T>);
 #pragma unroll
@@ -58,7 +60,10 @@ __device__ __forceinline__ void load(const T* from, float (&values)[8]) {
 
 __device__ __forceinline__ void load(const float* from, float (&values)[4]) {
   const float4 chunk = *reinterpret_cast<const float4*>(from);
-  values[0] = chunk.x, values[1] = chunk.y, values[2] = chunk.z, values[3] = chunk.w;
+  values[0] = chunk.x;
+  values[1] = chunk.y;
+  values[2] = chunk.z;
+  values[3] = chunk.w;
 }
 
 // The reverse of `load`, for global memory only.

@@ -70,7 +70,8 @@ struct OutputTile {
   __device__ __forceinline__ explicit OutputTile(const GemmParams<In, Out>& params) : out(params.out) {
     const Coord cell =
         grouped_coord(blockIdx.x, ceil_div(params.rows, Tile::kM), ceil_div(params.columns, Tile::kN), kGroupM);
-    top = int64_t(cell.row) * Tile::kM, left = cell.column * Tile::kN;
+    top = int64_t(cell.row) * Tile::kM;
+    left = cell.column * Tile::kN;
     x = {params.x + top * params.k, params.k, int(min(params.rows - top, int64_t(Tile::kM))), params.k};
     weight = {params.weight + left, params.columns, params.k, params.columns - left};
   }

@@ -10,7 +10,8 @@ struct Coord {
 // Walks a table band by band, and each band of `band` rows column by column. The CTAs that run together then share a
 // few rows' worth of input, which stays in L2.
 __device__ __forceinline__ Coord grouped_coord(unsigned index, unsigned rows, unsigned columns, unsigned group) {
-  const unsigned top = index / (group * columns) * group, within = index - top * columns;
+  const unsigned top = index / (group * columns) * group;
+  const unsigned within = index - top * columns;
   const unsigned height = min(group, rows - top);
   return {int(top + within % height), int(within / height)};
 }

@@ -11,11 +11,14 @@ namespace gpt2::fused::decode {
 
 // One lane's eight features, over the keys that its group has seen.
 struct LaneSoftmax {
-  float acc[8] = {}, row_max = kEmptyMax, row_sum = 0;
+  float acc[8] = {};
+  float row_max = kEmptyMax;
+  float row_sum = 0;
 
   __device__ __forceinline__ void rescale(float to) {
     const float correction = fast_exp2(row_max - to);
-    row_max = to, row_sum *= correction;
+    row_max = to;
+    row_sum *= correction;
 #pragma unroll
     for (float& element : acc) element *= correction;
   }
@@ -24,7 +27,9 @@ struct LaneSoftmax {
   template <int kKeys>
   __device__ __forceinline__ void update(const float (&query)[8], const Vec8<Operand> (&keys)[kKeys],
                                          const Vec8<Operand> (&values)[kKeys], int valid) {
-    float scores[kKeys], new_max = row_max, features[8];
+    float scores[kKeys];
+    float new_max = row_max;
+    float features[8];
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
       keys[i].unpack(features);
@@ -32,7 +37,8 @@ struct LaneSoftmax {
 #pragma unroll
       for (int j = 0; j < 8; ++j) dot = fmaf(query[j], features[j], dot);
       dot = lane_sum<8>(dot);
-      scores[i] = i < valid ? dot : -INFINITY, new_max = fmaxf(new_max, scores[i]);
+      scores[i] = i < valid ? dot : -INFINITY;
+      new_max = fmaxf(new_max, scores[i]);
     }
     rescale(new_max);
 #pragma unroll
@@ -58,13 +64,18 @@ struct LaneSoftmax {
     }
     if (const int lane = threadIdx.x % kWarp; lane < 8) {
       reinterpret_cast<Vec8<float>*>(partial.acc)[lane] = Vec8<float>::pack(acc);
-      if (lane == 0) partial.row_max = row_max, partial.row_sum = row_sum;
+      if (lane == 0) {
+        partial.row_max = row_max;
+        partial.row_sum = row_sum;
+      }
     }
   }
 };
 
 struct CachedAttention {
-  static constexpr int kGroups = kCtaThreads / 8, kKeysPerGroup = 4, kBlock = kGroups * kKeysPerGroup;
+  static constexpr int kLaneGroups = kCtaThreads / 8;
+  static constexpr int kKeysPerLane = 4;
+  static constexpr int kKeyBlock = kLaneGroups * kKeysPerLane;
   static constexpr int kBlocksAhead = 2;  // on their way to L2
   static_assert(kCtaWarps == kMaxSplits);
   using Memory = Partial[kCtaWarps];
@@ -86,44 +97,52 @@ struct CachedAttention {
 
   __device__ __forceinline__ Work work_of(int row, int split) const {
     const auto read = [&](const int32_t* counts) { return __ldcg(counts + row); };  // past L1, which may have a guess
-    const int filled = read(past), lowest = start ? max(read(start), 0) : 0, limit = length ? read(length) : capacity;
+    const int filled = read(past);
+    const int lowest = start ? max(read(start), 0) : 0;
+    const int limit = length ? read(length) : capacity;
     const bool fits = filled >= 0 && filled < capacity;
     const int cached = fits && lowest < limit ? max(min(filled, limit) - lowest, 0) : 0;
-    const int each = round_up(ceil_div(cached, out.splits), kGroups), skipped = min(split * each, cached);
+    const int each = round_up(ceil_div(cached, out.splits), kLaneGroups);
+    const int skipped = min(split * each, cached);
     const int first = cached ? lowest + skipped : 0;
     return {first, first + min(each, cached - skipped), filled, fits, lowest <= filled && filled < limit};
   }
 
   __device__ __forceinline__ void mark_pending(int cta) const {
-    if (threadIdx.x < kHeadDim / 4)
+    if (threadIdx.x < kHeadDim / 4) {
       out.store(cta, {kPending, kPending}, {kPending, kPending, kPending, kPending}, kPending);
+    }
   }
 
   template <class WaitForInput, class AlmostDone>
   __device__ __forceinline__ void run(Memory& partials, int cta, WaitForInput wait_for_input,
                                       AlmostDone almost_done) const {
-    const int split = cta % out.splits, head = cta / out.splits % heads, row = cta / out.splits / heads;
-    const int group = threadIdx.x / 8, feature = threadIdx.x % 8 * 8;
+    const int split = cta % out.splits;
+    const int head = cta / out.splits % heads;
+    const int row = cta / out.splits / heads;
+    const int lane_group = threadIdx.x / 8;
+    const int feature = threadIdx.x % 8 * 8;
     Operand* const keys = k.data + row * k.batch_stride + head * k.head_stride;
     Operand* const values = v.data + row * v.batch_stride + head * v.head_stride;
     const auto prefetch = [&](int top, int count, int end) {
       if (threadIdx.x || top >= end) return;
       const unsigned bytes = min(count, end - top) * kHeadDim * sizeof(Operand);
-      ptx::prefetch_to_l2(keys + int64_t(top) * kHeadDim, bytes),
-          ptx::prefetch_to_l2(values + int64_t(top) * kHeadDim, bytes);
+      ptx::prefetch_to_l2(keys + int64_t(top) * kHeadDim, bytes);
+      ptx::prefetch_to_l2(values + int64_t(top) * kHeadDim, bytes);
     };
     // An earlier kernel may be writing the cache or its counts, so until the wait they serve only as a hint.
     const Work guess = work_of(row, split);
-    prefetch(guess.first, (1 + kBlocksAhead) * kBlock, guess.end);
+    prefetch(guess.first, (1 + kBlocksAhead) * kKeyBlock, guess.end);
     ptx::pdl_wait();
     const Work work = work_of(row, split);
-    const int first = work.first, end = work.end;
+    const int first = work.first;
+    const int end = work.end;
 
-    Vec8<Operand> key[kKeysPerGroup], value[kKeysPerGroup];
+    Vec8<Operand> key[kKeysPerLane], value[kKeysPerLane];
     const auto load = [&](int top) {
 #pragma unroll
-      for (int i = 0; i < kKeysPerGroup; ++i) {
-        const int position = top + group + i * kGroups;
+      for (int i = 0; i < kKeysPerLane; ++i) {
+        const int position = top + lane_group + i * kLaneGroups;
         key[i] = ptx::load_streaming_if(position < end, keys + int64_t(position) * kHeadDim + feature);
         value[i] = ptx::load_streaming_if(position < end, values + int64_t(position) * kHeadDim + feature);
       }
@@ -134,7 +153,9 @@ struct CachedAttention {
     const auto third = [&](int i) {
       return *reinterpret_cast<const Vec8<Operand>*>(qkv + ((row * 3 + i) * heads + head) * kHeadDim + feature);
     };
-    const Vec8<Operand> raw_query = third(0), new_key[] = {third(1)}, new_value[] = {third(2)};
+    const Vec8<Operand> raw_query = third(0);
+    const Vec8<Operand> new_key[] = {third(1)};
+    const Vec8<Operand> new_value[] = {third(2)};
     float query[8];
     raw_query.unpack(query);
 #pragma unroll
@@ -142,17 +163,21 @@ struct CachedAttention {
     LaneSoftmax softmax;
     if (split == out.splits - 1 && threadIdx.x < kWarp &&
         work.fits) {  // the new token joins the cache and the last part
-      if (group < 2) {
-        const auto word = [&](int i) { return group ? new_value[0].words[i] : new_key[0].words[i]; };
-        *reinterpret_cast<uint4*>((group ? values : keys) + int64_t(work.filled) * kHeadDim + feature) = {
+      if (lane_group < 2) {
+        const auto word = [&](int i) { return lane_group ? new_value[0].words[i] : new_key[0].words[i]; };
+        *reinterpret_cast<uint4*>((lane_group ? values : keys) + int64_t(work.filled) * kHeadDim + feature) = {
             word(0), word(1), word(2), word(3)};
       }
-      if (work.sees_itself) softmax.update(query, new_key, new_value, group == 0);
+      if (work.sees_itself) softmax.update(query, new_key, new_value, lane_group == 0);
     }
 #pragma unroll 1
     for (int top = first; top < end;) {
-      softmax.update(query, key, value, ceil_div(end - top - group, kGroups));
-      if ((top += kBlock) < end) load(top), prefetch(top + kBlocksAhead * kBlock, kBlock, end);
+      softmax.update(query, key, value, ceil_div(end - top - lane_group, kLaneGroups));
+      top += kKeyBlock;
+      if (top < end) {
+        load(top);
+        prefetch(top + kBlocksAhead * kKeyBlock, kKeyBlock, end);
+      }
     }
     almost_done();
     softmax.store(partials[threadIdx.x / kWarp]);

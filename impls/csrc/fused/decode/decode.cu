@@ -28,11 +28,13 @@ struct DecodeBlock {
       workspace_bytes += round_up(count * sizeof(element), sizeof(Counter));
       return reinterpret_cast<decltype(element)*>(address);
     };
-    const int rows = args.batch, width = args.width, heads = rows * args.heads;
+    const int rows = args.batch;
+    const int width = args.width;
+    const int heads = rows * args.heads;
     const int splits = std::clamp(sm_count() / heads, 1, std::min(kMaxSplits, ceil_div(args.capacity, 128)));
     Counter* const counters = allocate(Counter{}, kBlockStages - 1);
-    Operand *const qkv_out = allocate(Operand{}, rows * 3 * width), *const hidden =
-                                                                        allocate(Operand{}, rows * args.inner);
+    Operand* const qkv_out = allocate(Operand{}, rows * 3 * width);
+    Operand* const hidden = allocate(Operand{}, rows * args.inner);
     Storage* const residual = allocate(Storage{}, rows * width);
     const AttentionOutput attention_output = {allocate(Operand{}, rows * width),
                                               allocate(Partial{}, splits > 1 ? heads * splits : 0), splits};
@@ -66,7 +68,10 @@ struct DecodeBlock {
       if (kIndex == 0 && cta == 0) {
         for (const StageBarrier& barrier : barriers) barrier.init();
       }
-      if constexpr (kMarksPending) stage.mark_pending(cta), barriers[kIndex].release();
+      if constexpr (kMarksPending) {
+        stage.mark_pending(cta);
+        barriers[kIndex].release();
+      }
       if constexpr (kIndex > 0) barriers[kIndex - 1].wait();
       timer.start();
     };
@@ -74,7 +79,10 @@ struct DecodeBlock {
       if constexpr (kMarksPending) barriers[kIndex].arrive();
     };
     stage.run(portable::shared_as<typename Stage::Memory>(), cta, wait_for_input, almost_done);
-    if constexpr (kIndex == 0) barriers[0].release(), barriers[0].arrive();
+    if constexpr (kIndex == 0) {
+      barriers[0].release();
+      barriers[0].arrive();
+    }
     timer.stop(0, cta);
     if constexpr (kIndex > 0) barriers[kIndex - 1].depart();
     return true;
@@ -84,8 +92,11 @@ struct DecodeBlock {
 __global__ void __launch_bounds__(kCtaThreads, DecodeBlock::kCtasPerSm)
     decode_block(const __grid_constant__ DecodeBlock block) {
   ptx::pdl_launch_dependents();
-  block.run_if_mine<0>(block.qkv) || block.run_if_mine<1>(block.attention) || block.run_if_mine<2>(block.proj) ||
-      block.run_if_mine<3>(block.fc) || block.run_if_mine<4>(block.out);
+  if (block.run_if_mine<0>(block.qkv)) return;
+  if (block.run_if_mine<1>(block.attention)) return;
+  if (block.run_if_mine<2>(block.proj)) return;
+  if (block.run_if_mine<3>(block.fc)) return;
+  block.run_if_mine<4>(block.out);
 }
 
 }  // namespace gpt2::fused::decode

@@ -13,20 +13,21 @@
 
 namespace gpt2::fused::decode {
 
-constexpr int kRowsPerPass = 8, kChunkK = 32, kMaxTileK = 3072, kMaxColumns = 32;
+constexpr int kRowsPerMma = 8, kChunkK = 32, kMaxTileK = 3072, kMaxColumns = 32;
 
 // A pass's activations, kTileK a row. Neighbouring rows fall into different banks.
 template <int kTileK>
 struct ActivationTile {
-  static constexpr int kRows = kRowsPerPass * (kMaxTileK / kTileK), kVecs = kTileK / 8;
+  static constexpr int kRows = kRowsPerMma * (kMaxTileK / kTileK);
+  static constexpr int kVecs = kTileK / 8;
   static constexpr int kCopiers = kVecs / 3;  // threads that share a row
   Operand rows[kRows][kTileK + kChunkK];
 };
 
 template <int kTileK>
 struct SkinnyGemmMemory {
-  float2 acc[kCtaWarps][kRowsPerPass * kMaxColumns / 2];
-  Moments moments[kRowsPerPass][kCtaWarps];
+  float2 acc[kCtaWarps][kRowsPerMma * kMaxColumns / 2];
+  Moments moments[kRowsPerMma][kCtaWarps];
   ActivationTile<kTileK> activations;
 };
 
@@ -55,7 +56,9 @@ enum class Epilogue { kNorm, kNormGelu, kResidual, kPendingResidual };  // kNorm
 // A pass holds kChunks chunks a warp. GPT-2's own width takes one pass; wider models reload theirs from L2.
 template <int kColumns, int kChunks, Epilogue kEpilogue, class Source = GlobalRows>
 struct SkinnyGemm {
-  static constexpr int kTiles = kColumns / 8, kPairs = kColumns / 2, kTileK = kCtaWarps * kChunks * kChunkK;
+  static constexpr int kTiles = kColumns / 8;
+  static constexpr int kPairs = kColumns / 2;
+  static constexpr int kTileK = kCtaWarps * kChunks * kChunkK;
   static constexpr bool kNorm = kEpilogue == Epilogue::kNorm || kEpilogue == Epilogue::kNormGelu;
   static_assert(kColumns <= kMaxColumns && (kTileK == kMaxTileK || 4 * kTileK == kMaxTileK));
   using Memory = SkinnyGemmMemory<kTileK>;
@@ -69,7 +72,7 @@ struct SkinnyGemm {
   float eps;
 
   // Rows that take several passes are halved between two CTAs. With more, a stage would not fit on the card at once.
-  int ctas() const { return layer.out / kColumns * (rows > kRowsPerPass ? 2 : 1); }
+  int ctas() const { return layer.out / kColumns * (rows > kRowsPerMma ? 2 : 1); }
 
   // A CTA's place among the groups of columns, and its rows.
   struct Work {
@@ -77,7 +80,8 @@ struct SkinnyGemm {
   };
 
   __device__ __forceinline__ Work work_of(int cta) const {
-    const int groups = unsigned(layer.out) / kColumns, half = ceil_div(unsigned(rows), 2 * kRowsPerPass) * kRowsPerPass;
+    const int groups = unsigned(layer.out) / kColumns;
+    const int half = ceil_div(unsigned(rows), 2 * kRowsPerMma) * kRowsPerMma;
     return cta < groups ? Work{cta, 0, min(half, rows)} : Work{cta - groups, half, rows};
   }
 
@@ -90,8 +94,9 @@ struct SkinnyGemm {
   __device__ __forceinline__ void mark_pending(int cta) const {
     const Work work = work_of(cta);
 #pragma unroll 1
-    for (int row = work.first + threadIdx.x / kPairs; row < work.end; row += kCtaThreads / kPairs)
+    for (int row = work.first + threadIdx.x / kPairs; row < work.end; row += kCtaThreads / kPairs) {
       ptx::store_relaxed(out + row * layer.out + column_of(work.column_block), kPending);
+    }
   }
 
   // `ready()` returns once the activations can be fetched. `near()` is called when little is left to do.
@@ -103,16 +108,18 @@ struct SkinnyGemm {
     Weights weights;
     load(weights, own, 0);
     if (layer.in > kTileK && threadIdx.x == 0) ptx::prefetch_to_l2(own, kColumns * layer.in * sizeof(Operand));
-    const int column = column_of(column_block), row = threadIdx.x / kPairs;
+    const int column = column_of(column_block);
+    const int row = threadIdx.x / kPairs;
     const float2 bias = *reinterpret_cast<const float2*>(layer.bias() + column);
     const float2 column_sums = kNorm ? *reinterpret_cast<const float2*>(layer.column_sums() + column) : float2{};
     wait_for_input();
 
     const int rows_per_fetch =
-        layer.in > kTileK ? kRowsPerPass : ActivationTile<kTileK>::kRows;  // rows fetched in one trip to L2
+        layer.in > kTileK ? kRowsPerMma : ActivationTile<kTileK>::kRows;  // rows fetched in one trip to L2
 #pragma unroll 1
-    for (int top = first; top < end; top += kRowsPerPass) {
-      const int count = min(kRowsPerPass, end - top), at = (top + row) * layer.out + column;
+    for (int top = first; top < end; top += kRowsPerMma) {
+      const int count = min(kRowsPerMma, end - top);
+      const int at = (top + row) * layer.out + column;
       const int slot = (top - first) & (rows_per_fetch - 1);
       uint32_t residual_pair = 0;
       if (!kNorm && row < count) ptx::load_relaxed(residual_pair, residual + at);
@@ -127,15 +134,19 @@ struct SkinnyGemm {
         const int mma_row = threadIdx.x % kWarp / 4;  // the row that this lane feeds in
         const int mma_k_count = mma_row < count ? k_count : 0;
         Operand* const x_row = memory.activations.rows[slot + mma_row];
-        if constexpr (kEpilogue != Epilogue::kNorm)
+        if constexpr (kEpilogue != Epilogue::kNorm) {
           refetch_pending(x_row, source.data + (top + mma_row) * layer.in + left, mma_k_count);
+        }
         multiply(memory, weights, x_row, mma_k_count, left == 0);
         __syncthreads();
       }
-      if (row >= kRowsPerPass) continue;  // whole warps
+      if (row >= kRowsPerMma) continue;  // whole warps
       float2 result = {};
 #pragma unroll
-      for (const auto& acc : memory.acc) result.x += acc[threadIdx.x].x, result.y += acc[threadIdx.x].y;
+      for (const auto& acc : memory.acc) {
+        result.x += acc[threadIdx.x].x;
+        result.y += acc[threadIdx.x].y;
+      }
       if constexpr (kNorm) {
         Moments moments = memory.moments[row][threadIdx.x % 4];
         moments.add(memory.moments[row][4 + threadIdx.x % 4]);
@@ -144,8 +155,12 @@ struct SkinnyGemm {
         result.y = norm.apply(result.y, column_sums.y, bias.y);
         if constexpr (kEpilogue == Epilogue::kNormGelu) result = {gelu(result.x), gelu(result.y)};
       } else {
-        if (kEpilogue == Epilogue::kPendingResidual && residual_pair == kPending)
-          poll_until([&] { return ptx::load_relaxed(residual_pair, residual + at), residual_pair != kPending; });
+        if (kEpilogue == Epilogue::kPendingResidual && residual_pair == kPending) {
+          poll_until([&] {
+            ptx::load_relaxed(residual_pair, residual + at);
+            return residual_pair != kPending;
+          });
+        }
         const float2 residuals = unpack_pair<Storage>(residual_pair);
         result = {result.x + bias.x + residuals.x, result.y + bias.y + residuals.y};
       }
@@ -164,8 +179,9 @@ struct SkinnyGemm {
     for (int tile = 0; tile < kTiles; ++tile) {
       const Operand* weight_row = own + (8 * tile + threadIdx.x % kWarp / 4) * layer.in + left;
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i)
+      for (int i = 0; i < kChunks; ++i) {
         weights[i][tile] = ptx::load_streaming_if(left + offset(i) < layer.in, weight_row + offset(i));
+      }
     }
   }
 
@@ -194,7 +210,8 @@ struct SkinnyGemm {
   // Leaves this warp's sums and moments in shared memory, where after the first pass it adds to them.
   __device__ __forceinline__ static void multiply(Memory& memory, const Weights& weights, const Operand* x_row,
                                                   int k_count, bool first) {
-    const int warp = threadIdx.x / kWarp, row = threadIdx.x % kWarp / 4;
+    const int warp = threadIdx.x / kWarp;
+    const int row = threadIdx.x % kWarp / 4;
     float acc[kTiles][2] = {}, unused[kTiles][2] = {};  // the instruction's lower eight rows
     Moments moments = {};
 #pragma unroll

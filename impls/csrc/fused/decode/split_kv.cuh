@@ -17,14 +17,16 @@ constexpr float kEmptyMax = -0x1p127f;  // finite, so that two empty parts diffe
 // Four neighbouring features of a head, merged from `count` parts.
 struct Combined {
   float4 acc = {};
-  float row_max = kEmptyMax, row_sum = 0;
+  float row_max = kEmptyMax;
+  float row_sum = 0;
 
   // From shared memory.
   __device__ __forceinline__ static Combined of(const Partial (&partials)[kMaxSplits], int feature) {
     Combined each[kMaxSplits];
 #pragma unroll
-    for (int i = 0; i < kMaxSplits; ++i)
+    for (int i = 0; i < kMaxSplits; ++i) {
       each[i] = {*reinterpret_cast<const float4*>(partials[i].acc + feature), partials[i].row_max, partials[i].row_sum};
+    }
     return of(each, kMaxSplits);
   }
 
@@ -36,8 +38,10 @@ struct Combined {
       uint32_t highest = 0;
 #pragma unroll
       for (int i = 0; i < kMaxSplits; ++i) {
-        if (i < count)
-          ptx::load_relaxed(acc[i], partials[i].acc + feature), ptx::load_relaxed(row_maxes[i], &partials[i].row_max);
+        if (i < count) {
+          ptx::load_relaxed(acc[i], partials[i].acc + feature);
+          ptx::load_relaxed(row_maxes[i], &partials[i].row_max);
+        }
       }
 #pragma unroll
       for (int i = 0; i < kMaxSplits; ++i) highest = max(max(highest, max_word(acc[i])), row_maxes[i]);
@@ -45,15 +49,16 @@ struct Combined {
     });
     Combined each[kMaxSplits];
 #pragma unroll
-    for (int i = 0; i < kMaxSplits; ++i)
+    for (int i = 0; i < kMaxSplits; ++i) {
       each[i] = {reinterpret_cast<float4&>(acc[i]), __uint_as_float(row_maxes[i]), 1};
+    }
     return of(each, count);
   }
 
   // The same with a total of 1, and with zeros if there was no key.
   __device__ __forceinline__ Combined normalised() const {
-    const float inverse = row_sum == 0 ? 0 : __fdividef(1, row_sum),
-                lse = row_sum == 0 ? kEmptyMax : row_max + __log2f(row_sum);
+    const float inverse = row_sum == 0 ? 0 : __fdividef(1, row_sum);
+    const float lse = row_sum == 0 ? kEmptyMax : row_max + __log2f(row_sum);
     return {{acc.x * inverse, acc.y * inverse, acc.z * inverse, acc.w * inverse}, lse, 1};
   }
 
@@ -70,8 +75,10 @@ struct Combined {
     for (int i = 0; i < kMaxSplits; ++i) {
       const float correction = i < count ? fast_exp2(each[i].row_max - all.row_max) : 0;
       all.row_sum += correction * each[i].row_sum;
-      all.acc.x += correction * each[i].acc.x, all.acc.y += correction * each[i].acc.y;
-      all.acc.z += correction * each[i].acc.z, all.acc.w += correction * each[i].acc.w;
+      all.acc.x += correction * each[i].acc.x;
+      all.acc.y += correction * each[i].acc.y;
+      all.acc.z += correction * each[i].acc.z;
+      all.acc.w += correction * each[i].acc.w;
     }
     return all;
   }
@@ -90,7 +97,9 @@ struct AttentionOutput {
     constexpr int kFours = 2 * ActivationTile::kVecs;
 #pragma unroll 1
     for (unsigned i = threadIdx.x; i < count * kFours; i += kCtaThreads) {
-      const unsigned row = i / kFours, column = i % kFours * 4, at = (top + row) * width + left + column;
+      const unsigned row = i / kFours;
+      const unsigned column = i % kFours * 4;
+      const unsigned at = (top + row) * width + left + column;
       if (column >= k_count) continue;
       const Combined combined = Combined::fetch(partials + at / kHeadDim * splits, splits, at % kHeadDim);
       reinterpret_cast<uint2&>(to.rows[row][column]) = combined.normalised().rounded();

@@ -13,7 +13,8 @@
 
 namespace gpt2::fused::decode {
 
-constexpr int kCtaWarps = 8, kCtaThreads = kCtaWarps * kWarp;
+constexpr int kCtaWarps = 8;
+constexpr int kCtaThreads = kCtaWarps * kWarp;
 
 // No conversion or arithmetic gives this NaN, in one 32-bit value or in two 16-bit ones.
 constexpr uint32_t kPending = ~0u;
