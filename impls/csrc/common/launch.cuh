@@ -14,6 +14,12 @@
 
 #include "../ptx/pdl.cuh"
 
+// Build with -DGPT2_DEPENDENT_LAUNCH=0 to launch every kernel without PDL. The kernels themselves stay the same.
+#ifndef GPT2_DEPENDENT_LAUNCH
+#define GPT2_DEPENDENT_LAUNCH 1
+#endif
+static_assert(GPT2_DEPENDENT_LAUNCH == 0 || GPT2_DEPENDENT_LAUNCH == 1, "GPT2_DEPENDENT_LAUNCH must be 0 or 1.");
+
 #define GPT2_TRY(call)                                    \
   do {                                                    \
     if (const cudaError_t status = (call)) return status; \
@@ -59,15 +65,19 @@ __attribute__((used)) cudaError_t launch(const Launch& how, const Args&... args)
   }
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config = {how.grid, dim3(how.threads), kSharedBytes, how.stream, attributes, 0};
+#if GPT2_DEPENDENT_LAUNCH
 #if __CUDA_ARCH_LIST__ >= 900  // code built for an older card has no wait in it, whatever card runs it
   if (how.dependent) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    attributes[config.numAttrs].val.programmaticStreamSerializationAllowed = 1;
+    ++config.numAttrs;
   }
+#endif
 #endif
   if (how.cluster > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {unsigned(how.cluster), 1, 1};
+    attributes[config.numAttrs].val.clusterDim = {unsigned(how.cluster), 1, 1};
+    ++config.numAttrs;
   }
   return cudaLaunchKernelEx(&config, kKernel, args...);
 }
