@@ -18,6 +18,7 @@
 #include <stdint.h>
 
 // A library is built for one pair of types, which the builder passes as GPT2_DTYPE and GPT2_MATMUL.
+// One that is left undefined means float.
 #define GPT2_BF16 1
 #define GPT2_FP16 2
 #define GPT2_FP32 3
@@ -27,16 +28,20 @@
 typedef __nv_bfloat16 Storage;
 #elif GPT2_DTYPE == GPT2_FP16
 typedef __half Storage;
-#else
+#elif !defined(GPT2_DTYPE) || GPT2_DTYPE == GPT2_FP32
 typedef float Storage;
+#else
+#error "GPT2_DTYPE is not a storage type. Define it as GPT2_BF16, GPT2_FP16 or GPT2_FP32."
 #endif
 
 #if GPT2_MATMUL == GPT2_BF16
 typedef __nv_bfloat16 Operand;
 #elif GPT2_MATMUL == GPT2_FP16
 typedef __half Operand;
-#else
+#elif !defined(GPT2_MATMUL) || GPT2_MATMUL == GPT2_FP32 || GPT2_MATMUL == GPT2_TF32
 typedef float Operand;
+#else
+#error "GPT2_MATMUL is not an operand type. Define it as GPT2_BF16, GPT2_FP16, GPT2_FP32 or GPT2_TF32."
 #endif
 
 struct Call {

@@ -21,9 +21,13 @@ __host__ __device__ constexpr A round_up(A a, B b) {
   return ceil_div(a, b) * b;
 }
 
+template <class T>
+constexpr bool kIsBf16OrFp16 = std::is_same_v<T, __nv_bfloat16> || std::is_same_v<T, __half>;
+
 // Two floats as a pair of 16-bit values in one register, `low` first in memory.
 template <class T>
 __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+  static_assert(kIsBf16OrFp16<T>, "A pair holds bf16 or fp16 values.");
   if constexpr (std::is_same_v<T, __half>) {
     const __half2 pair = __floats2half2_rn(low, high);
     return reinterpret_cast<const uint32_t&>(pair);
@@ -35,6 +39,7 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
 
 template <class T>
 __device__ __forceinline__ float2 unpack_pair(uint32_t pair) {
+  static_assert(kIsBf16OrFp16<T>, "A pair holds bf16 or fp16 values.");
   if constexpr (std::is_same_v<T, __half>) {
     return __half22float2(reinterpret_cast<const __half2&>(pair));
   } else {
@@ -45,6 +50,7 @@ __device__ __forceinline__ float2 unpack_pair(uint32_t pair) {
 // Eight neighbouring elements, moved 16 bytes at a time.
 template <class T>
 struct alignas(16) Vec8 {
+  static_assert(kIsBf16OrFp16<T> || std::is_same_v<T, float>, "Vec8 holds bf16, fp16 or fp32 values.");
   static constexpr int kSize = 8;
   uint32_t words[sizeof(T) * kSize / 4];
 

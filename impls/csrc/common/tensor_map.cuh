@@ -16,6 +16,7 @@
 namespace gpt2 {
 
 constexpr int kBoxWidth = 64, kBoxRowBytes = 128;
+static_assert(kBoxWidth * sizeof(Operand) == kBoxRowBytes, "The tensor maps are written for 16-bit operands.");
 
 // `sizes` and `box` run from the innermost dimension out. `strides`, in bytes, starts at the second.
 template <int kRank>

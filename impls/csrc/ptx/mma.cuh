@@ -41,13 +41,13 @@ __device__ __forceinline__ MmaOperand ldmatrix(const void* row) {
 // The quarters of `a` run down, then across. `b0` and `b1` are the two halves of the depth, each indexed [column][k].
 template <class T>
 __device__ __forceinline__ void mma_sync(float* upper, float* lower, const MmaOperand& a, uint32_t b0, uint32_t b1) {
+  static_assert(kIsBf16OrFp16<T>, "mma.sync takes bf16 or fp16 operands here.");
 #if __CUDA_ARCH__ < 800  // a file that serves older cards too must build for them, and then launches other kernels
   __trap();
 #else
   if constexpr (std::is_same_v<T, __half>) {
     GPT2_MMA("f16");
   } else {
-    static_assert(std::is_same_v<T, __nv_bfloat16>, "mma.sync takes bf16 or fp16 operands here.");
     GPT2_MMA("bf16");
   }
 #endif

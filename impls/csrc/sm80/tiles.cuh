@@ -18,6 +18,7 @@ __device__ __forceinline__ unsigned lane() { return threadIdx.x % kWarp; }
 // them over all 128 bytes of banks. Rows of 64 bytes already alternate halves, so there the pattern moves every second.
 template <class T, int kRowCount, int kColumnCount>
 struct alignas(128) SwizzledTile {
+  static_assert(sizeof(T) == 2, "ldmatrix moves 16-bit elements.");
   static constexpr int kRows = kRowCount;
   static constexpr int kColumns = kColumnCount;
   static constexpr int kChunks = kColumns / kPerChunk<T>;

@@ -24,6 +24,7 @@ __device__ __forceinline__ void mask(float (&scores)[kCount], const int (&visibl
 // keeps the largest score of its first block, and looks for a larger one only when a block's weights show the need.
 // That spares most blocks their maximum and the rescaling of the sums.
 struct LazySoftmax {
+  static_assert(kIsBf16OrFp16<Operand>, "The threshold must lie within the range of the type that P is rounded to.");
   static constexpr float kRescaleThreshold = std::is_same_v<Operand, __half> ? 0x1p15f : 0x1p30f;
   float row_max[2] = {-INFINITY, -INFINITY};  // as a warpgroup with no block to take hands it over
   float row_sum[2] = {};                      // this lane's share of the sum of the weights

@@ -33,9 +33,10 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
+static_assert(kIsBf16OrFp16<Operand>, "These wgmma wrappers take bf16 or fp16 operands.");
 #if GPT2_MATMUL == GPT2_BF16
 #define GPT2_TYPES "f32.bf16.bf16"
-#else
+#elif GPT2_MATMUL == GPT2_FP16
 #define GPT2_TYPES "f32.f16.f16"
 #endif
 

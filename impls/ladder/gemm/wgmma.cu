@@ -5,11 +5,13 @@
 // Everyone waits on a stage's barrier for its bytes, multiplies, and meets at __syncthreads. Then thread 0 has the
 // stage refilled. Only a second CTA on the SM keeps the tensor cores busy meanwhile, and during the epilogue.
 // The depth and the columns must be multiples of 64.
+#include <gpt2block.h>
+
+static_assert(sizeof(Storage) == 2, "This kernel runs in dtype=bf16 or dtype=fp16.");
+
 #include "../../csrc/common/shared_memory.cuh"
 #include "../../csrc/sm90/wgmma.cuh"
 #include "stages.cuh"
-
-static_assert(sizeof(Storage) == 2, "This kernel runs in dtype=bf16 or dtype=fp16.");
 
 namespace gpt2::ladder {
 
