@@ -74,7 +74,7 @@ struct HeadsView {
 };
 
 // Only a library that also exports `extern "C" int attention_takes_bounds() { return 1; }` is given padding or a cache.
-// For any other, `keys` is `seq` and both bounds are null.
+// For any other, `keys` is `seq`, and `start` and `length` are null.
 //
 // Row b's valid keys are start[b] <= j < length[b], within 0 <= j < keys, and the others may hold anything, NaN too.
 // Query i sits at key i + max(length[b] - seq, 0), so with a cache the last query sits at the last valid key. A query

@@ -1,5 +1,7 @@
-// The epilogue arithmetic that does not depend on how accumulators are laid out: GELU, and a LayerNorm folded into a
-// GEMM.
+// Epilogue arithmetic that is independent of the accumulators' layout: GELU, and a LayerNorm folded into a GEMM.
+//
+// Folding uses LN(x) W + b = (x W' - mean * colsum(W')) / sigma + b', where W' = gamma * W and b' = beta W + b. So the
+// GEMM reads x as it is, and the epilogue needs only each row's mean and standard deviation.
 #pragma once
 
 #include "math.cuh"
@@ -37,14 +39,15 @@ struct alignas(8) Moments {
   }
 };
 
+// One row's mean, standard deviation and the reciprocal of that.
 struct RowNorm {
   float mean, sigma, rstd;
 
-  // From a quad whose four lanes each hold some of the row's moments.
+  // From kLanes neighbouring lanes, each of which holds the moments of part of the row.
   template <int kLanes>
   __device__ __forceinline__ static RowNorm from_lanes(Moments partial, int width, float eps) {
-    // Below kFlat of the squared mean, a variance is rounding noise, and so is x W' - mean * colsum. Such a row is
-    // constant and normalises to zero, which a huge deviation gives it.
+    // Below kFlat times the squared mean, the variance is rounding noise, and so is x W' - mean * colsum. Such a row
+    // counts as constant and must normalise to zero, which a huge sigma achieves.
     constexpr float kFlat = 0x1p-19f, kHugeVariance = 0x1p80f;
     const Moments total = partial.across_lanes<kLanes>();
     const float inverse_width = __fdividef(1, width);

@@ -6,7 +6,7 @@
 
 namespace gpt2 {
 
-// One buffer: the matrix, then the bias and the column sums in fp32.
+// A linear layer in one buffer: the (out, in) matrix, then in fp32 the bias and each output column's sum of weights.
 struct PackedLinear {
   void* data;
   int in, out;
@@ -26,7 +26,7 @@ struct GemmProblem {
   PackedLinear layer;
   int sms = sm_count();
   bool reversed = false;                            // takes the last rows first
-  ptx::Eviction eviction = ptx::Eviction::kNormal;  // of x
+  ptx::Eviction eviction = ptx::Eviction::kNormal;  // L2's policy for x
 };
 
 }  // namespace gpt2

@@ -1,8 +1,8 @@
-// Launching kernels, with programmatic dependent launch where the card has it.
+// Launching kernels, with programmatic dependent launch (PDL) where the card has it.
 //
-// A dependent kernel may start while the one before it in the stream still runs. It must call `pdl_wait` before
-// it reads anything that an earlier kernel writes, or writes anything at all. It must not read those inputs through
-// `const __restrict__`, which lets the compiler move the load above the wait.
+// Under PDL a kernel may start while the one before it in the stream still runs. It must call `ptx::pdl_wait` before it
+// reads anything that an earlier kernel writes, or writes anything at all. It must not read those inputs through `const
+// __restrict__`, which lets the compiler move the load above the wait.
 //
 // Give a kernel's dynamic shared memory as `launch<kernel, bytes>(...)`. No compiler report shows that size, but as a
 // template argument it ends up in a symbol's name, where task=build reads it without a GPU.
@@ -52,7 +52,7 @@ struct Launch {
   int threads;
   cudaStream_t stream;
   int cluster = 1;        // CTAs along x
-  bool dependent = true;  // the kernel calls pdl_wait
+  bool dependent = true;  // use PDL, so the kernel must call pdl_wait
 };
 
 // `used` keeps the symbol in the object file even where the call is inlined.

@@ -28,7 +28,7 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   const Vec* betas = reinterpret_cast<const Vec*>(args.bias);
   Vec cached[kCachedVecs], cached_gammas[kCachedVecs], cached_betas[kCachedVecs];
 #pragma unroll
-  for (int i = 0; i < kCachedVecs; ++i) {  // the vectors too, or each would be a trip to memory between two stores
+  for (int i = 0; i < kCachedVecs; ++i) {  // gamma and beta too, or their loads would stall between the stores
     const int at = lane + i * kWarp;
     if (at < vecs) {
       cached[i] = x[at];
@@ -56,7 +56,8 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   for_each_vec([&](int, auto& values, auto&, auto&) {
     for (float value : values) sum += value;
   });
-  // A corrected product is as exact as a division, whose slow path would have the cached chunks spilled.
+  // Multiplying by the reciprocal, with one correction step, is as exact as a division, whose slow path would spill the
+  // cached values.
   const float total = lane_sum(sum);
   const float width = args.width;
   const float inverse_width = __fdividef(1, width);

@@ -1,5 +1,6 @@
-// The queue between a producer and its consumers: a ring of shared-memory stages with two barriers each.
-// TMA fills a stage and completes `full`; each warp that reads the stage arrives on `empty`.
+// A producer-consumer pipeline in the manner of CUTLASS's PipelineTmaAsync: a circular buffer of shared-memory stages
+// with two mbarriers each. TMA fills a stage and completes `full`. Each warp that has read the stage arrives on
+// `empty`.
 #pragma once
 
 #include "../ptx/mbarrier.cuh"
@@ -7,11 +8,11 @@
 
 namespace gpt2 {
 
-// A place in a ring. Every role keeps its own and moves it past the same stages.
+// A position in a pipeline. The producer and each consumer keep their own, and advance it past the same stages.
 template <int kStages>
 struct PipelineState {
   int stage = 0;
-  uint32_t phase = 0;  // modulo 2
+  uint32_t phase = 0;  // flips each time that `stage` wraps
 
   __device__ __forceinline__ void advance() {
     if (++stage == kStages) {
@@ -27,7 +28,7 @@ struct PipelineState {
   }
 };
 
-// The barriers. The stages themselves lie in the arena, from kOffset on.
+// Holds the barriers only. The stages' buffers lie in dynamic shared memory, from kOffset to kEnd.
 template <int kStageCount, int kStageBytes, int kOffset = 0>
 struct Pipeline {
   static constexpr int kStages = kStageCount;
@@ -48,14 +49,14 @@ struct Pipeline {
     return ptx::shared_address(dynamic_shared) + kOffset + state.stage * kStageBytes;
   }
 
-  // Producer: waits until the stage is free, and returns the barrier on which `bytes` must now land.
+  // Waits until the stage is empty, and returns its `full` barrier, which now expects `bytes` from TMA.
   __device__ __forceinline__ ptx::Mbarrier& producer_acquire(State state, int bytes) {
     empty[state.stage].wait(state.phase ^ 1);
     full[state.stage].arrive_expect_tx(bytes);
     return full[state.stage];
   }
 
-  // Producer: waits until every stage is free, after which no other CTA will touch this one's barriers.
+  // Waits until every stage is empty, after which no other CTA will touch this one's barriers.
   __device__ __forceinline__ void producer_tail(State state) {
     for (int i = 0; i < kStages; ++i) {
       empty[state.stage].wait(state.phase ^ 1);
@@ -65,7 +66,7 @@ struct Pipeline {
 
   __device__ __forceinline__ void consumer_wait(State state) { full[state.stage].wait(state.phase); }
 
-  // Consumer, with its whole warp. Under multicast each of the kCtas producers writes to this stage, so all are told.
+  // Called by a whole warp. Under multicast the producers of kCtas CTAs write to this stage, so it signals them all.
   template <int kCtas = 1>
   __device__ __forceinline__ void consumer_release(State state) {
     const int lane = threadIdx.x % kWarp;

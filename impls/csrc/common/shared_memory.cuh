@@ -9,7 +9,7 @@ constexpr int kSharedLimit = 232448;  // the most bytes a CTA can have
 // With no static allocation before it, this has the 1024-byte alignment that swizzling needs.
 extern __shared__ __align__(1024) unsigned char dynamic_shared[];
 
-// A kernel's shared memory: the arena, in which rings keep their stages, and then its barriers and whatever else.
+// kBufferBytes of tile buffers, followed by a `Control`.
 template <int kBufferBytes, class Control>
 struct SharedMemory {
   static constexpr int kBytes = kBufferBytes + sizeof(Control);
@@ -20,7 +20,7 @@ struct SharedMemory {
   }
 };
 
-// The arena that fits beside a control, whose own size hardly depends on the arena.
+// How many bytes of tile buffers fit beside a `Control<buffer bytes>`, whose own size hardly depends on that number.
 template <template <int> class Control>
 constexpr int kBufferBytesBeside = (kSharedLimit - sizeof(Control<kSharedLimit>)) / 1024 * 1024;
 

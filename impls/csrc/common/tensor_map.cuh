@@ -1,6 +1,6 @@
-// The tensor memory accelerator: tensor maps on the host, box loads on the device.
+// TMA tensor maps: encoding and caching them on the host, and a matrix that is loaded through them.
 //
-// Every box is a slab: rows of 64 16-bit elements, 128 bytes, under the 128-byte swizzle that wgmma reads.
+// Every box has rows of 64 16-bit elements, or 128 bytes, under the 128-byte swizzle that the tensor cores read.
 // Elements outside the tensor arrive as zeros.
 #pragma once
 
@@ -42,8 +42,8 @@ cudaError_t encode_uncached(CUtensorMap& map, const Operand* data, const cuuint6
   return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-// A block needs a dozen maps or more a call, and mostly the same ones as last time. A map depends on its arguments
-// alone.
+// Cached, because a block needs a dozen maps or more in each call, mostly the same as in the last. A map depends on its
+// arguments alone.
 template <int kRank>
 cudaError_t encode_map(CUtensorMap& map, const Operand* data, const cuuint64_t (&sizes)[kRank],
                        const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank]) {
@@ -78,8 +78,8 @@ inline cudaError_t matrix_map(CUtensorMap& map, const Operand* data, int rows, i
                     {kBoxWidth, cuuint32_t(box_rows)});
 }
 
-// A matrix that is loaded in boxes of kRows. TMA is slow to write zeros for rows past the end, so the last box has a
-// shorter map. The rest of its slab keeps whatever it held.
+// A matrix that is loaded in boxes of kRows rows. TMA is slow to fill rows past the end with zeros, so the last box has
+// a map with fewer rows. The rest of its buffer keeps whatever it held.
 template <int kRows>
 struct TmaMatrix {
   CUtensorMap whole, last;

@@ -6,15 +6,16 @@
 
 namespace gpt2 {
 
-// A tile's first row and column, and the steps of 64 that this CTA sums over.
+// A tile's first row and column, and the K blocks (64 wide) that this CTA accumulates.
 struct TileWork {
   int row, column, first_k_block, k_blocks;
 };
 
-// Tiles are numbered down a strip of rows and then across it, so that those in flight together share operands in L2.
+// Grouped ordering: tiles are numbered down a group of `group_m` rows of tiles and then across it, so that those in
+// flight together share operands in L2.
 template <class Tile>
 struct TileOrder {
-  int tiles_m, tiles_n, group_m, k_blocks;  // `down` and `strip` count a cluster's peers as one
+  int tiles_m, tiles_n, group_m, k_blocks;  // along M, the tiles of a multicast cluster count as one
 
   TileOrder() = default;
   explicit TileOrder(const GemmProblem& problem)

@@ -17,7 +17,7 @@ struct TilePicker {
     float cycles;
   };
 
-  // The last few are remembered, which spares the host some 60 estimates in every call of a block.
+  // Caches the last few choices, which spares the host some 60 estimates in every call of a block.
   static Choice fastest(const GemmProblem& problem) {
     static thread_local std::array<Choice, 4> recent;
     const std::array<int, 4> sizes = {problem.rows, problem.layer.in, problem.layer.out, problem.sms};

@@ -1,4 +1,4 @@
-// The whole block behind one call: a chain of dependent launches, or single.cu's one.
+// The whole block behind one call: a chain of kernels under PDL, or the megakernel.
 #include "../sm90/stages.cuh"
 #include "dataflow.cuh"
 #include "folded_gemm.cuh"
@@ -20,8 +20,8 @@ cudaError_t launch_chain(const BlockArgs& args) {
   return run_mlp_out(flow.out_gemm(), {args.out, flow.residual()}, stream);
 }
 
-// Left to choose, this takes the chain: on an H100 it is the faster at every shape measured, since it has more tiles to
-// pick from and its boundaries cost no more than counters.
+// launch=auto takes the chain. On an H100 that is the faster at every shape measured, since it has more tiles to pick
+// from and its kernel boundaries cost no more than the megakernel's counters.
 bool uses_megakernel(const BlockArgs& args) { return args.launch == kSingle; }
 
 }  // namespace

@@ -1,9 +1,9 @@
-// The arguments of the fused entry points. `abi.py` mirrors them.
+// The arguments of the fused entry points. Python mirrors these structs with ctypes.
 #pragma once
 
 #include <gpt2block.h>
 
-// A LayerNorm with the layers behind it: qkv, where the last two weights are null, or the MLP.
+// A LayerNorm with the layers after it: qkv, where `out_weight` and `out_bias` are null, or the MLP.
 struct FoldedArgs {
   Call call;
   const Storage *norm_weight, *norm_bias, *weight, *bias, *out_weight, *out_bias;

@@ -10,26 +10,28 @@
 
 namespace gpt2::fused {
 
-// One stage's counters. Without any, it stands for the block's input or output.
+// One block stage's counters, and how many parts make up a row. Without counters, it stands for the block's input or
+// output.
 struct StageProgress {
   Counter* row_blocks = nullptr;
   int parts = 0;
 };
 
-// A stage's place in the launch.
+// What a block stage waits for, and what it signals.
 struct StageDependencies {
   StageProgress operands, output;
   int rows;
-  int first_cta;  // where its tiles are dealt from, when every CTA is present
+  int first_cta;  // the CTA that takes its first tile, when all are resident
 };
 
-// The first stage does not wait for the roll call: each CTA takes a head start on the tile that it has if all are
-// present. If they are not, that tile goes unpublished, and the stage's remainder is the whole stage.
+// qkv runs in two passes, so that it need not wait to learn which CTAs are resident. Each CTA first runs,
+// speculatively, the tile that it has if all are. If they are not, that tile is not signalled, and the remainder pass
+// covers every tile.
 enum class Pass { kSpeculative, kRemainder, kAll };
 
-// The link of a stage within the single launch. deal.cuh says who calls what.
+// The Dependency of a block stage within the megakernel. common/scheduler.cuh describes the interface.
 struct CounterDependency : StageDependencies {
-  static constexpr int kEarlyKBlocks = 6;  // its waits are longer than a kernel's
+  static constexpr int kEarlyKBlocks = 6;  // more than under PDL, since the waits are longer
   int stage;
   Pass pass;
   const ResidentCtas& resident;
@@ -59,7 +61,7 @@ struct CounterDependency : StageDependencies {
     if (!operands.row_blocks) return ptx::pdl_wait();
     const int first = first_row / kRowBlock;
     const int last = ceil_div(min(end_row, rows), kRowBlock) - 1;
-    constexpr int kInFlight = 8;  // loads in flight
+    constexpr int kInFlight = 8;  // counters polled at once
 #pragma unroll 1
     for (int top = last; top >= first; top -= kInFlight) {
       acquire_when([&] {

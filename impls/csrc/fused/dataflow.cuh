@@ -6,10 +6,11 @@
 
 namespace gpt2::fused {
 
-// Attention's result waits in the output until proj has read it. In a chain, the MLP's hidden layer reuses qkv's room.
+// Attention's result is kept in the block's output until proj has read it. In a chain, the MLP's hidden layer reuses
+// qkv's buffer.
 struct Dataflow {
   const BlockArgs& args;
-  const bool overlapping;  // stages run at the same time, so no room is reused
+  const bool overlapping;  // stages run at the same time, so no buffer is reused
   const int rows = args.batch * args.seq;
   const int width = args.width;
   const int inner = args.inner;
@@ -38,7 +39,7 @@ struct Dataflow {
   }
 };
 
-// single.cu
+// megakernel.cu
 size_t megakernel_workspace_bytes(const BlockArgs& args);
 cudaError_t launch_megakernel(const BlockArgs& args);
 

@@ -10,13 +10,13 @@ namespace gpt2::fused {
 using InlineMomentTiles = sm90::Tiles<sm90::PingPong<64, 64>, sm90::PingPong<64, 96>, sm90::PingPong<64, 192>,
                                       sm90::Cooperative<128, 160, 2>, sm90::Cooperative<128, 192>>;
 
-// Room for the moments of every row, and how many parts a row are there already: none, or as an epilogue left them.
+// A buffer for every row's moments. `parts` is how many an earlier epilogue has written for each row, or 0 if none has.
 struct RowMoments {
   Moments* data;
   int parts = 0;
 };
 
-// Whether the GEMM is faster taking the moments itself than with a launch to take them first.
+// Whether computing the moments inside the GEMM is faster than launching `row_moments` before it.
 inline bool prefers_inline_moments(const GemmProblem& problem) {
   constexpr float kInlineSlowdown = 1.05f, kLaunchCycles = 1500, kBytesPerCycle = 2500;
   const float launch = kLaunchCycles + float(problem.rows) * problem.layer.in * sizeof(Operand) / kBytesPerCycle;

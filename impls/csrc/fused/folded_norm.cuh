@@ -1,6 +1,6 @@
-// Epilogues that apply a LayerNorm which `pack` folded into the weights. The GEMM reads the raw residual stream, and
-// needs only each row's mean and deviation: either it is given the row's moments, or it takes them itself from the
-// activations as they pass through shared memory.
+// The epilogue that applies a LayerNorm which `pack` folded into the weights (common/epilogue_math.cuh has the
+// formula). It needs each row's moments, which it either loads from memory or computes from the activations as they
+// pass through shared memory.
 #pragma once
 
 #include "../sm90/epilogue.cuh"
@@ -11,23 +11,24 @@ namespace gpt2::fused {
 using sm90::DefaultHooks;
 using sm90::Fragment;
 
-// A source gathers each row's moments, spread over the lanes of the quad that has the row.
+// A source of moments leaves each row's spread over the four lanes (the quad) that hold the row's accumulators.
 
-// From memory, where they lie in `parts` pieces a row.
+// From global memory, where each row's moments lie in `parts` parts.
 struct StoredMoments {
   const Moments* data;  // (parts, rows)
   int parts;
 
   template <class Tile>
   struct Thread : DefaultHooks {
-    // Pieces a lane has in flight: as many as there are registers for, since each further batch costs a trip to L2 and
-    // the narrow tiles of few rows leave 48 parts. A tile that is not roomy fetches before its accumulators exist.
+    // Parts that a lane loads at once: as many as there are registers for, since each further batch costs a trip to L2
+    // and the narrow tiles used for few rows write 48. A tile without spare registers fetches before its accumulators
+    // are live.
     static constexpr int kInFlight = !Tile::kHasSpareRegisters ? 6 : Tile::kThreadRows * Tile::kGroups <= 6 ? 12 : 4;
     Moments parts[kInFlight][Tile::kThreadRows];
 
     __device__ __forceinline__ static Moments load_part(const StoredMoments& source, const Fragment<Tile>& fragment,
                                                         int part, int row) {
-      // Past L1, which in the single launch may hold the line from before its other rows were written.
+      // Bypasses L1, which in the megakernel may hold the cache line from before its other rows were written.
       const auto* at =
           reinterpret_cast<const float2*>(source.data) + int64_t(part) * fragment.rows + fragment.global_row(row);
       const float2 pair = part < source.parts && fragment.global_row(row) < fragment.rows ? __ldcg(at) : float2{};
@@ -59,8 +60,8 @@ struct StoredMoments {
   };
 };
 
-// From shared memory, while the tensor cores work. Every tile across repeats that, which pays only when there are few
-// tiles: it saves a launch.
+// From shared memory, while the tensor cores work. That saves a launch, but every tile along N repeats the work, so it
+// pays only when there are few tiles.
 struct InlineMoments {
   template <class Tile>
   struct Thread {
@@ -109,8 +110,8 @@ struct FoldedNorm {
   template <class Tile>
   struct Thread : DefaultHooks {
     static_assert(Tile::kSplitK == 1);
-    // With room, the two vectors wait in registers and the moments are not needed until the end. Without, everything
-    // but the last division goes into the starting value.
+    // With spare registers, the bias and the column sums are loaded up front, and the moments are needed only after the
+    // main loop. Without, everything but the division by sigma goes into the accumulators' initial value.
     static constexpr bool kAtEnd = Tile::kHasSpareRegisters;
     const FoldedNorm& args;
     const PackedLinear& layer;

@@ -1,7 +1,5 @@
-// How the stages of the single launch wait for one another: a counter in memory for each band of 64 rows of each stage.
-//
-// A warpgroup that has stored its part of some rows adds their number to the band's counter. A band is complete when
-// the counter reaches its rows times the parts in a row.
+// The megakernel's counters in global memory: how a launch initialises them, and how it finds out which CTAs are
+// resident. counter_dependency.cuh has the waits on them.
 #pragma once
 
 #include "../ptx/mbarrier.cuh"
@@ -9,7 +7,7 @@
 
 namespace gpt2::fused {
 
-constexpr int kClusterSize = 2;  // the launch's cluster; a tile may use it or not
+constexpr int kClusterSize = 2;  // of the launch, whether or not a stage's tile uses it
 
 constexpr int kRowBlock = 64;  // rows that share a counter
 
@@ -20,9 +18,9 @@ struct alignas(16) ResidentCtas {
   int unused[2];
 };
 
-// The counters of one launch. They lie in the call's workspace, whose contents are arbitrary, so the first CTA, which
-// the hardware starts first, zeroes them and then writes a key that no leftover data can be expected to hold. The last
-// cluster to see the key erases it. So nothing needs a reset between launches, and two streams share nothing.
+// The counters of one launch. They lie in the call's uninitialised workspace, so the first CTA, which the hardware
+// starts first, zeroes them and then writes kInitKey. The last cluster to see the key erases it. So nothing needs a
+// reset between launches, and two streams share nothing.
 struct GridCounters {
   static constexpr int kHeader = 2;         // counters for the key and for the arrivals
   static constexpr int kCountedStages = 4;  // every block stage but the last
@@ -32,7 +30,7 @@ struct GridCounters {
   static size_t bytes(int rows) { return (kHeader + kCountedStages * ceil_div(rows, kRowBlock)) * sizeof(Counter); }
   Counter* of_stage(int stage) const { return counters + kHeader + stage * row_blocks; }
 
-  // Called by one warp of each cluster's first CTA. Sends both CTAs their roster, which completes `opened`.
+  // Called by one warp of each cluster's first CTA. Writes `resident` in both CTAs, which completes `resident_ready`.
   __device__ __forceinline__ void start_launch(ResidentCtas& resident, ptx::Mbarrier& resident_ready) const {
     const int lane = threadIdx.x % kWarp;
     if (blockIdx.x == 0) {
@@ -53,10 +51,11 @@ struct GridCounters {
   }
 
  private:
-  // The roll counts arrivals in its low half. If some cluster stays away, one that is tired of waiting closes it, by
-  // copying the count to the high half. Those present then do all the work, so none waits for one that cannot start.
+  // Clusters count themselves in the low half of `arrivals`. If not all have come after a timeout, one of them freezes
+  // the count by copying it to the high half. Those counted then do all the work, so none waits for a CTA that cannot
+  // start.
   __device__ __forceinline__ ResidentCtas check_in() const {
-    constexpr int kTimeoutPolls = 64;  // polls, some 30 microseconds
+    constexpr int kTimeoutPolls = 64;  // some 30 microseconds
     Counter& arrivals = counters[1];
     const unsigned clusters = gridDim.x / kClusterSize;
     unsigned long long seen = atomicAdd(&arrivals.value, 1) + 1;

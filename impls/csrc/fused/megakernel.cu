@@ -1,4 +1,4 @@
-// The tiles of the single launch: two sets for few rows, one for about a wave of them, and one for many.
+// The megakernel's sets of tiles: two for few rows, one for about a wave of them, and one for many.
 #include "megakernel.cuh"
 
 using namespace gpt2;

@@ -1,9 +1,9 @@
-// The whole block in one launch, from the same tile loops as the chain.
+// The megakernel: the whole block in one launch, from the same Ops as the chain.
 //
-// Every CTA walks through the five stages in order and takes its share of each one's tiles. A tile waits for the rows
-// that it reads, not for the whole stage before it, and has its first weights loaded meanwhile. Tiles are dealt only to
-// CTAs that are running, and wait only for earlier stages, so nothing can deadlock however small or busy the card is.
-// progress.cuh has the counters and the roll call. The stages' rings take turns in one arena.
+// Every CTA walks through the block's five stages in order and takes its share of each one's tiles. A tile waits for
+// the rows that it reads, not for the whole stage before it, and has its first weights loaded meanwhile. Tiles are
+// scheduled only on resident CTAs, and wait only for earlier stages, so nothing can deadlock however small or busy the
+// card is. The Ops' pipelines use the same shared-memory buffers, one after another.
 #pragma once
 
 #include "../sm90/gemm_tiles.cuh"
@@ -27,19 +27,19 @@ struct Megakernel {
 
   template <int kBufferBytes>
   struct ControlFor {
-    sm90::GemmControl<QkvTile, kBufferBytes> qkv[2];  // the head start, and the remainder
+    sm90::GemmControl<QkvTile, kBufferBytes> qkv[2];  // the speculative pass, and the remainder
     sm90::AttentionControl<AttentionTile, kBufferBytes> attention;
     sm90::GemmControl<ProjTile, kBufferBytes> proj;
     sm90::GemmControl<FcTile, kBufferBytes> fc;
     sm90::GemmControl<OutTile, kBufferBytes> out;
     ResidentCtas resident;
     ptx::Mbarrier resident_ready;
-    ptx::Mbarrier buffers_free[kBlockStages];  // both CTAs of the pair have finished with a ring
+    ptx::Mbarrier buffers_free[kBlockStages];  // by slot: both CTAs of the cluster have drained its pipeline
   };
   using Control = ControlFor<kBufferBytesBeside<ControlFor>>;
   using Shared = SharedMemory<kBufferBytesBeside<ControlFor>, Control>;
 
-  // Calls visit(turn, stage, its control, its link) in order.
+  // Calls visit(slot, op, its control, its dependency) in order. There are six slots, since qkv has two passes.
   template <class Visit>
   __device__ __forceinline__ void for_each(Control& control, Visit visit) const {
     const auto dependency = [&](int stage, Pass pass = Pass::kAll) {
@@ -71,7 +71,7 @@ struct Megakernel {
     const auto progress = [&](int i) {
       return i < 0 || i == kBlockStages - 1 ? StageProgress{} : StageProgress{grid_counters.of_stage(i), parts[i]};
     };
-    // Each stage's tiles are dealt on from where the last one's ended, so idle CTAs are the first to get more.
+    // Each stage's tiles start at the CTA after the previous stage's last, so idle CTAs are the first to get more.
     int first_cta = 0;
     for (int i = 0; i < kBlockStages; ++i) {
       dependencies[i] = {progress(i - 1), progress(i), flow.rows, first_cta};
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(sm90::kThreads, 1) whole_block(const __grid_co
       ptx::pdl_wait();
       megakernel.grid_counters.start_launch(control.resident, control.resident_ready);
     }
-    if (warp == 2) control.resident_ready.wait(0);  // a CTA must not end before its roster has landed
+    if (warp == 2) control.resident_ready.wait(0);  // a CTA must not exit before `resident` is written
   } else {
     ptx::warpgroup_reg_alloc<sm90::kConsumerRegisters>();
     megakernel.for_each(control, [&](int, const auto& op, auto& op_control, const CounterDependency& dependency) {

@@ -7,7 +7,7 @@ namespace gpt2::fused {
 
 #ifdef GPT2_TRACE
 
-// `trace.py` mirrors this. Times are nanoseconds on a clock that all SMs share.
+// Python mirrors this with ctypes. Times are nanoseconds on a clock that all SMs share.
 struct TileRecord {
   uint64_t asked, started, ended;  // the tile was next; its operands had come; its results were stored
   int32_t sm, worker, stage, row, column;
@@ -17,7 +17,7 @@ constexpr unsigned kMaxRecords = 1 << 18;
 static __device__ TileRecord tile_records[kMaxRecords];
 static __device__ unsigned tiles_recorded;
 
-// Made by all the threads of a worker, a warpgroup or a CTA. Only the one that `writes` takes a record.
+// Constructed by all the threads that share a tile: a warpgroup or a CTA. Only the one that `writes` makes a record.
 struct TileTimer {
   unsigned slot = kMaxRecords;
   uint64_t asked = now();

@@ -1,9 +1,10 @@
-// Turns fp32 weights into the layout of pack.cuh, at the speed of memory, since here that is part of every call.
+// Converts fp32 weights to the layout of sm90/pack.cuh at memory bandwidth, since here that is part of every call.
 //
-// A strip is 768 rows of one group of 32 columns, and a warp takes a band of 64. An SM's port is slow unless it reads
-// and writes whole lines, so a band lands in shared memory row by row, and eight neighbouring lanes then take its rows
-// of four columns, which are four lines of the transposed matrix. The next strip is on its way meanwhile. The column
-// sums of a folded LayerNorm are added up once, at the end, so until then no warp waits for another.
+// The unit of work is a strip: 768 rows of one group of 32 columns. Each warp of a CTA takes a tile of 64 of those
+// rows. An SM reaches its bandwidth only by reading and writing whole cache lines. So a tile is staged in shared memory
+// row by row, and eight neighbouring lanes then take four of its columns, which are four cache lines of the transposed
+// matrix. The next strip is loading meanwhile. The column sums of a folded LayerNorm are reduced once, at the end, so
+// until then no warp waits for another.
 #pragma once
 
 #include "../common/portable/copy.cuh"
@@ -30,12 +31,12 @@ struct WarpTile {
   int top, left;
 };
 
-// What a band of rows adds to a column of a folded layer.
+// What a warp's tile adds to one column's sum and bias, in a folded layer.
 struct ColumnTerms {
   float sum, bias;
 };
 
-constexpr int kLaneRows = Vec8<Operand>::kSize;  // a lane's rows and columns
+constexpr int kLaneRows = Vec8<Operand>::kSize;
 constexpr int kLaneColumns = 4;
 constexpr int kWarpTileRows = 8 * kLaneRows;
 constexpr int kTilesPerStrip = kWidth / kWarpTileRows;
@@ -46,7 +47,7 @@ struct NormVectors {
   float gamma[kLaneRows], beta[kLaneRows];
 };
 
-// For one band. A row's chunks are shuffled, so that the lanes which read down a column find them in different banks.
+// Shared memory for one warp's tile. It is swizzled, so that the lanes which read down a column hit different banks.
 struct Staging {
   float4 chunks[kWarpTileRows][kChunksAcross];
 
@@ -61,7 +62,7 @@ struct ConversionMemory {
   ColumnTerms terms[kMaxStrips][kTilesPerStrip][kGroupColumns];
 };
 
-// A launch's part of the conversion: strips `begin` to `end`, dealt in turn to its CTAs from `first_cta` on.
+// A launch's part of the conversion: strips `begin` to `end`, taken round-robin by its CTAs from `first_cta` on.
 struct Conversion {
   static constexpr int kLayers = 4;
   LayerSource layers[kLayers];
@@ -86,14 +87,14 @@ struct Conversion {
     const int warp = threadIdx.x / kWarp;
     const int lane = threadIdx.x % kWarp;
     const int first = begin + blockIdx.x - first_cta;
-    // Loads return in order, so behind a request these would wait for the whole strip.
+    // Loads return in order, so after a `request` these would wait for the whole strip.
     NormVectors norm;
     const int row = warp * kWarpTileRows + own_row();
     portable::load(gamma + row, norm.gamma);
     portable::load(beta + row, norm.beta);
     if (first < end) request(tile(first, warp), memory.staging[0][warp]);
     ptx::cp_async_commit();
-    const int finished = first + warp * ctas;  // the strip whose vectors this warp writes, a lane a column
+    const int finished = first + warp * ctas;  // the strip whose bias and column sums this warp writes
     const WarpTile own = tile(min(finished, end - 1), 0);
     ColumnTerms total = {0, own.layer.bias[own.left + lane]};
 #pragma unroll 1
@@ -117,7 +118,7 @@ struct Conversion {
     own.layer.packed.column_sums()[own.left + lane] = total.sum;
   }
 
-  // One band of a layer that does not fold, and not its bias.
+  // Converts one tile of a layer that does not fold, and not its bias.
   __device__ __forceinline__ static void run_alone(const WarpTile& tile, Staging& staging) {
     request(tile, staging);
     ptx::cp_async_commit();
@@ -126,10 +127,10 @@ struct Conversion {
   }
 
  private:
-  // The first of the rows of a band that this thread converts.
+  // The first of the rows of a tile that this thread converts.
   __device__ __forceinline__ static int own_row() { return threadIdx.x % 8 * kLaneRows; }
 
-  // The weights are marked as read once, so they leave L2 before what the block needs.
+  // The loads are evict-first, so the fp32 weights leave L2 before anything that the block needs.
   __device__ __forceinline__ static void request(const WarpTile& tile, Staging& staging) {
     constexpr int kRowsAtOnce = kWarp / kChunksAcross;
     const int top = threadIdx.x % kWarp / kChunksAcross;
@@ -145,7 +146,7 @@ struct Conversion {
     }
   }
 
-  // Waits for the band, whose copies are the warp's last group but one.
+  // Waits for the tile, whose copies are the warp's last cp.async group but one.
   __device__ __forceinline__ static void convert(const WarpTile& tile, Staging& staging, const NormVectors* norm,
                                                  ColumnTerms* terms) {
     const LayerSource& layer = tile.layer;
@@ -182,7 +183,7 @@ struct Conversion {
     }
   }
 
-  // Applies the gains, and gives the band's terms for this column.
+  // Multiplies by gamma, and gives the tile's terms for this column.
   __device__ __forceinline__ static ColumnTerms fold(float (&column)[kLaneRows], const NormVectors& norm) {
     ColumnTerms own = {};
 #pragma unroll

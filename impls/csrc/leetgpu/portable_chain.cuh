@@ -1,4 +1,4 @@
-// The block on the portable kernels, one stage after another: on mma.sync with fp16 operands, or in exact fp32.
+// The block one stage after another: on the sm80 kernels with fp16 operands, or on the simt ones in exact fp32.
 #pragma once
 
 #include "../common/portable/round.cuh"

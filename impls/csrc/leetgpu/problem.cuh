@@ -13,7 +13,7 @@ constexpr int kInner = 3072;
 constexpr float kEps = 1e-5f, kScale = 0.125f;
 constexpr cudaStream_t kStream = nullptr;
 
-// A layer's place in the weights: an (in, out) matrix, or a LayerNorm's gains with `in` 1, and then a bias.
+// A layer's offset in the weights: an (in, out) matrix, or a LayerNorm's gamma with `in` 1, and then a bias.
 struct Layer {
   int weight, in, out;
 
@@ -29,7 +29,7 @@ constexpr Layer kFc = {kNorm2.end(), kWidth, kInner};
 constexpr Layer kOut = {kFc.end(), kInner, kWidth};
 constexpr int kParameters = kOut.end();
 
-// A LayerNorm that writes the next product's operand.
+// A LayerNorm that writes the next GEMM's operand.
 template <class Out>
 struct Norm {
   static constexpr int width = kWidth;
@@ -44,7 +44,7 @@ struct Norm {
   }
 };
 
-// The residual stream waits in `output` between proj and the MLP's second product, which adds to it in place.
+// The residual stream is kept in `output` between proj and the MLP's second GEMM, which adds to it in place.
 struct Solve {
   static constexpr size_t kOperandBytes = 14 << 20;  // the weights in fp16, and room for some fp32 vectors
   const float* x;
@@ -71,7 +71,8 @@ struct Solve {
     return {input, weights + layer.weight, weights + layer.bias(), narrow<Out>(), rows};
   }
 
-  // From q, k and v side by side in `wide` into `narrow`, with no mask. `Args` is either kind of attention's.
+  // Attention from q, k and v side by side in `wide` into `narrow`, with no mask. `Args` is AttentionArgs or
+  // portable::AttentionParams.
   template <class Args, class T>
   Args attention() const {
     Args args = {};

@@ -1,18 +1,18 @@
-// The block on Hopper: the fused chain's five kernels behind one that prepares the first product's operands.
+// The block on Hopper: the fused chain's five kernels, after one that prepares the first GEMM's operands.
 //
 //   prepare     LayerNorm of x into fp16, and the conversion of qkv's weights
 //   qkv         at 1024 tokens leaves 12 of 132 SMs idle, and
 //   attention   leaves 36. Extra CTAs, the helpers, convert the other three matrices there
-//   proj        adds x in fp32, and also leaves the result in fp16 with its rows' moments
+//   proj        adds x in fp32, and also writes the result in fp16 with its rows' moments
 //   norm_fc     has the second LayerNorm folded in
 //   mlp_out     adds proj's fp32 result
 //
 // Where too few SMs are idle, `prepare` converts what the helpers have no time for.
 //
-// A kernel normally lets the next one start at once, and a GEMM fetches weights before it waits for the kernel ahead.
-// Here they are being written. So each lets the next start only when its own wait is over, and a kernel that starts
-// knows that all but the one ahead have finished. Then only qkv has to wait for its weights, as long as attention's
-// helpers leave proj's alone. A helper need not wait at all.
+// Elsewhere a kernel triggers the next one's PDL launch at once, and a GEMM loads weights before its PDL wait. Here
+// earlier kernels are still writing those weights. So each kernel triggers the next only after its own wait, and a
+// kernel that starts knows that all but its predecessor have finished. Then only qkv has to wait before it loads
+// weights, as long as attention's helpers leave proj's alone. A helper need not wait at all.
 #pragma once
 
 #include "../fused/folded_norm.cuh"
@@ -36,7 +36,7 @@ namespace gpt2::leetgpu {
 template <class Tile>
 using ResidualThread = sm90::Residual<float>::Thread<Tile>;
 
-// Residual<float>, which also stores its result as the next product's operand.
+// Residual<float>, which also stores its result as the next GEMM's operand.
 struct ResidualAndOperand : sm90::Residual<float> {
   Operand* operand;
 
@@ -56,13 +56,13 @@ struct ResidualAndOperand : sm90::Residual<float> {
   };
 };
 
-// A launch also holds up the loads of the kernel that is running, so it comes only behind that one's last.
+// Triggers the next kernel only after this one's last load, since a launch also delays the running kernel's loads.
 struct LateTrigger : PdlDependency {
   __device__ __forceinline__ void on_kernel_start() const {}
   __device__ __forceinline__ void on_loads_issued() const { ptx::pdl_launch_dependents(); }
 };
 
-// For weights that the kernel ahead is writing. The bias must come from elsewhere.
+// For weights that the previous kernel is writing. The bias must come from elsewhere.
 struct FreshWeights : LateTrigger {
   static constexpr int kEarlyKBlocks = 0;
 };
@@ -74,7 +74,7 @@ using ProjOp = sm90::Gemm<sm90::PingPong<64, 96, 2>, ResidualAndOperand>;
 using FcOp = sm90::Gemm<sm90::Cooperative<128, 192, 2>, fused::FoldedNorm<true, fused::StoredMoments>>;
 using OutOp = sm90::Gemm<sm90::PingPong<64, 96, 2>, sm90::Residual<float>>;
 
-// In `prepare`, a warp normalises a row or converts a band of qkv's weights. At 1024 tokens that makes a CTA for nearly
+// In `prepare`, a warp normalises a row or converts a tile of qkv's weights. At 1024 tokens that makes a CTA for nearly
 // every SM.
 constexpr int kRowWarps = 8;
 constexpr int kConvertWarps = 7;
@@ -83,7 +83,7 @@ constexpr int kQkvTiles = strips_in(kQkv) * kTilesPerStrip;
 constexpr int kMaxHelperStrips = 8;
 static_assert(kTilesPerStrip * kWarp == sm90::kThreads && kTilesPerStrip * kWarp <= kPrepareThreads);
 using PrepareMemory = ConversionMemory<1>;
-// Over half an SM's, so that no two CTAs share its port.
+// Over half an SM's shared memory, so that no two CTAs share one SM's bandwidth.
 constexpr int kPrepareBytes = std::max<int>(sizeof(PrepareMemory), kSharedLimit / 2 + 1024);
 using HelperMemory = ConversionMemory<kMaxHelperStrips>;
 static_assert(SOLVE_QKV_STRIPS >= 0 && SOLVE_QKV_STRIPS <= kMaxHelperStrips, "SOLVE_QKV_STRIPS must be 0 to 8");
@@ -126,7 +126,7 @@ __device__ __forceinline__ void work(const Op& op) {
 #endif
 }
 
-// There are helpers only where every tile has a CTA of its own, so the stage's loops deal them none.
+// There are helpers only where every tile has a CTA of its own, so the Op's scheduler gives them no tile.
 template <class Dependency, class Op>
 __device__ __forceinline__ void work_or_help(const Op& op, const Conversion& conversion) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -192,7 +192,7 @@ inline Conversion conversion_of(const Solve& call) {
   return all;
 }
 
-// Takes from the end of `rest` what the SMs that `stage` leaves idle can convert. The first `kept` strips stay.
+// Takes from the end of `rest` what the SMs that `op` leaves idle can convert. The first `kept` strips stay.
 template <class Op>
 Conversion hand_to_helpers(Conversion& rest, const Op& op, int strips_each, int kept) {
   Conversion share = rest;

@@ -1,8 +1,8 @@
 // The block under LeetGPU's rules: fp32 in and out, no mask, and new weights in every call.
 //
 // It takes the best of three paths that the build and the card allow: wgmma with sm_90a, mma.sync from sm_80 up, and
-// else exact fp32. The first two round their operands to fp16, and keep sums and the residual stream in fp32. Only
-// scratch memory is kept between calls, and every call writes all of it that it reads.
+// else exact fp32. The first two round their operands to fp16, and keep accumulators and the residual stream in fp32.
+// Only scratch memory is kept between calls, and every call writes all of it that it reads.
 #define GPT2_DTYPE GPT2_FP16  // of what passes between the stages. The fp32 tensors are spelled `float`
 #define GPT2_MATMUL GPT2_FP16
 #pragma nv_diag_suppress declared_but_not_referenced  // Hopper's constants, in a build for another card

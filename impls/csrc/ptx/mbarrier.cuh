@@ -1,4 +1,4 @@
-// Barriers in shared memory, named barriers, clusters and the register split between warpgroups.
+// mbarriers, and the accesses to another CTA's shared memory (DSMEM) that signal them. From sm_90 up.
 #pragma once
 
 #include "memory.cuh"
@@ -12,7 +12,8 @@ __device__ __forceinline__ uint32_t map_to_cta(uint32_t address, int rank) {
   return mapped;
 }
 
-// An mbarrier. A phase ends when `arrivals` threads have arrived and every byte they announced has landed.
+// A phase completes when `arrivals` threads have arrived and every byte announced by `arrive_expect_tx` has been
+// written.
 struct Mbarrier {
   uint64_t state;
 
@@ -34,7 +35,7 @@ struct Mbarrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
-  // Returns once the phase with this parity has ended. Parity 1 of a new barrier counts as ended.
+  // Returns once the phase with this parity has completed. On a new barrier, parity 1 counts as completed.
   __device__ __forceinline__ void wait(uint32_t parity) {
     asm volatile(
         "{ .reg .pred ended;\n"

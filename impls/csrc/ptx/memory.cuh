@@ -1,4 +1,4 @@
-// Words that one CTA writes while another may be reading them. Each is either marked as pending or final.
+// Loads, stores and fences whose exact form matters: width, predication, caching or memory order.
 #pragma once
 
 #include "../common/math.cuh"
@@ -39,7 +39,8 @@ __device__ __forceinline__ Vec8<T> load_if(bool wanted, const T* from) {
   return vec;
 }
 
-// Reads what is needed once, or gives zeros. `volatile` keeps the load ahead of any wait that follows.
+// The same without allocating in L1, for data that is read once. `volatile` keeps the load ahead of any wait that
+// follows.
 __device__ __forceinline__ Vec8<Operand> load_streaming_if(bool wanted, const Operand* from) {
   Vec8<Operand> vec = {};
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%5]; }"

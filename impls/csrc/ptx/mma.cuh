@@ -37,8 +37,9 @@ __device__ __forceinline__ MmaOperand ldmatrix(const void* row) {
       : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])       \
       : "r"(a.quarters[0]), "r"(a.quarters[1]), "r"(a.quarters[2]), "r"(a.quarters[3]), "r"(b0), "r"(b1))
 
-// Adds a 16 × 16 by 16 × 8 product to this lane's two columns of rows l / 4 (`upper`) and l / 4 + 8 (`lower`).
-// The quarters of `a` run down, then across. `b0` and `b1` are the two halves of the depth, each indexed [column][k].
+// acc += a · b for m16n8k16. This lane's accumulators are two columns of row l / 4 (`upper`) and of row l / 4 + 8
+// (`lower`). The quarters of `a` run down, then across. `b0` and `b1` are the two halves of K, each indexed
+// [column][k].
 template <class T>
 __device__ __forceinline__ void mma_sync(float* upper, float* lower, const MmaOperand& a, uint32_t b0, uint32_t b1) {
   static_assert(kIsBf16OrFp16<T>, "mma.sync takes bf16 or fp16 operands here.");

@@ -15,7 +15,7 @@ __device__ __forceinline__ bool elect_one() {
   return elected;
 }
 
-// Named barriers, for some warpgroups of a CTA. Number 0 is __syncthreads.
+// Named barriers, which synchronise only some warps of a CTA. Barrier 0 is __syncthreads.
 __device__ __forceinline__ void named_sync(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
@@ -35,7 +35,7 @@ __device__ __forceinline__ void warpgroup_reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Keeps the compiler from moving its own use of these registers across the asynchronous instructions.
+// Keeps the compiler from moving its own reads and writes of these registers across an asynchronous MMA that uses them.
 template <int kCount>
 __device__ __forceinline__ void fence_operand(float (&registers)[kCount]) {
 #pragma unroll

@@ -2,10 +2,10 @@
 //
 // A CTA of 128 threads owns 64 queries of one head, and walks the keys 64 at a time, or 32 at head size 128. Smaller
 // heads are padded with zeros. On sm_75 the tiles are halved to fit 64 KB. Eight lanes of one warp share a row, so the
-// softmax needs no other warp, and the weights pass through shared memory only to reach the row's other lanes.
+// softmax needs no other warp, and P passes through shared memory only to reach the row's other lanes.
 //
-// K and V have one buffer each and take turns: V is copied during Q · Kᵀ, and the next K during P · V. Each of the two
-// barriers per tile says that one has landed and that every thread has left the other.
+// K and V have one buffer each and alternate: V is copied during Q · Kᵀ, and the next K during P · V. Each of the two
+// barriers per tile says that one has arrived and that every thread has left the other.
 #pragma once
 
 #include "../common/portable/attention.cuh"
@@ -43,7 +43,7 @@ __device__ __forceinline__ void add_scores(float (&scores)[kOwnRows][kOwnKeys], 
   }
 }
 
-// Without the second bound, ptxas spills to make room for CTAs that shared memory would not admit.
+// Without the second launch bound, ptxas spills to make room for CTAs that shared memory would not admit.
 template <int kHeadDim, int kQueries, int kKeys, bool kVarlen>
 __global__ void __launch_bounds__(kCtaThreads, 1)
     fp32_attention(const AttentionParams<float, float> params, const int group, const AttentionMetadata metadata) {

@@ -1,10 +1,10 @@
-// An exact fp32 GEMM on the CUDA cores, for every card: register tiles fed from a ring of shared-memory stages.
+// An exact fp32 GEMM on the CUDA cores, for every card: register tiles fed by a multistage cp.async pipeline.
 //
 // A CTA of 128 threads owns 96 × 64 or 32 × 64 outputs, so a thread has 6 × 8 or 2 × 8. Larger tiles leave room for too
-// few warps. It walks the depth 16 or 32 at a time through three stages, which at 40 KB fit sm_75 too.
+// few warps. K blocks of 16 or 32 pass through three stages, which at 40 KB fit sm_75 too.
 //
-// Every thread both copies and multiplies, and copies run two slices ahead. The one barrier per slice says that this
-// slice has landed and that every thread has left the one before, whose stage the next copy then fills.
+// Every thread both copies and multiplies, and copies run two K blocks ahead. The one barrier for each K block says
+// that it has arrived and that every thread has left the one before, whose stage the next copy then fills.
 #pragma once
 
 #include "../common/portable/gemm.cuh"
@@ -96,7 +96,7 @@ struct GemmTile {
 #endif
 using Gemm = CheapestTile<GemmTile<BLOCK_M, BLOCK_N, BLOCK_K, STAGES>>;
 #else
-// One CTA's four warps cannot keep an SM busy, so the large tile is for products that give each SM two or more.
+// One CTA's four warps cannot keep an SM busy, so the large tile is for GEMMs that give each SM two CTAs or more.
 struct Gemm {
   using Large = GemmTile<96, 64>;
   using Small = GemmTile<32, 64, 32>;

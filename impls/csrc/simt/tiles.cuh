@@ -1,7 +1,7 @@
-// Register tiles for fp32 products on the CUDA cores.
+// Register tiles for fp32 GEMMs on the CUDA cores.
 //
-// A CTA is a grid of 16 × 8 threads. A thread owns every 16th row of a tile, and every 8th run of four columns. Both
-// operands are read 16 bytes at a time, the left one along the depth, so neither has to be transposed on its way in.
+// A CTA is a grid of 16 × 8 threads. A thread owns every 16th row of a tile, and every 8th vector of four columns. Both
+// operands are read 16 bytes at a time, the left one along K, so neither has to be transposed on its way in.
 #pragma once
 
 #include "../common/portable/copy.cuh"
@@ -31,7 +31,7 @@ struct alignas(kChunkBytes) PaddedTile {
   __device__ __forceinline__ void* chunk(int row, int chunk) { return &at[row][chunk * kVec]; }
 };
 
-// A CTA's kRows × kColumns sums. A thread holds sums[i][j] of row(i) and column(j).
+// A CTA's kRows × kColumns accumulators. A thread's acc[i][j] belongs to row(i) and column(j).
 template <int kRows, int kColumns>
 struct Accumulator {
   static_assert(kRows % kThreadsDown == 0 && kColumns % (kThreadsAcross * kVec) == 0 && kRows * kColumns > 0,
@@ -69,7 +69,7 @@ struct Accumulator {
     }
   }
 
-  // The four sums from sums[i][j] on, which are neighbours in the tile.
+  // The four accumulators from acc[i][j] on, which are neighbours in the tile.
   __device__ __forceinline__ void get_vec(int i, int j, float (&vec)[kVec]) const {
 #pragma unroll
     for (int n = 0; n < kVec; ++n) vec[n] = acc[i][j + n];

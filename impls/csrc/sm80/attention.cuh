@@ -1,12 +1,12 @@
 // Attention in the manner of FlashAttention-2, for sm_80 and up: the scores never leave registers.
 //
 // A CTA owns 64 or 128 queries of one head and walks the keys 64 at a time. Each of its four warps owns whole rows, 16
-// or 32, so the softmax needs no other warp, and its weights are rounded straight into the left operand of P · V.
-// Q is read from shared memory for every tile, since keeping it in registers makes 32 rows spill on some cards. Heads
-// are padded with zeros to 64 or 128, and a CTA takes at most 80 KB.
+// or 32, so the softmax needs no other warp, and P is rounded straight into the left operand of P · V. Q is read from
+// shared memory for every tile, since keeping it in registers makes 32 rows spill on some cards. Heads are padded with
+// zeros to 64 or 128, and a CTA takes at most 80 KB.
 //
-// K and V are double-buffered. The one barrier per tile of keys says that this tile has landed and that every warp has
-// left the other buffer, which the next tile's copy then fills behind the arithmetic.
+// K and V are double-buffered. The one barrier per tile of keys says that this tile has arrived and that every warp has
+// left the other buffer, which the next tile's copy then fills during the arithmetic.
 #pragma once
 
 #include "../common/portable/attention.cuh"
@@ -23,7 +23,7 @@ union AttentionShared {
   typename Accumulator<kQueries / kWarps, kHeadDim>::Staging staging[kWarps];
 };
 
-// Without the second bound, ptxas spills to make room for a third CTA that shared memory would not admit.
+// Without the second launch bound, ptxas spills to make room for a third CTA that shared memory would not admit.
 template <class In, class Out, int kHeadDim, int kQueries, int kKeys, int kWarps, bool kVarlen>
 __global__ void __launch_bounds__(kWarps* kWarp, 1)
     mma_attention(const AttentionParams<In, Out> params, const int group, const AttentionMetadata metadata) {
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
         }
       }
     }
-    ptx::cp_async_wait_and_sync<0>();  // after the last tile, this frees the memory that the staging lies over
+    ptx::cp_async_wait_and_sync<0>();  // after the last tile, this frees the memory that the staging reuses
     buffer ^= 1;
   }
 

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kRoundingThreads)
   ptx::pdl_launch_dependents();
   if (at >= elements_in(params, tokens)) return;
   const HeadsTensor<float> from = which == 0 ? params.q : which == 1 ? params.k : params.v;
-  const int64_t head = at / params.head_dim;  // both counted through the whole batch
+  const int64_t head = at / params.head_dim;  // this and `token` count through the whole batch
   const int64_t token = head / params.heads;
   const float* row = from.data + token / tokens * from.batch_stride + token % tokens * from.seq_stride;
   float vec[kRoundingVec];

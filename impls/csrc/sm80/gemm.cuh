@@ -1,12 +1,12 @@
-// A 16-bit GEMM for sm_80 and up: cp.async into a ring of swizzled stages, ldmatrix, mma.sync.
+// A 16-bit GEMM for sm_80 and up: a multistage cp.async pipeline into swizzled tiles, ldmatrix, mma.sync.
 //
-// A CTA owns a kM × kN tile of the output, split over a grid of warps, and walks the depth kK at a time. The tiles are
-// 128 × 128 × 32, 128 × 64 × 64 and 64 × 64 × 64 on 2 × 2 warps, in at most 72 KB. The weights stay (in, out):
-// ldmatrix transposes them on the way to registers.
+// A CTA owns a kM × kN tile of the output, split over a grid of warps, and takes K in blocks of kK. The tiles are 128 ×
+// 128 × 32, 128 × 64 × 64 and 64 × 64 × 64 on 2 × 2 warps, in at most 72 KB. The weights stay (in, out): ldmatrix
+// transposes them on the way to registers.
 //
-// Every warp both copies and multiplies. Copies run kStages - 1 slices ahead, and fragments one 16-deep step ahead.
-// The only barrier comes before a slice's last step, whose fragments are in registers by then. It says that the next
-// slice has landed and that this one's stage is free, while the tensor cores still have work.
+// Every warp both copies and multiplies. Copies run kStages - 1 K blocks ahead, and ldmatrix one step of 16 ahead. The
+// only barrier comes before a K block's last step, whose operands are in registers by then. It says that the next block
+// has arrived and that this one's stage is free, while the tensor cores still have work.
 #pragma once
 
 #include "../common/portable/gemm.cuh"
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(Tile::kThreads) mma_gemm(const GemmParams<In, 
   }
 
   ptx::pdl_launch_dependents();
-  ptx::cp_async_wait_and_sync<0>();  // the staging lies over the stages
+  ptx::cp_async_wait_and_sync<0>();  // the epilogue's staging reuses the pipeline's memory
   acc.for_each_row_block(shared.staging[warp], [&](auto& vecs, auto coord_of) {
     tile.finish(epilogue, vecs, [&](int i) { return Coord{top + coord_of(i).row, left + coord_of(i).column}; });
   });

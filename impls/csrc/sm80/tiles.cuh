@@ -1,4 +1,4 @@
-// Tiles as the tensor cores want them: swizzled operands in shared memory, and a warp's sums in registers.
+// Tiles as mma.sync wants them: swizzled operands in shared memory, and a warp's accumulators in registers.
 #pragma once
 
 #include "../common/portable/copy.cuh"
@@ -9,7 +9,7 @@ namespace gpt2::sm80 {
 
 using namespace portable;
 
-constexpr int kMmaTile = 16;  // of a Fragment
+constexpr int kMmaTile = 16;  // the rows and columns of an MmaOperand
 constexpr int kQuad = 4;      // lanes that share a row of one
 
 __device__ __forceinline__ unsigned lane() { return threadIdx.x % kWarp; }
@@ -36,12 +36,12 @@ struct alignas(128) SwizzledTile {
     return block<false>(top, left, lane() % 16, lane() / 16);
   }
 
-  // As a right operand whose depth runs down the tile: (in, out) weights, and V.
+  // As an MN-major right operand, whose inner dimension runs down the tile: (in, out) weights, and values.
   __device__ __forceinline__ ptx::MmaOperand right_operand(int top, int left) const {
     return block<true>(top, left, lane() % 16, lane() / 16);
   }
 
-  // As a right operand whose depth runs across the tile: K.
+  // As a K-major right operand, whose inner dimension runs along the tile's rows: keys.
   __device__ __forceinline__ ptx::MmaOperand right_operand_transposed(int top, int left) const {
     return block<false>(top, left, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
   }
@@ -54,7 +54,7 @@ struct alignas(128) SwizzledTile {
   }
 };
 
-// A warp's kRows × kColumns sums. A lane holds sums[i][j] of row(i) and column(j).
+// A warp's kRows × kColumns accumulators. A lane's acc[i][j] belongs to row(i) and column(j).
 template <int kRows, int kColumns>
 struct Accumulator {
   static_assert(kRows % kMmaTile == 0 && kColumns % kMmaTile == 0 && kRows * kColumns > 0,
@@ -75,7 +75,7 @@ struct Accumulator {
     ptx::mma_sync<T>(&acc[2 * m][4 * n + 2], &acc[2 * m + 1][4 * n + 2], a, b.quarters[2], b.quarters[3]);
   }
 
-  // Block (m, n), rounded. Sums and left operands are spread alike, so nothing moves between lanes.
+  // Block (m, n), rounded. Accumulators and left operands have the same layout, so nothing moves between lanes.
   template <class T>
   __device__ __forceinline__ ptx::MmaOperand left_operand(int m, int n) const {
     const float* upper = &acc[2 * m][4 * n];
@@ -85,7 +85,7 @@ struct Accumulator {
   }
 
   // A lane's pairs would make 4-byte stores. So 16 rows at a time pass through the warp's own Staging, and come back as
-  // runs of eight neighbours: visit(runs, place), with run i at place(i).
+  // vectors of eight neighbours: visit(vecs, coord_of), with vector i at coord_of(i).
   static constexpr int kVec = 8;
   static constexpr int kVecs = kMmaTile * kColumns / (kVec * kWarp);
   struct alignas(kChunkBytes) Staging {

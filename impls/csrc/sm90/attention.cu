@@ -7,9 +7,9 @@ using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(attention)
 
-// Pairs halve the longest tile's time, and pay a handover on every tile.
+// A cluster of two halves the longest tile's time, but pays for a split-KV combine on every tile.
 [[maybe_unused]] static bool pairs_are_faster(const AttentionArgs& args) {
-  constexpr float kAloneOverhead = 0.6f, kPairOverhead = 1.8f;  // for a tile, in the time a CTA takes for one block
+  constexpr float kAloneOverhead = 0.6f, kPairOverhead = 1.8f;  // per tile, in units of one key block's time
   const float key_blocks = ceil_div(args.seq, kKeyBlock);
   const float tiles = args.batch * args.heads * key_blocks;
   const float mean_blocks = args.causal ? (key_blocks + 1) / 2 : key_blocks;

@@ -1,8 +1,9 @@
-// Hopper flash attention: persistent, one CTA an SM, a producer warp feeding two consumer warpgroups.
+// Hopper flash attention in the manner of FlashAttention-3: persistent, one CTA an SM, a producer warp feeding two
+// consumer warpgroups.
 //
 // A tile is 128 queries of one head. With many tiles a CTA takes one, and its warpgroups take 64 queries each. With
 // few, the longest tile sets the time, so a cluster of two takes it: each CTA has 64 queries, its warpgroups take
-// alternate blocks of keys, and multicast keeps the traffic from L2 the same.
+// alternate blocks of keys (split-KV), and multicast keeps the traffic from L2 the same.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +24,8 @@ struct AttentionTile {
 template <class Tile, int kBufferBytes>
 struct AttentionControl {
   using QueryPipeline = Pipeline<2, Tile::kQueryBlocks * kQueryBytes>;
-  // Each way holds two stages and wants a third on its way. An even number keeps a stage with one way within a tile.
+  // Each KV split holds two stages and wants a third in flight. With a multiple of kKvSplits, a stage stays with one
+  // split throughout a tile.
   static constexpr int kStages =
       std::min(6, (kBufferBytes - QueryPipeline::kEnd) / (2 * kKeyBytes) / Tile::kKvSplits * Tile::kKvSplits);
   using MainPipeline = Pipeline<kStages, 2 * kKeyBytes, QueryPipeline::kEnd>;
@@ -38,7 +40,7 @@ struct AttentionControl {
   }
 };
 
-// The attention stage, as a kernel argument, with the loops that its two roles run.
+// Attention as an Op: a kernel argument, with the tile loops of the producer and of the consumers.
 template <class TileShape>
 struct Attention {
   using Tile = TileShape;
@@ -53,8 +55,8 @@ struct Attention {
     if (args.head_dim != kHeadDim || !(args.scale > 0)) return cudaErrorInvalidValue;
     params = {
         {}, {}, {}, args.out, int(args.batch), int(args.seq), int(args.heads), args.causal != 0, args.scale * kLog2e};
-    // Where L2 cannot hold all the keys and values, the card takes a group at a time. A group that divides the SMs
-    // keeps the deal even.
+    // Where L2 cannot hold all the keys and values, the card takes a group of sequences at a time. A group size that
+    // divides the SM count keeps the load even.
     constexpr int64_t kCachedKeys = 1 << 18;
     constexpr int64_t kLong = 1400;
     const int sequences = args.batch * args.heads;
@@ -80,8 +82,8 @@ struct Attention {
     ptx::prefetch_tensor_map(params.v);
   }
 
-  // Calls visit(tile, rank) with this CTA's share of each of its tiles. A group's are dealt out longest first, back and
-  // forth across the clusters, which evens out causal work without a counter in memory.
+  // Calls visit(tile, rank) with this CTA's share of each of its tiles. A group's tiles are scheduled longest first, in
+  // a zigzag over the workers, which balances causal work without an atomic counter.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(WorkerId worker, Visit visit) const {
     const unsigned sequences = params.batch * params.heads;
@@ -101,7 +103,7 @@ struct Attention {
     }
   }
 
-  // Returns when the consumers have finished with the rings.
+  // Returns when the consumers have released every stage of both pipelines.
   template <class Control, class Dependency>
   __device__ __forceinline__ void produce(Control& control, const Dependency& dependency) const {
     typename Control::MainPipeline::State kv_state;

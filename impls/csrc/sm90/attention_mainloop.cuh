@@ -1,8 +1,8 @@
-// One tile of flash attention at head size 64: 64 queries a warpgroup, against blocks of 128 keys.
+// Flash attention's main loop at head size 64: 64 queries a warpgroup, against blocks of 128 keys.
 //
-// A ring stage holds one block's keys, then its values. Blocks run from the last to the first, so only a warpgroup's
-// first can need a mask. At this head size the exponentials take as long as the products, so the two overlap: one
-// warpgroup's softmax runs while the tensor cores work for the other.
+// A pipeline stage holds one block's keys, then its values. Blocks run from the last to the first, so only a
+// warpgroup's first can need a mask. At this head size the exponentials take as long as the wgmmas, so the two overlap:
+// one warpgroup's softmax runs while the tensor cores work for the other.
 #pragma once
 
 #include "../common/pipeline.cuh"
@@ -49,8 +49,8 @@ __device__ __forceinline__ void load_keys(Pipeline& pipeline, typename Pipeline:
   }
 }
 
-// Two warpgroups on the same keys take turns at the softmax. Left alone they fall into step, and then the tensor cores
-// idle while both compete for the same units.
+// Ping-pong scheduling: two warpgroups on the same keys take turns at the softmax. Left alone they would run in
+// lockstep, and the tensor cores would idle while both compete for the exponential units.
 struct SoftmaxPingPong {
   static constexpr int kBoth = kConsumers * kWarpgroup;
 
@@ -59,7 +59,7 @@ struct SoftmaxPingPong {
   __device__ __forceinline__ static void pass_turn() { ptx::named_arrive(kSoftmaxTurn1 - consumer(), kBoth); }
 };
 
-// One warpgroup's 64 queries.
+// One warpgroup's running output and softmax, for 64 queries. A thread has two rows.
 struct AttentionAccumulator {
   float acc[kHeadDim / 2] = {};
   LazySoftmax softmax;
@@ -68,7 +68,7 @@ struct AttentionAccumulator {
     return tile.row + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4 + 8 * row;
   }
 
-  // Takes in key blocks `block`, `block - kStride` and so on down, which lie kStride stages apart from `at` on.
+  // Accumulates key blocks `block`, `block - kStride` and so on down, which lie kStride stages apart from `state` on.
   template <int kStride, int kMulticast, class Pipeline>
   __device__ __forceinline__ void mainloop(Pipeline& pipeline, typename Pipeline::State state, uint32_t queries,
                                            const AttentionParams& params, QueryTile tile, int block) {

@@ -1,17 +1,18 @@
-// What happens to a tile's accumulators before and after its products.
+// The GEMM's epilogues: what happens to a tile's accumulators before and after the main loop.
 //
-// A bias is the accumulators' starting value. What comes from earlier stages (the residual, a row's moments) is fetched
-// while the products run, if the tile leaves registers for it. Otherwise the moments go into the starting value too,
-// where the fetch hides under the other team's products, and the residual comes through the ring (residual.cuh).
+// A bias is the accumulators' initial value. What earlier kernels wrote (the residual, a row's moments) is fetched
+// during the main loop, if the tile leaves registers for it. Otherwise the moments go into the initial value too, where
+// ping-pong hides the fetch under the other team's main loop, and the residual comes through the pipeline
+// (residual.cuh).
 //
 // An epilogue is a struct of kernel arguments with a nested `Thread<Tile>`, one thread's state for one tile:
-//   constructor   may read weights, and anything else only after pdl_wait
-//   start(...)    gives an octet its starting value
-//   fetch()       once the first operands have landed, and so everything that they came from is ready
-//   watch(...)    sees each stage of activations
-//   settle()      after the last product
-//   finish(...)   turns an octet of sums into outputs, and stores them
-//   end(...)      after the last octet
+//   constructor        may read weights, and anything else only after pdl_wait
+//   init(...)          gives a vector of eight accumulators its initial value
+//   fetch()            runs once the first operands have arrived, so all that they depend on is ready
+//   on_k_block(...)    sees each K block of activations in shared memory
+//   after_mainloop()   runs after the last wgmma
+//   finish(...)        turns a vector of accumulators into outputs, and stores them
+//   after_tile(...)    runs after the last vector
 #pragma once
 
 #include "../common/epilogue_math.cuh"
@@ -21,7 +22,7 @@ namespace gpt2::sm90 {
 
 // The hooks that most epilogues leave empty.
 struct DefaultHooks {
-  using PipelinedElement = void;  // the type of a residual that comes through the ring
+  using PipelinedElement = void;  // the type of a residual that comes through the pipeline
 
   __device__ __forceinline__ void fetch() {}
   template <class Retire>
@@ -65,7 +66,8 @@ struct Bias {
   };
 };
 
-// out = residual + x W + b. If asked, it also leaves the moments of each row of `out` for a LayerNorm, in parts.
+// out = residual + x W + b. If `moments` is set, it also writes the moments of each row of `out` for the next
+// LayerNorm. They come in parts: one for each tile along N and each split of K.
 template <class Element>
 struct Residual {
   Element* out;

@@ -1,7 +1,8 @@
-// Where one thread's accumulators lie in a GEMM's output, and its accesses to global memory.
+// A thread's fragment of a GEMM's output tile: where its accumulators lie, and its accesses to global memory. `row` and
+// `group` name a vector of eight, as in Accumulator.
 //
-// The accesses are predicated instructions. Written with `if`, each becomes a branch, which puts the loads one after
-// another and holds every store back until all the arithmetic is done.
+// The accesses are predicated instructions. Written with `if`, each becomes a branch, which serialises the loads and
+// holds every store back until all the arithmetic is done.
 #pragma once
 
 #include "gemm_mainloop.cuh"
@@ -11,7 +12,7 @@ namespace gpt2::sm90 {
 template <class Tile>
 struct Fragment {
   int first_row, first_column, rows, columns;
-  int rank;  // among the CTAs that split the tile's sum
+  int rank;  // this CTA's in its split-K cluster
 
   // `top` and `left` are where the warpgroup's share of the tile starts.
   __device__ __forceinline__ Fragment(int top, int left, int rank, int rows, int columns)
@@ -21,7 +22,7 @@ struct Fragment {
         columns(columns),
         rank(rank) {}
 
-  // The CTAs of a split tile each finish every kSplitK-th octet.
+  // Under split-K, each CTA runs the epilogue on every kSplitK-th vector.
   __device__ __forceinline__ static int vec_index(int row, int group) { return group * Tile::kThreadRows + row; }
   __device__ __forceinline__ bool owns(int row, int group) const {
     return Tile::kSplitK == 1 || vec_index(row, group) % Tile::kSplitK == rank;
@@ -44,7 +45,8 @@ struct Fragment {
     ptx::store_if(inside(row, group), matrix + offset(row) + group * kGroupColumns, vec.words);
   }
 
-  // L2 is slow to take half a sector, so two neighbouring lanes store one's octet together, and then the other's.
+  // L2 is slow to take half a sector, so two neighbouring lanes together store the vector of one, and then of the
+  // other.
   __device__ __forceinline__ void store(float* matrix, int row, int group, const Vec8<float>& vec) const {
     const bool odd = threadIdx.x % 2;
     uint32_t first[4], second[4];
@@ -61,7 +63,8 @@ struct Fragment {
     ptx::store_if(inside(row, group), to + 8, second);
   }
 
-  // Eight entries of a vector with one for each column. A group past its end repeats the thread's first.
+  // Eight entries of an array with one for each column, such as the bias. A group past its end repeats the thread's
+  // first.
   __device__ __forceinline__ void read(const float* vector, int group, float (&values)[8]) const {
     const float* from = vector + first_column + (has(group) ? group * kGroupColumns : 0);
 #pragma unroll

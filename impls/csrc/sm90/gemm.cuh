@@ -1,7 +1,8 @@
-// The Hopper GEMM: persistent, one CTA an SM, a producer warp feeding two consumer warpgroups.
+// The Hopper GEMM: persistent and warp-specialised, with one CTA an SM, in which a producer warp feeds two consumer
+// warpgroups through a TMA pipeline.
 //
-// The producer runs ahead across tile boundaries, and requests its first weights before its input is ready.
-// gemm_tile.cuh has the main loop, epilogue.cuh what surrounds it, and gemm_choice.cuh picks the tile.
+// The producer runs ahead across tile boundaries, and loads its first weights before its input is ready.
+// gemm_mainloop.cuh has the loop over K, epilogue.cuh what surrounds it, and gemm_tiles.cuh picks the tile.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +14,7 @@
 
 namespace gpt2::sm90 {
 
-// A GEMM's barriers, for a ring that fits in kBufferBytes.
+// A GEMM's control block in shared memory, for a pipeline whose stages fit in kBufferBytes.
 template <class Tile, int kBufferBytes>
 struct GemmControl {
   static constexpr int kMaxStages = 12;
@@ -21,7 +22,7 @@ struct GemmControl {
 
   SplitKReduction<Tile> split_k;
   MainPipeline pipeline;
-  ptx::Mbarrier turns[2];  // by team: the other has issued the last products of its tile
+  ptx::Mbarrier turns[2];  // ping-pong order: a team's completes when the other has issued its tile's last wgmma
 
   __device__ __forceinline__ void init() {
     pipeline.init(4 * Tile::kTeamSize * Tile::kMulticast);
@@ -33,7 +34,7 @@ struct GemmControl {
   }
 };
 
-// One GEMM, as a kernel argument, with the loops that its two roles run.
+// The GEMM as an Op: a kernel argument, with the tile loops of the producer and of the consumers.
 template <class TileShape, class Epilogue>
 struct Gemm {
   using Tile = TileShape;
@@ -64,14 +65,14 @@ struct Gemm {
     residual.prefetch();
   }
 
-  // Returns when the consumers have finished with the ring.
+  // Returns when the consumers have released every stage.
   template <class Control, class Dependency>
   __device__ __forceinline__ void produce(Control& control, const Dependency& dependency) const {
     const WorkerId worker = dependency.template worker_id<Tile::kCluster>();
     typename Control::MainPipeline::State state;
     static_assert(Control::MainPipeline::kStages > decltype(residual)::kStages,
                   "The tile is too large for its residual.");
-    // More would hold up the first activations if they are ready already.
+    // Loading more weights early would delay the first activations, if those are ready already.
     constexpr int kEarlyBytes = 48 * 1024;
     int early = min(min(Control::MainPipeline::kStages, Dependency::kEarlyKBlocks), kEarlyBytes / Tile::kWeightBytes);
 #pragma unroll 1
@@ -106,14 +107,13 @@ struct Gemm {
       Thread thread(epilogue, problem.layer, fragment);
       Accumulator<Tile> acc;
       acc.for_each_vec([&](int row, int group, float (&values)[8]) { thread.init(row, group, values); });
-      // The first team starts without waiting.
+      // Ping-pong: wait for this team's turn at the tensor cores. Team 0 has the first.
       if constexpr (Tile::kTeams > 1) {
         acc.fence_operands();
         control.turns[team].wait((round ^ team ^ 1) & 1);
       }
       control.pipeline.consumer_wait(state);
-      ptx::pdl_wait();  // over already, since the producer waited for it, but owed by every thread that reads or
-                        // writes
+      ptx::pdl_wait();  // returns at once, as the producer has waited, but PDL needs it in every thread
       timer.start();
       thread.fetch();
       const auto pass_turn = [&] {

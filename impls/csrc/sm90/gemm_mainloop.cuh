@@ -1,8 +1,9 @@
-// One tile of a GEMM: how a producer loads it and how a team of consumer warpgroups multiplies it.
+// The GEMM's main loop for one tile: how the producer loads it, and how consumer warpgroups multiply it.
 //
-// A ring stage holds 64 columns of both operands: kRows rows of activations, then kColumns rows of packed weights.
-// The producer waits for a free stage and has TMA fill it. A consumer waits for a full one, issues its wgmmas, and
-// frees the stage before that once its own wgmmas have finished, so the tensor cores always have work queued.
+// A pipeline stage holds one K block (64 wide) of both operands: kRows rows of activations, then kColumns rows of
+// packed weights. The producer waits for an empty stage and has TMA fill it. A consumer waits for a full one and issues
+// its wgmmas. Only then does it wait for the previous stage's wgmmas and release that stage, so the tensor cores always
+// have work queued.
 #pragma once
 
 #include "../common/pipeline.cuh"
@@ -13,9 +14,10 @@
 
 namespace gpt2::sm90 {
 
-// kTeamSize warpgroups share a tile, split by rows. With kTeams = 2, two teams take alternate tiles and turns at the
-// tensor cores, so that one's epilogue hides under the other's products. A cluster either multicasts the weights to
-// kMulticast tiles above one another, or splits one tile's sum kSplitK ways.
+// A team is the kTeamSize consumer warpgroups that share a tile, split by rows. One team of two is the cooperative
+// schedule. Two teams of one are ping-pong: they take alternate tiles and turns at the tensor cores, so that one's
+// epilogue overlaps the other's main loop. A cluster either multicasts the weights to kMulticast tiles along M, or
+// splits one tile's K among kSplitK CTAs.
 template <int kTileM, int kTileN, int kWarpgroupsInTeam, int kTeamCount = 1, int kMulticastCtas = 1, int kSplitCtas = 1>
 struct GemmTile {
   static constexpr int kRows = kTileM;
@@ -25,14 +27,14 @@ struct GemmTile {
   static constexpr int kMulticast = kMulticastCtas;
   static constexpr int kSplitK = kSplitCtas;
   static constexpr int kCluster = kMulticast * kSplitK;
-  static constexpr int kMmasM = kRows / kTeamSize / kWgmmaM;  // wgmmas above one another in one warpgroup
+  static constexpr int kMmasM = kRows / kTeamSize / kWgmmaM;  // a warpgroup's wgmmas along M
   static constexpr int kThreadRows = 2 * kMmasM;              // rows that one thread has accumulators in
   static constexpr int kGroups = kColumns / kGroupColumns;
   static constexpr int kInputBytes = kRows * kBoxRowBytes;
   static constexpr int kWeightBytes = kColumns * kBoxRowBytes;
   static constexpr int kStageBytes = kInputBytes + kWeightBytes;
-  static constexpr bool kHasSpareRegisters =
-      kThreadRows * kGroups <= 12;  // at most 96 accumulators a thread, so as many to spare
+  // At most 96 accumulators a thread, which leaves as many registers for the epilogue to load into.
+  static constexpr bool kHasSpareRegisters = kThreadRows * kGroups <= 12;
   static_assert(kMmasM >= 1 && kRows == kMmasM * kTeamSize * kWgmmaM && kColumns % kGroupColumns == 0);
   static_assert(kTeamSize * kTeams <= kConsumers);
   static_assert(kSplitK == 1 || (kMulticast == 1 && kTeams == 1));
@@ -56,7 +58,7 @@ struct GemmOperands {
   }
 };
 
-// The weights of the first `early` steps are requested before `wait_for_input` is called, and activations only after.
+// The weights of the first `early` K blocks are loaded before `wait_for_input` is called, and activations only after.
 template <class Tile, class Pipeline, class WaitForInput>
 __device__ __forceinline__ void load_tile(Pipeline& pipeline, typename Pipeline::State& state,
                                           const GemmOperands<Tile>& operands, const GemmProblem& problem, TileWork work,
@@ -86,12 +88,13 @@ __device__ __forceinline__ void load_tile(Pipeline& pipeline, typename Pipeline:
   }
 }
 
-// One thread's accumulators, seen as octets: eight neighbouring outputs in one of its lines and one column group.
+// One thread's accumulators, seen as vectors of eight neighbouring outputs. A vector is named by `row`, one of the
+// thread's kThreadRows, and `group`, one of the tile's kGroups groups of 32 columns.
 template <class Tile>
 struct Accumulator {
   float registers[Tile::kMmasM][Tile::kColumns / 2];
 
-  // Calls visit(line, group, values) on each octet, which may change the values.
+  // Calls visit(row, group, values) on each vector, which may change the values.
   template <class Visit>
   __device__ __forceinline__ void for_each_vec(Visit visit) {
 #pragma unroll
@@ -117,10 +120,13 @@ struct Accumulator {
   }
 };
 
-// Adds the tile's products to `sums`. `member` is the warpgroup's place in its team. `watch` gets the address of this
-// warpgroup's activations in each stage while the tensor cores work on them, and must call `retire` to free the
-// stage before. A pause there is a wait that returns at once, but which ptxas cannot move work across.
-// `issued` runs when only the last step's products are outstanding.
+// Accumulates the tile's K blocks into `acc`. `team_rank` is the warpgroup's index in its team.
+//
+// on_k_block(input, retire) gets the shared address of this warpgroup's activations while the tensor cores work on
+// them. It must call retire(pause), which releases the previous stage. With `pause`, that adds an mbarrier wait which
+// returns at once, but which ptxas cannot move instructions across.
+//
+// on_issued() runs when only the last K block's wgmmas are outstanding.
 template <class Tile, class Pipeline, class OnKBlock, class OnIssued>
 __device__ __forceinline__ void mainloop(Accumulator<Tile>& acc, Pipeline& pipeline, typename Pipeline::State& state,
                                          int k_blocks, int team_rank, OnKBlock on_k_block, OnIssued on_issued) {

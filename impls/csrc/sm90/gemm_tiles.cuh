@@ -1,4 +1,4 @@
-// Picks a GEMM's tile from a short list, by an estimate of the cycles that each would take.
+// The GEMM's tile shapes on Hopper, and the cost model that picks among them.
 #pragma once
 
 #include "../common/tile_picker.cuh"
@@ -6,8 +6,9 @@
 
 namespace gpt2::sm90 {
 
-// A step of 64 takes as long as the slowest of the tensor cores, the SM's port and L2. Rates are bytes a cycle. The
-// constants are fitted to an H100's times for each tile inside the fused block, and only differences mean anything.
+// A K block takes as long as the slowest of the tensor cores, the SM's load bandwidth and L2's. Rates are bytes a
+// cycle. The constants are fitted to an H100's times for each tile inside the fused block, and only differences mean
+// anything.
 struct CostModel {
   template <class Tile>
   static float cycles(const GemmProblem& problem) {
@@ -40,7 +41,7 @@ struct Tiles : TilePicker<CostModel, Choices...> {
   }
 };
 
-// The three ways to put two consumer warpgroups to work.
+// The three schedules. GemmTile explains them.
 template <int kRows, int kColumns, int kMulticast = 1>
 using Cooperative = GemmTile<kRows, kColumns, 2, 1, kMulticast>;
 template <int kRows, int kColumns, int kMulticast = 1>
@@ -79,7 +80,7 @@ using ResidualTiles = PlainTiles;
 using PlainTiles = Tiles<PingPong<64, 64, 2>, PingPong<64, 96>, PingPong<64, 128>, PingPong<64, 192>,
                          Cooperative<128, 96, 2>, Cooperative<128, 128, 2>, Cooperative<128, 160, 2>,
                          Cooperative<128, 192>, Cooperative<128, 256>, PingPong<128, 160, 2>, PingPong<128, 192, 2>>;
-// These GEMMs are narrow and deep, so with few rows there are not enough tiles unless their sums are split.
+// These GEMMs have a small N and a large K, so with few rows only split-K gives enough tiles.
 using ResidualTiles =
     Tiles<SplitK<64, 64, 2>, SplitK<64, 64, 4>, SplitK<128, 64, 2>, SplitK<128, 64, 4>, PingPong<64, 96>,
           PingPong<64, 96, 2>, PingPong<64, 128, 2>, Cooperative<128, 96, 2>, Cooperative<128, 128, 2>,

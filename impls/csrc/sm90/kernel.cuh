@@ -1,4 +1,4 @@
-// One stage, a Gemm or an Attention, as a launch of its own.
+// An Op, which is a Gemm or an Attention, as a kernel of its own.
 #pragma once
 
 #include "attention.cuh"

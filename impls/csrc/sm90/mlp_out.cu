@@ -7,8 +7,9 @@ using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(mlp_out)
 
-// The hidden layer can be larger than L2, which holds the rows that were written last. So those go first, and what has
-// been read makes way for them. Across a wide layer the tiles drift too far apart for that.
+// The hidden layer can be larger than L2, which then holds the rows that were written last. So those go first, and rows
+// are loaded as evict-first to make way for them. With a large N, the tiles that share a row run too far apart in time
+// for that hint.
 cudaError_t sm90::run_mlp_out(GemmProblem problem, const Residual<Storage>& epilogue, cudaStream_t stream) {
   constexpr int kNarrow = 1024;
   problem.reversed = true;

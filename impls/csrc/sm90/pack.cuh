@@ -1,10 +1,9 @@
-// Repacks a linear layer for the GEMM, once, and folds a LayerNorm into it if there is one.
+// Repacks a linear layer for the GEMM, once, and folds a LayerNorm into it if there is one (common/epilogue_math.cuh
+// has the formula).
 //
-// The matrix is transposed to (out, in), so a tile can be any number of output columns wide. Within each group of 32
-// its rows are shuffled so that the eight accumulators which wgmma gives a thread are eight neighbouring outputs:
-// the epilogue then reads and writes 16 bytes a thread, straight from registers.
-//
-// Folding uses LN(x) W + b = (x W' - mean * colsum(W')) / deviation + b', where W' = gain * W and b' = shift W + b.
+// The matrix is transposed to (out, in), so a tile can be any number of output columns wide. Within each group of 32,
+// output columns are permuted so that the eight accumulators which wgmma gives a thread in a row are eight neighbouring
+// outputs. The epilogue then reads and writes 16 bytes a thread, straight from registers.
 #pragma once
 
 #include "../common/gemm_problem.cuh"
@@ -12,7 +11,7 @@
 
 namespace gpt2::sm90 {
 
-constexpr int kGroupColumns = 32;  // output columns that are shuffled together
+constexpr int kGroupColumns = 32;  // output columns that are permuted among themselves
 
 struct Linear {
   const Storage *weight, *bias;
@@ -49,7 +48,8 @@ static __global__ void __launch_bounds__(kGroupColumns* kWarp)
   }
 }
 
-// A GEMM reads its weights before it waits for the kernel ahead of it, so that kernel must not be the one packing them.
+// An empty kernel. Under PDL a GEMM loads weights before it waits for the previous kernel, which therefore must not be
+// the one that packs them.
 static __global__ void pack_fence() {}
 
 inline cudaError_t pack(const Linear& layer, const PackedLinear& packed, cudaStream_t stream) {

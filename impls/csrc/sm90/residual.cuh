@@ -1,17 +1,17 @@
-// A large tile's residual, which comes through the ring behind the tile's last step.
+// A large tile's residual, which TMA loads into the pipeline stages that follow the tile's last K block.
 //
-// The rings leave L1 little room for loads in flight, and a large tile leaves no registers for them. TMA needs neither,
-// and by the time that the last products have finished the residual has landed.
+// The pipeline's buffers leave L1 little room for loads in flight, and a large tile leaves no registers for them. TMA
+// needs neither, and the residual has arrived by the time that the last wgmma has finished.
 #pragma once
 
 #include "gemm_mainloop.cuh"
 
 namespace gpt2::sm90 {
 
-// `Stream` is the residual's type, or void if it does not come this way.
+// `Element` is the residual's type, or void if it does not come this way.
 template <class Tile, class Element>
 struct PipelinedResidual {
-  static constexpr int kWords = sizeof(Element) / sizeof(Operand);  // TMA sees every matrix as one of operands
+  static constexpr int kWords = sizeof(Element) / sizeof(Operand);  // the tensor maps count 16-bit words
   static constexpr int kBoxColumns = kBoxWidth / kWords;
   static constexpr int kBoxes = ceil_div(Tile::kColumns, kBoxColumns);
   static constexpr int kBoxesInStage = Tile::kStageBytes / Tile::kInputBytes;
@@ -48,8 +48,8 @@ struct PipelinedResidual {
     }
   }
 
-  // A team calls this before it passes the turn. The other team will wait for these slots' next lap, and a barrier can
-  // tell that from the lap before this one only once this one has landed.
+  // A ping-pong team calls this before it passes the turn. The other team will wait for these stages' next phase, and
+  // an mbarrier's parity tells that from the previous phase only once the current one has completed.
   template <class Pipeline>
   __device__ __forceinline__ void wait(Pipeline& pipeline, typename Pipeline::State state) const {
 #pragma unroll
@@ -59,7 +59,7 @@ struct PipelinedResidual {
     }
   }
 
-  // After `await`. `member` is the warpgroup's place in its team.
+  // Call after `wait`. `team_rank` is the warpgroup's index in its team.
   template <class Pipeline>
   __device__ __forceinline__ void add_to(Accumulator<Tile>& acc, Pipeline& pipeline, typename Pipeline::State& state,
                                          int team_rank) const {
@@ -82,7 +82,7 @@ struct PipelinedResidual {
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] += residual[i];
       if (row == Tile::kThreadRows - 1 && (group == Tile::kGroups - 1 || (group + 1) % kGroupsInStage == 0)) {
-        ptx::fence_proxy_async_shared();  // the loads, before TMA writes here again
+        ptx::fence_proxy_async_shared();  // orders the loads above before TMA's next write here
         __syncwarp();
         pipeline.template consumer_release<Tile::kMulticast>(state);
         state.advance();

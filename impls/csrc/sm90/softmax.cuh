@@ -9,7 +9,7 @@ namespace gpt2::sm90 {
 __device__ __forceinline__ constexpr int row_of(int i) { return i / 2 % 2; }
 __device__ __forceinline__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
-// Hides the scores from column `visible[line]` of the block on.
+// Masks the scores from column `visible[row]` of the block on.
 template <int kCount>
 __device__ __forceinline__ void mask(float (&scores)[kCount], const int (&visible)[2]) {
   const int first_column = threadIdx.x % 4 * 2;
@@ -20,15 +20,15 @@ __device__ __forceinline__ void mask(float (&scores)[kCount], const int (&visibl
   }
 }
 
-// A weight is 2^(scale * score - reference). Any reference gives the same softmax while no weight overflows, so a row
-// keeps the largest score of its first block, and looks for a larger one only when a block's weights show the need.
-// That spares most blocks their maximum and the rescaling of the sums.
+// Online softmax with lazy rescaling, where p = 2^(scale * score - row_max). Any value of row_max gives the same
+// softmax while no p overflows. So a row keeps the maximum of its first block, and updates it only when a block's sum
+// of p passes a threshold. That spares most blocks both the maximum and the rescaling of the accumulators.
 struct LazySoftmax {
   static_assert(kIsBf16OrFp16<Operand>, "The threshold must lie within the range of the type that P is rounded to.");
   static constexpr float kRescaleThreshold = std::is_same_v<Operand, __half> ? 0x1p15f : 0x1p30f;
-  float row_max[2] = {-INFINITY, -INFINITY};  // as a warpgroup with no block to take hands it over
-  float row_sum[2] = {};                      // this lane's share of the sum of the weights
-  float block_sum[2];                         // and of the last block's
+  float row_max[2] = {-INFINITY, -INFINITY};  // may be stale. A KV split with no block keeps -inf
+  float row_sum[2] = {};                      // of p, over this lane's columns
+  float block_sum[2];                         // the same for the latest block alone
 
   // For a row's first block, which must have a visible key.
   template <int kCount>
@@ -37,10 +37,10 @@ struct LazySoftmax {
     for (int row = 0; row < 2; ++row) row_max[row] = scale * max_of_row(scores, row);
   }
 
-  // Gives the weights, rounded and in pairs.
+  // Computes p, rounded and packed in pairs, and block_sum.
   template <int kCount>
   __device__ __forceinline__ void exponentiate(const float (&scores)[kCount], float scale, uint32_t (&p)[kCount / 2]) {
-    float partial[4];  // two independent ones for each row
+    float partial[4];  // two independent sums for each row
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       float pair[2];
@@ -55,12 +55,12 @@ struct LazySoftmax {
     block_sum[1] = partial[2] + partial[3];
   }
 
-  // Whether the block must be weighed again, after `raise`. The same across the warp.
+  // Whether the block needs `rescale`, and then `exponentiate` again. The same across the warp.
   __device__ __forceinline__ bool overflowed() const {
     return __any_sync(kAllLanes, fmaxf(block_sum[0], block_sum[1]) > kRescaleThreshold);
   }
 
-  // Moves the reference of the rows that overflowed. No other row changes by a bit, so none depends on its neighbours.
+  // Updates row_max in the rows that overflowed. No other row changes by a bit, so none depends on its neighbours.
   template <int kCount, int kAccumulators>
   __device__ __forceinline__ void rescale(const float (&scores)[kCount], float scale, float (&acc)[kAccumulators]) {
     float correction[2];

@@ -1,7 +1,7 @@
-// Where the CTAs of a cluster meet when they split one tile's sum.
+// The split-K reduction within a cluster, through distributed shared memory.
 //
-// Each finishes every kSplitK-th octet, and is sent the others' share of those. It adds them in a fixed order, so the
-// result is the same on every run.
+// Each CTA owns every kSplitK-th vector of accumulators, and is sent the other CTAs' partial sums of those. It adds
+// them in a fixed order, so the result is the same on every run.
 #pragma once
 
 #include "fragment.cuh"
@@ -16,7 +16,7 @@ struct SplitKReduction {
   static_assert(kOwned * kSplitK == Tile::kThreadRows * Tile::kGroups);
   float4 slots[kSplitK - 1][kOwned][2][kSenders];
   ptx::Mbarrier full;
-  ptx::Mbarrier empty;  // every CTA of the cluster has read the last tile's octets
+  ptx::Mbarrier empty;  // every CTA of the cluster has read the previous tile's partial sums
 
   __device__ __forceinline__ void init() {
     full.init(1);
@@ -39,7 +39,7 @@ struct SplitKReduction {
     });
     full.wait(round & 1);
     acc.for_each_vec([&](int row, int group, float (&v)[8]) {
-    // The octets that are not this CTA's are never stored, so they need no branch around them.
+    // The vectors that this CTA does not own are never stored, so they need no branch around them.
 #pragma unroll
       for (auto& sender : slots) {
         const float4 low = sender[fragment.vec_index(row, group) / kSplitK][0][thread];

@@ -1,4 +1,4 @@
-// The stages that other sources call. Each is compiled once, in the file named beside it.
+// The block stages that fused/ calls too. Each is compiled once, in the file named beside it.
 #pragma once
 
 #include "gemm.cuh"
@@ -8,7 +8,7 @@ namespace gpt2::sm90 {
 // attention.cu
 cudaError_t run_attention(const AttentionArgs& args);
 
-// proj.cu. If the epilogue leaves moments, `parts` is set to how many parts a row they are in.
+// proj.cu. If the epilogue writes moments, `parts` is set to how many it writes for each row.
 cudaError_t run_proj_gemm(const GemmProblem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
                           int* parts = nullptr);
 

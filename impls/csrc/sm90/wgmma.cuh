@@ -1,8 +1,7 @@
-// Warpgroup matrix instructions: 64 x N x 16, asynchronous, with fp32 accumulators in registers.
+// Wrappers for wgmma, which only sm_90a has: 64 x N x 16, asynchronous, with fp32 accumulators in registers.
 //
-// Accumulator i of lane l in warp w of the warpgroup is row 16w + l/4 + 8((i/2) mod 2), column
-// 8(i/4) + 2(l mod 4) + i mod 2. Accumulators 8j to 8j+7, packed in pairs, are the A operand of step j of a next
-// product.
+// Accumulator i of lane l in warp w of the warpgroup is row 16w + l/4 + 8((i/2) mod 2), column 8(i/4) + 2(l mod 4) + i
+// mod 2. Accumulators 8j to 8j+7, packed in pairs, have the layout of the A operand for K step j of a following wgmma.
 #pragma once
 
 #include "../common/tensor_map.cuh"
@@ -12,7 +11,7 @@ namespace gpt2::sm90 {
 
 constexpr int kWgmmaM = 64, kWgmmaK = 16;
 
-// Describes a slab in shared memory: 128-byte swizzle, 1024 bytes from one group of eight rows to the next.
+// Describes a TMA box in shared memory: 128-byte swizzle, 1024 bytes from one group of eight rows to the next.
 struct SmemDescriptor {
   uint64_t bits;
 
@@ -20,7 +19,8 @@ struct SmemDescriptor {
       : bits(0x4000004000000000ull | (((address & 0x3ffff) >> 4) + (byte_offset >> 4))) {}
 };
 
-// Bytes from one step of 16 to the next, when the sum runs along a slab's rows and when it runs down them.
+// Bytes from one K step of 16 to the next, when K runs along a box's rows (K-major) and when it runs down them
+// (MN-major).
 constexpr int kKMajorStep = kWgmmaK * 2;
 constexpr int kMnMajorStep = kWgmmaK * kBoxRowBytes;
 
@@ -61,7 +61,7 @@ static_assert(kIsBf16OrFp16<Operand>, "These wgmma wrappers take bf16 or fp16 op
 #define GPT2_BIND_224 GPT2_BIND_192, GPT2_SIXTEEN(96)
 #define GPT2_BIND_256 GPT2_BIND_224, GPT2_SIXTEEN(112)
 
-// d = a * b^T, added to d if kAccumulate. Both operands are in shared memory, with the sum running along their rows.
+// d = a * b^T, added to d if kAccumulate. Both operands are K-major in shared memory.
 #define GPT2_DEFINE_WGMMA(N, ACCUMULATE)                                                                       \
   template <bool kAccumulate = true>                                                                         \
   __device__ __forceinline__ void wgmma(float (&d)[N / 2], SmemDescriptor a, SmemDescriptor b) {                       \
@@ -78,7 +78,7 @@ GPT2_DEFINE_WGMMA(192, "%98")
 GPT2_DEFINE_WGMMA(224, "%114")
 GPT2_DEFINE_WGMMA(256, "%130")
 
-// d += a * b, 64 columns wide, with `a` in registers and the sum running down the rows of `b`.
+// d += a * b, 64 columns wide, with `a` in registers and `b` MN-major in shared memory.
 __device__ __forceinline__ void wgmma_from_registers(float (&d)[32], const uint32_t* a, SmemDescriptor b) {
   uint64_t unused = 0;  // keeps the accumulators' numbers
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16." GPT2_TYPES

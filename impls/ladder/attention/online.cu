@@ -1,8 +1,8 @@
 // Online softmax: the three kernels become one, and the scores never reach global memory.
 //
-// A warp takes its query's keys 32 at a time, a lane each. It weighs them relative to the largest score so far. When a
-// larger one turns up, it shrinks what it has summed to match, and it divides by the sum of the weights at the end.
-// Tiles of keys that the mask hides from the whole CTA are skipped.
+// A warp takes its query's keys 32 at a time, a lane each, and computes p = exp(score - row_max) with the largest score
+// so far. When a larger one turns up, it rescales what it has accumulated to match, and it divides by the sum of p at
+// the end. Tiles of keys that the mask hides from the whole CTA are skipped.
 #include "queries.cuh"
 
 __global__ void __launch_bounds__(kSide* kWarp) online_attention(const AttentionArgs a) {
@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kSide* kWarp) online_attention(const Attention
   own.copy(q, a.q, own.top);
 
   float row_max = -INFINITY;  // finite after the first tile, since every query sees key 0
-  float row_sum = 0;          // of this lane's weights
+  float row_sum = 0;          // of p, over this lane's keys
   float out[kLaneColumns] = {};
   const int keys = a.causal ? own.top + kSide : own.seq;
   for (int first = 0; first < keys; first += kSide) {

@@ -1,7 +1,7 @@
 // Attention as it is defined, in three kernels: S = Q · Kᵀ, P = softmax(mask(S)), and P · V.
 //
-// The seq × seq scores of every head lie in the workspace, in fp32. Both products use 32 × 32 tiles in shared memory,
-// and both cover the whole square: only the softmax knows the mask.
+// The seq × seq scores of every head lie in the workspace, in fp32. Both GEMMs use 32 × 32 tiles in shared memory, and
+// both cover the whole square: only the softmax knows the mask.
 #include "queries.cuh"
 
 // The scores of this warp's query.
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kSide* kWarp) score_keys(const AttentionArgs a
   }
 }
 
-// Three passes over a row. Subtracting its maximum changes no weight, and keeps the exponentials finite.
+// Three passes over a row. Subtracting its maximum changes no probability, and keeps the exponentials finite.
 __global__ void __launch_bounds__(kSide* kWarp) masked_softmax(const AttentionArgs a) {
   const Queries own(a);
   if (own.query >= own.seq) return;

@@ -1,4 +1,4 @@
-// The definition of a matrix product, with a thread for each output.
+// A GEMM as it is defined, with a thread for each output.
 //
 // threadIdx.x picks the row, as the first index would in a loop. So the 32 lanes of a warp read x a whole row apart,
 // and each of their loads fetches 32 sectors of 32 bytes to use one element of each.

@@ -1,7 +1,7 @@
 // Tiles in registers: a thread owns 8 × 8 outputs, so 16 values from shared memory feed 64 multiply-adds.
 //
-// A CTA of 16 × 8 threads owns 128 × 64 outputs and walks the depth 16 at a time. A thread has every 16th row and
-// every 8th column, so that the lanes of a warp read neighbouring banks.
+// A CTA of 16 × 8 threads owns 128 × 64 outputs and takes K in blocks of 16. A thread has every 16th row and every 8th
+// column, so that the lanes of a warp read neighbouring banks.
 #include "stages.cuh"
 
 constexpr int kRows = 128, kColumns = 64, kBlockK = 16;

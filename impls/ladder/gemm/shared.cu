@@ -1,7 +1,7 @@
 // Tiles in shared memory: a CTA fetches each operand once, and 32 threads use it.
 //
-// A CTA owns 32 × 32 outputs and walks the depth 32 at a time. Each thread fetches one element of either operand. The
-// first barrier says that the tiles are complete, and the second that nobody still reads them.
+// A CTA owns 32 × 32 outputs and takes K in blocks of 32. Each thread fetches one element of either operand. The first
+// barrier says that the tiles are complete, and the second that nobody still reads them.
 #include "stages.cuh"
 
 constexpr int kSide = 32;

@@ -1,5 +1,5 @@
-// What every GEMM rung shares: the product, its epilogue, and the three stages that are made of products.
-// A rung defines `multiply`.
+// What every GEMM rung shares: the arguments, the epilogue, and the three block stages that are made of GEMMs. A rung
+// defines `launch_gemm`.
 #pragma once
 
 #include <gpt2block.h>
@@ -20,7 +20,7 @@ struct Corner {
 
 // out = x · weight + bias, and then GELU or a residual. All are dense and row-major.
 struct GemmArgs {
-  const Storage *x, *weight, *bias;  // (rows, depth), (depth, columns), (columns)
+  const Storage *x, *weight, *bias;  // (rows, k_size), (k_size, columns), (columns)
   const Storage* residual;           // null, or like `out`
   Storage* out;                      // (rows, columns)
   int64_t rows;
@@ -52,7 +52,7 @@ struct GemmArgs {
     return value;
   }
 
-  // Turns kCount neighbouring sums into outputs, unless they lie past an edge.
+  // Turns kCount neighbouring accumulators into outputs, unless they lie past an edge.
   template <int kCount = 1>
   __device__ __forceinline__ void finish(int64_t row, int column, const float* acc) const {
     if (row >= rows || column >= columns) return;

@@ -1,7 +1,7 @@
 // Vector loads: every access to global or shared memory moves four elements, so a quarter as many are issued.
 //
-// The tiles are those of the rung before. A thread's 8 columns are now two runs of four neighbours, and it reads its
-// rows of x four deep. The depth and the columns must be multiples of 4.
+// The tiles are those of the rung before. A thread's 8 columns are now two vectors of four neighbours, and it reads its
+// rows of x four elements of K at a time. K and N must be multiples of 4.
 #include "stages.cuh"
 
 constexpr int kRows = 128, kColumns = 64, kBlockK = 16, kVec = 4;

@@ -1,10 +1,10 @@
 // wgmma and TMA, on Hopper: one thread asks for whole tiles, and the tensor cores read them from shared memory. No
 // operand passes through a register, and no thread computes an address for one.
 //
-// A CTA of two warpgroups owns 128 × 128 outputs, 64 rows each, and walks the depth 64 at a time through three stages.
-// Everyone waits on a stage's barrier for its bytes, multiplies, and meets at __syncthreads. Then thread 0 has the
-// stage refilled. Only a second CTA on the SM keeps the tensor cores busy meanwhile, and during the epilogue.
-// The depth and the columns must be multiples of 64.
+// A CTA of two warpgroups owns 128 × 128 outputs, 64 rows each, and takes K in blocks of 64 through a pipeline of three
+// stages. Everyone waits on a stage's mbarrier for its bytes, multiplies, and meets at __syncthreads. Then thread 0 has
+// the stage refilled. Only a second CTA on the SM keeps the tensor cores busy meanwhile, and during the epilogue. K and
+// N must be multiples of 64.
 #include <gpt2block.h>
 
 static_assert(sizeof(Storage) == 2, "This kernel runs in dtype=bf16 or dtype=fp16.");
@@ -23,15 +23,15 @@ constexpr int kBlockK = kBoxWidth;
 constexpr int kStages = 3;
 constexpr int kCtaThreads = kRows / kWgmmaM * kWarpgroup;
 
-// A stage is a slab of x, and then the weights as two slabs side by side.
+// A stage is a TMA box of x, and then the weights as two boxes side by side. A box is 64 elements wide.
 constexpr int kInputBytes = kRows * kBoxRowBytes;
 constexpr int kWeightBoxBytes = kBlockK * kBoxRowBytes;
 constexpr int kWeightBoxes = kColumns / kBoxWidth;
 constexpr int kStageBytes = kInputBytes + kWeightBoxes * kWeightBoxBytes;
 using Shared = SharedMemory<kStages * kStageBytes, ptx::Mbarrier[kStages]>;
 
-// d += a · b, 64 × 128 × 16. The weights stay (in, out), so the sum runs down the rows of `b`: that is the last flag.
-// Bits 16 to 29 of its descriptor give the distance to the slab with the next 64 columns.
+// d += a · b, 64 × 128 × 16. The weights stay (in, out), so K runs down the rows of `b`: that is the last flag. Bits 16
+// to 29 of its descriptor give the distance to the box with the next 64 columns.
 __device__ __forceinline__ void wgmma_transposed_b(float (&d)[kColumns / 2], SmemDescriptor a, SmemDescriptor b) {
   b.bits |= kWeightBoxBytes / 16 << 16;
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16." GPT2_TYPES " {" GPT2_NAMES_128 "}, %0, %1, 1, 1, 1, 0, 1;"
@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(kCtaThreads, 2) wgmma_gemm(const __grid_consta
   const auto row_of = [&](int i) { return tile.top + 16 * warp + lane / 4 + i / 2 % 2 * 8; };
   const auto column_of = [&](int i) { return tile.left + i / 4 * 8 + lane % 4 * 2; };
 
-  // The sums start from the bias and the residual. Between the stores, these loads would take longer than the products.
+  // The accumulators start from the bias and the residual. Between the stores, these loads would take longer than the
+  // main loop.
   float acc[kColumns / 2];
 #pragma unroll
   for (int i = 0; i < kColumns / 2; i += 2) {

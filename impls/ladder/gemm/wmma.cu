@@ -1,9 +1,8 @@
 // Tensor cores through WMMA: a warp multiplies 16 × 16 fragments, where a thread multiplied single numbers.
 //
-// A CTA of 2 × 4 warps owns 128 × 128 outputs and walks the depth 32 at a time, so a warp has 4 × 2 fragments of sums.
+// A CTA of 2 × 4 warps owns 128 × 128 outputs and takes K in blocks of 32, so a warp has 4 × 2 accumulator fragments.
 // The tiles in shared memory are plain row-major, which puts a fragment's rows on the same banks. WMMA does not say
-// which lane holds which sum, so the sums leave through shared memory. The depth and the columns must be multiples
-// of 8.
+// which lane holds which accumulator, so the results leave through shared memory. K and N must be multiples of 8.
 #include <mma.h>
 
 #include "stages.cuh"
@@ -17,7 +16,7 @@ constexpr int kWarp = 32;
 constexpr int kWarpsDown = 2;
 constexpr int kWarpsAcross = 4;
 constexpr int kThreads = kWarpsDown * kWarpsAcross * kWarp;
-constexpr int kDown = kRows / kWarpsDown / kSide;  // a warp's fragments
+constexpr int kDown = kRows / kWarpsDown / kSide;  // a warp has kDown × kAcross fragments
 constexpr int kAcross = kColumns / kWarpsAcross / kSide;
 
 __global__ void __launch_bounds__(kThreads) wmma_gemm(const GemmArgs gemm) {

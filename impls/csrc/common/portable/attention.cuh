@@ -1,4 +1,4 @@
-// What the portable attention kernels share: the problem, the order of tiles, the mask and the online softmax.
+// What the simt and sm80 attention kernels share: the parameters, the order of tiles, the mask and the online softmax.
 #pragma once
 
 #include <algorithm>
@@ -17,10 +17,10 @@ struct HeadsTensor {
   int64_t batch_stride, seq_stride, head_stride;
 };
 
-// Padding and caches, as AttentionArgs describes them. Only a kernel's kVarlen variant reads this. It is
-// an argument of its own, since a larger Attention changes the machine code of the other variants.
+// Left padding and sequence lengths, as AttentionArgs describes them. Only a kernel's kVarlen variant reads this. It is
+// an argument of its own, since a larger AttentionParams would change the machine code of the other variants.
 struct AttentionMetadata {
-  int keys;  // zero if there are no bounds
+  int keys;  // the size of k and v along the sequence, or zero with neither padding nor a cache
   const int32_t *start, *length;
 
   explicit operator bool() const { return keys; }
@@ -31,7 +31,7 @@ inline AttentionMetadata metadata_of(const AttentionArgs& a) {
                                                : AttentionMetadata{};
 }
 
-// `head_dim` is whole chunks. A kernel built for a larger one sees zeros in the rest.
+// `head_dim` is a multiple of 16 bytes. A kernel built for a larger one sees zeros in the rest.
 template <class In, class Out>
 struct AttentionParams {
   HeadsTensor<In> q, k, v;
@@ -43,7 +43,7 @@ struct AttentionParams {
   bool valid(int largest_head) const { return head_dim <= largest_head && head_dim % kPerChunk<In> == 0 && scale > 0; }
   int64_t tile_count(int queries) const { return int64_t(batch) * heads * ceil_div(seq, queries); }
 
-  // How many heads to work on at a time: equal bands, each with no more keys and values than L2 keeps.
+  // How many heads to schedule together: equal groups, each with no more keys and values than L2 keeps.
   int group(const AttentionMetadata& metadata = {}) const {
     const int64_t all = int64_t(batch) * heads;
     const int64_t bytes = all * std::max(seq, metadata.keys) * head_dim * 2 * sizeof(In);
@@ -62,8 +62,8 @@ inline AttentionParams<Storage, Storage> attention_params_of(const AttentionArgs
 // This CTA's kQueries rows of one head. The last rows go first: under a causal mask they see the most keys, and the
 // short tiles then fill the gaps at the end.
 //
-// With bounds, k and v begin at the first valid key. Invalid keys are then outside the windows, and are never read.
-// The windows can be empty, and the diagonal negative.
+// With kVarlen, k and v begin at the first valid key. Invalid keys are then outside the views, and are never read. The
+// views can be empty, and the diagonal negative.
 template <int kQueries, class In, class Out, bool kVarlen = false>
 struct QueryTile {
   MatrixView<In> q, k, v;  // k and v end at the last key that any row of the tile sees
@@ -90,13 +90,14 @@ struct QueryTile {
     out = params.out + (int64_t(batch) * params.seq + top) * out_stride + head * params.head_dim;
     diagonal = params.causal ? top : params.seq;
     if constexpr (kVarlen) {
-      ptx::pdl_wait();  // the kernel before this one may be writing the bounds
+      ptx::pdl_wait();  // the kernel before this one may be writing `start` and `length`
       const auto clamped = [&](const int32_t* counts, int otherwise) {
         return counts ? min(max(counts[batch], 0), metadata.keys) : otherwise;
       };
       const int start = clamped(metadata.start, 0);
       const int length = clamped(metadata.length, metadata.keys);
-      const int position = params.causal ? top + max(length - params.seq, 0) : length;  // of row 0, in effect
+      // the last key that row 0 may see
+      const int position = params.causal ? top + max(length - params.seq, 0) : length;
       k.rows = min(position + kQueries, length);
       v.rows = k.rows;
       k = k.down(start);
@@ -113,15 +114,15 @@ struct QueryTile {
   }
 };
 
-// One row's softmax, a tile of keys at a time. The row is spread over kLanes lanes that are kSpacing apart. Without
-// bounds every row sees key 0, so its maximum is finite from the first tile on. With them a row may see nothing, so
-// its maximum starts finite, and its weights and its result are zeros.
+// One row's online softmax, a tile of keys at a time. The row is spread over kLanes lanes that are kSpacing apart.
+// Without kVarlen every row sees key 0, so row_max is finite from the first tile on. With it a row may see no key, so
+// row_max starts finite, and that row's probabilities and result are zeros.
 template <int kLanes, int kSpacing = 1, bool kVarlen = false>
 struct OnlineSoftmax {
-  float row_max = kVarlen ? -FLT_MAX : -INFINITY;  // the largest scaled score so far, in powers of two
-  float row_sum = 0;                               // of this lane's weights
+  float row_max = kVarlen ? -FLT_MAX : -INFINITY;  // of the scaled scores, times log2(e)
+  float row_sum = 0;                               // over this lane's keys
 
-  // Turns `scores` into weights relative to the new maximum, and brings `out` to that maximum too.
+  // Turns `scores` into unnormalised probabilities relative to the new maximum, and rescales `out` to match.
   template <int kKeys, int kColumns>
   __device__ __forceinline__ void update(float (&scores)[kKeys], float (&out)[kColumns], float scale) {
     const float to_log2 = scale * kLog2e;

@@ -1,7 +1,5 @@
-// Moving tiles from global to shared memory, and runs of floats between registers and global memory.
-//
-// From sm_80 a tile copy is `cp.async`, which runs behind the arithmetic. Older cards copy through registers. That is
-// finished on return, so the same commit, wait and barrier sequence is right on both.
+// Copying tiles from global to shared memory with cp.async, and vectors between registers and memory. A chunk is 16
+// bytes.
 #pragma once
 
 #include "../../ptx/cp_async.cuh"
@@ -15,18 +13,19 @@ constexpr int kChunkBytes = 16;  // the widest access of one thread
 template <class T>
 constexpr int kPerChunk = kChunkBytes / sizeof(T);
 
+// The kernel's dynamic shared memory, as a T.
 template <class T>
 __device__ __forceinline__ T& shared_as() {
   extern __shared__ __align__(128) unsigned char portable_shared[];
   return *reinterpret_cast<T*>(portable_shared);
 }
 
-// A row-major matrix in global memory. `columns` and `stride` are whole chunks.
+// A row-major matrix in global memory. `columns` and `stride` are multiples of 16 bytes.
 template <class T>
 struct MatrixView {
   const T* origin;
   int64_t stride;
-  int rows, columns;  // may run out: zero or less
+  int rows, columns;  // zero or less once the view has moved past the edge
 
   __device__ __forceinline__ MatrixView down(int by) const {
     return {origin + by * stride, stride, rows - by, columns};
@@ -34,8 +33,8 @@ struct MatrixView {
   __device__ __forceinline__ MatrixView right(int by) const { return {origin + by, stride, rows, columns - by}; }
 };
 
-// The CTA fills `tile` from the top left of `from`. What lies outside the window becomes zero, which adds nothing to a
-// product, where stale shared memory could hold a NaN.
+// The CTA fills `tile` from the top left of `from`. What lies outside the view becomes zero, which adds nothing to an
+// accumulator, whereas stale shared memory could hold a NaN.
 template <int kThreads, class Tile, class T>
 __device__ __forceinline__ void copy_tile(Tile& tile, const MatrixView<T>& from) {
   constexpr int kChunks = Tile::kColumns / kPerChunk<T>;
@@ -52,7 +51,7 @@ __device__ __forceinline__ void copy_tile(Tile& tile, const MatrixView<T>& from)
   }
 }
 
-// Eight neighbouring elements of any type, or four floats, at an address that is a whole chunk.
+// Eight neighbouring elements of any type, or four floats, from a 16-byte aligned address.
 template <class T>
 __device__ __forceinline__ void load(const T* from, float (&values)[8]) {
   Vec8<T>(*reinterpret_cast<const Vec8<T>*>(from)).unpack(values);

@@ -1,4 +1,5 @@
-// What the portable GEMMs share: the problem, the epilogues, the choice of tile, and the stages that are made of them.
+// What the simt and sm80 GEMMs share: the parameters, the epilogues, the choice of tile, and qkv, proj and mlp in terms
+// of them.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +10,7 @@
 
 namespace gpt2::portable {
 
-// out = epilogue(x · weight), all dense and row-major. `depth` and `columns` are whole chunks.
+// out = epilogue(x · weight), all dense and row-major. `k` and `columns` are multiples of 16 bytes.
 template <class In, class Out>
 struct GemmParams {
   const In *x, *weight;
@@ -18,7 +19,7 @@ struct GemmParams {
   int k, columns;
 };
 
-// An epilogue stores activate(product + addend). The two halves are apart so that a kernel can have many loads in
+// An epilogue stores activate(accumulator + addend). The two halves are apart so that a kernel can have many loads in
 // flight before its first store: the compiler will not move a load above a store that might alias it.
 template <class T>
 struct Bias {
@@ -58,7 +59,7 @@ struct BiasResidual : Bias<T> {
   }
 };
 
-// This CTA's tile of a product: the operands that it reads, and the output that it writes.
+// This CTA's tile of a GEMM: the operands that it reads, and the output that it writes.
 template <class Tile, class In, class Out>
 struct OutputTile {
   static constexpr int kGroupM = 8;
@@ -76,7 +77,8 @@ struct OutputTile {
     weight = {params.weight + left, params.columns, params.k, params.columns - left};
   }
 
-  // Finishes kVecs runs of kCount products. Run `i` starts at `place(i)` in the tile, which may be outside the output.
+  // Runs the epilogue on kVecs vectors of kCount accumulators. Vector `i` starts at `coord_of(i)` in the tile, which
+  // may be outside the output.
   template <class Epilogue, class CoordOf, int kVecs, int kCount>
   __device__ __forceinline__ void finish(const Epilogue& epilogue, float (&vecs)[kVecs][kCount],
                                          CoordOf coord_of) const {

@@ -7,8 +7,8 @@ struct Coord {
   int row, column;
 };
 
-// Walks a table band by band, and each band of `band` rows column by column. The CTAs that run together then share a
-// few rows' worth of input, which stays in L2.
+// Grouped ordering: walks a table in groups of `group` rows, and each group column by column. The CTAs that run
+// together then share a few rows' worth of input, which stays in L2.
 __device__ __forceinline__ Coord grouped_coord(unsigned index, unsigned rows, unsigned columns, unsigned group) {
   const unsigned top = index / (group * columns) * group;
   const unsigned within = index - top * columns;

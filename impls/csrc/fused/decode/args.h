@@ -1,4 +1,4 @@
-// The arguments of one-token decode. `__init__.py` mirrors them.
+// The arguments of one-token decode. Python mirrors these structs with ctypes.
 #pragma once
 
 #include <gpt2block.h>

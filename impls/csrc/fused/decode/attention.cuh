@@ -1,7 +1,7 @@
-// One query against its cache. With few heads, each one's keys are split among several CTAs, and proj merges the parts.
+// One query against its KV cache. With few heads, each one's keys are split among several CTAs (split_kv.cuh).
 //
-// Eight lanes share a key, so a CTA takes 32 keys a sweep. Each group of lanes keeps its own online softmax, and the
-// groups meet only at the end. The first keys are in registers before the query exists.
+// A group of eight lanes shares a key, so a CTA takes 32 keys at a time. Each group keeps its own online softmax, and
+// the groups are combined only at the end. The first keys are in registers before the query has been computed.
 #pragma once
 
 #include "args.h"
@@ -9,7 +9,7 @@
 
 namespace gpt2::fused::decode {
 
-// One lane's eight features, over the keys that its group has seen.
+// The online softmax and output of one lane's eight features, over the keys that its group has seen.
 struct LaneSoftmax {
   float acc[8] = {};
   float row_max = kEmptyMax;
@@ -51,7 +51,7 @@ struct LaneSoftmax {
     }
   }
 
-  // Joins the warp's four groups.
+  // Combines the warp's four groups into one partial.
   __device__ __forceinline__ void store(Partial& partial) {
     const auto other = [](float value, int distance) { return __shfl_xor_sync(kAllLanes, value, distance); };
     const float half = fmaxf(row_max, other(row_max, 8));
@@ -76,7 +76,7 @@ struct CachedAttention {
   static constexpr int kLaneGroups = kCtaThreads / 8;
   static constexpr int kKeysPerLane = 4;
   static constexpr int kKeyBlock = kLaneGroups * kKeysPerLane;
-  static constexpr int kBlocksAhead = 2;  // on their way to L2
+  static constexpr int kBlocksAhead = 2;  // prefetched to L2
   static_assert(kCtaWarps == kMaxSplits);
   using Memory = Partial[kCtaWarps];
 
@@ -89,14 +89,15 @@ struct CachedAttention {
 
   int ctas() const { return batch * heads * out.splits; }
 
-  // The cached keys that one CTA takes, which lie inside the cache whatever the counts hold, and the new token's place.
+  // The cached keys that one CTA takes, and the new token's position (`filled`). The range lies inside the cache
+  // whatever `past`, `start` and `length` hold.
   struct Work {
     int first, end, filled;
     bool fits, sees_itself;
   };
 
   __device__ __forceinline__ Work work_of(int row, int split) const {
-    const auto read = [&](const int32_t* counts) { return __ldcg(counts + row); };  // past L1, which may have a guess
+    const auto read = [&](const int32_t* counts) { return __ldcg(counts + row); };  // L1 may be stale
     const int filled = read(past);
     const int lowest = start ? max(read(start), 0) : 0;
     const int limit = length ? read(length) : capacity;
@@ -130,7 +131,7 @@ struct CachedAttention {
       ptx::prefetch_to_l2(keys + int64_t(top) * kHeadDim, bytes);
       ptx::prefetch_to_l2(values + int64_t(top) * kHeadDim, bytes);
     };
-    // An earlier kernel may be writing the cache or its counts, so until the wait they serve only as a hint.
+    // An earlier kernel may be writing the cache or its lengths, so before the PDL wait they only guide a prefetch.
     const Work guess = work_of(row, split);
     prefetch(guess.first, (1 + kBlocksAhead) * kKeyBlock, guess.end);
     ptx::pdl_wait();
@@ -161,8 +162,8 @@ struct CachedAttention {
 #pragma unroll
     for (float& element : query) element *= scale;
     LaneSoftmax softmax;
-    if (split == out.splits - 1 && threadIdx.x < kWarp &&
-        work.fits) {  // the new token joins the cache and the last part
+    // The last split appends the new token to the cache, and attends to it.
+    if (split == out.splits - 1 && threadIdx.x < kWarp && work.fits) {
       if (lane_group < 2) {
         const auto word = [&](int i) { return lane_group ? new_value[0].words[i] : new_key[0].words[i]; };
         *reinterpret_cast<uint4*>((lane_group ? values : keys) + int64_t(work.filled) * kHeadDim + feature) = {

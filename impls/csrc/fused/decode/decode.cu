@@ -1,9 +1,10 @@
 // One new token a row through the whole block, in one launch.
 //
-// The work is a chain of five waits, and the 14 MB of weights must not lengthen any. So every CTA has one share of one
-// stage, loads its weights into registers as soon as it starts, and then waits at its stage's gate. The card holds
-// about three stages' CTAs, so loading runs two stages ahead, and with dependent launch on into the next block. CTAs
-// are numbered by stage, which is the order in which the hardware starts them, so none waits for one that has no room.
+// With so little arithmetic, the time is the latency of five dependent stages, and loading the 14 MB of weights must
+// not add to it. So every CTA has one share of one stage, loads its weights into registers as soon as it starts, and
+// only then waits for the stage before. The card holds about three stages' CTAs, so loading runs two stages ahead, and
+// under PDL on into the next block. CTAs are numbered by stage, which is the order in which the hardware starts them,
+// so none waits for one that cannot start.
 #include <algorithm>
 
 #include "../trace.cuh"
@@ -15,10 +16,10 @@ struct DecodeBlock {
   static constexpr int kBlockStages = 5, kCtasPerSm = 2;
   SkinnyGemm<32, 3, Epilogue::kNorm> qkv;
   CachedAttention attention;
-  SkinnyGemm<16, 3, Epilogue::kResidual, AttentionOutput> proj;  // few CTAs, since each merges all the parts
+  SkinnyGemm<16, 3, Epilogue::kResidual, AttentionOutput> proj;  // few CTAs, as each combines every KV split
   SkinnyGemm<32, 3, Epilogue::kNormGelu> fc;
   SkinnyGemm<8, 12, Epilogue::kPendingResidual> out;
-  StageBarrier barriers[kBlockStages - 1];  // gate i follows stage i
+  StageBarrier barriers[kBlockStages - 1];  // barrier i follows stage i
   int first_cta[kBlockStages + 1];
   size_t workspace_bytes = 0;
 
@@ -61,8 +62,8 @@ struct DecodeBlock {
     if (blockIdx.x >= first_cta[kIndex + 1]) return false;
     const int cta = blockIdx.x - first_cta[kIndex];
     TileTimer timer(threadIdx.x == 0, 0, kIndex);
-    constexpr bool kMarksPending =
-        kIndex > 0 && kIndex < kBlockStages - 1;  // the first stage has no time to spare for it
+    // The first stage has no wait in which to mark its outputs, and the last has no reader in this launch.
+    constexpr bool kMarksPending = kIndex > 0 && kIndex < kBlockStages - 1;
     const auto wait_for_input = [&] {
       ptx::pdl_wait();
       if (kIndex == 0 && cta == 0) {

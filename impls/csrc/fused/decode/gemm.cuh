@@ -1,8 +1,9 @@
-// One CTA's share of a linear layer for a few rows: kColumns outputs, with their weights waiting in registers.
+// One CTA's share of a GEMM with few rows, on mma.sync: kColumns outputs, whose weights are loaded into registers
+// before the input is ready. The weights are packed as in sm90/pack.cuh.
 //
-// The warps deal out the depth in chunks of 32, and add their sums through shared memory. A lane holds eight
-// neighbouring weights of a chunk where mma.sync expects two pairs in each of two steps. A sum ignores order, so that
-// is right as long as it takes the same eight activations.
+// The warps split K in chunks of 32, and reduce their accumulators through shared memory. A lane holds eight
+// neighbouring weights of a chunk, where mma.sync expects two pairs in each of two steps. The order along K does not
+// matter, so that is right as long as the lane takes the same eight activations.
 #pragma once
 
 #include "../../common/epilogue_math.cuh"
@@ -15,7 +16,7 @@ namespace gpt2::fused::decode {
 
 constexpr int kRowsPerMma = 8, kChunkK = 32, kMaxTileK = 3072, kMaxColumns = 32;
 
-// A pass's activations, kTileK a row. Neighbouring rows fall into different banks.
+// One K tile of activations in shared memory. The padding puts neighbouring rows on different banks.
 template <int kTileK>
 struct ActivationTile {
   static constexpr int kRows = kRowsPerMma * (kMaxTileK / kTileK);
@@ -35,7 +36,7 @@ struct SkinnyGemmMemory {
 struct GlobalRows {
   const Operand* data;
 
-  // Starts to copy `count` rows of a matrix that is `width` wide, `depth` columns from `left` on.
+  // Starts to copy `count` rows of a matrix that is `width` wide: `k_count` columns from `left` on.
   template <class ActivationTile>
   __device__ __forceinline__ void fetch(ActivationTile& to, int top, int count, int width, int left,
                                         int k_count) const {
@@ -51,9 +52,12 @@ struct GlobalRows {
   }
 };
 
-enum class Epilogue { kNorm, kNormGelu, kResidual, kPendingResidual };  // kNorm alone reads no marked activations
+// kNorm reads the block's input. The others' activations may still be pending, and in kPendingResidual the residual may
+// be too.
+enum class Epilogue { kNorm, kNormGelu, kResidual, kPendingResidual };
 
-// A pass holds kChunks chunks a warp. GPT-2's own width takes one pass; wider models reload theirs from L2.
+// A K tile is kChunks chunks for each warp. At GPT-2's own width that is all of K; wider models load their further
+// weights from L2.
 template <int kColumns, int kChunks, Epilogue kEpilogue, class Source = GlobalRows>
 struct SkinnyGemm {
   static constexpr int kTiles = kColumns / 8;
@@ -71,10 +75,11 @@ struct SkinnyGemm {
   int rows;
   float eps;
 
-  // Rows that take several passes are halved between two CTAs. With more, a stage would not fit on the card at once.
+  // More rows than one MMA takes are halved between two CTAs. With more CTAs, a stage would not fit on the card at
+  // once.
   int ctas() const { return layer.out / kColumns * (rows > kRowsPerMma ? 2 : 1); }
 
-  // A CTA's place among the groups of columns, and its rows.
+  // A CTA's block of columns, and its rows.
   struct Work {
     int column_block, first, end;
   };
@@ -99,7 +104,8 @@ struct SkinnyGemm {
     }
   }
 
-  // `ready()` returns once the activations can be fetched. `near()` is called when little is left to do.
+  // `wait_for_input()` returns once the activations can be fetched. `almost_done()` is called when little is left to
+  // do.
   template <class WaitForInput, class AlmostDone>
   __device__ __forceinline__ void run(Memory& memory, int cta, WaitForInput wait_for_input,
                                       AlmostDone almost_done) const {
@@ -114,8 +120,7 @@ struct SkinnyGemm {
     const float2 column_sums = kNorm ? *reinterpret_cast<const float2*>(layer.column_sums() + column) : float2{};
     wait_for_input();
 
-    const int rows_per_fetch =
-        layer.in > kTileK ? kRowsPerMma : ActivationTile<kTileK>::kRows;  // rows fetched in one trip to L2
+    const int rows_per_fetch = layer.in > kTileK ? kRowsPerMma : ActivationTile<kTileK>::kRows;
 #pragma unroll 1
     for (int top = first; top < end; top += kRowsPerMma) {
       const int count = min(kRowsPerMma, end - top);
@@ -131,7 +136,7 @@ struct SkinnyGemm {
         if (layer.in > kTileK && (top > first || left)) load(weights, own, left);
         ptx::cp_async_wait_and_sync<0>();
         if (top + count == end && left + k_count == layer.in) almost_done();
-        const int mma_row = threadIdx.x % kWarp / 4;  // the row that this lane feeds in
+        const int mma_row = threadIdx.x % kWarp / 4;  // the row whose activations this lane gives the MMA
         const int mma_k_count = mma_row < count ? k_count : 0;
         Operand* const x_row = memory.activations.rows[slot + mma_row];
         if constexpr (kEpilogue != Epilogue::kNorm) {
@@ -169,7 +174,7 @@ struct SkinnyGemm {
   }
 
  private:
-  // Where this lane's eight values of its warp's i-th chunk lie within a pass.
+  // Where this lane's eight values of its warp's i-th chunk lie within a K tile.
   __device__ __forceinline__ static int offset(int i) {
     return (i * kCtaWarps + threadIdx.x / kWarp) * kChunkK + threadIdx.x % 4 * 8;
   }
@@ -190,7 +195,7 @@ struct SkinnyGemm {
     return offset(i) < k_count ? *reinterpret_cast<const uint4*>(x_row + offset(i)) : uint4{};
   }
 
-  // Stages this lane's activations again, `from` the row in global memory, until none is pending.
+  // Copies this lane's activations again, `from` the row in global memory, until none is pending.
   __device__ __forceinline__ static void refetch_pending(Operand* x_row, const Operand* from, int k_count) {
     poll_until([&] {
       uint32_t highest = 0;
@@ -207,12 +212,12 @@ struct SkinnyGemm {
     __syncwarp();
   }
 
-  // Leaves this warp's sums and moments in shared memory, where after the first pass it adds to them.
+  // Writes this warp's accumulators and moments to shared memory or, after the first K tile, adds them there.
   __device__ __forceinline__ static void multiply(Memory& memory, const Weights& weights, const Operand* x_row,
                                                   int k_count, bool first) {
     const int warp = threadIdx.x / kWarp;
     const int row = threadIdx.x % kWarp / 4;
-    float acc[kTiles][2] = {}, unused[kTiles][2] = {};  // the instruction's lower eight rows
+    float acc[kTiles][2] = {}, unused[kTiles][2] = {};  // `unused` is the MMA's lower eight rows
     Moments moments = {};
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {

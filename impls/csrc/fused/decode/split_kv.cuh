@@ -7,14 +7,14 @@ namespace gpt2::fused::decode {
 
 constexpr int kHeadDim = 64, kMaxSplits = 8;
 
-// What some keys add to a head's result: weights are 2^(score - peak), and `total` is their sum.
+// What some keys add to a head's result, with p = 2^(score - row_max): `acc` is the sum of p · v, and `row_sum` of p.
 struct alignas(16) Partial {
   float acc[kHeadDim], row_max, row_sum;
 };
 
-constexpr float kEmptyMax = -0x1p127f;  // finite, so that two empty parts differ by zero and not by NaN
+constexpr float kEmptyMax = -0x1p127f;  // finite, so that two empty partials differ by zero and not by NaN
 
-// Four neighbouring features of a head, merged from `count` parts.
+// Four neighbouring features of a head, combined from several partials.
 struct Combined {
   float4 acc = {};
   float row_max = kEmptyMax;
@@ -30,7 +30,7 @@ struct Combined {
     return of(each, kMaxSplits);
   }
 
-  // From other CTAs, whose parts may be pending. Each was posted with a total of 1, which is therefore not read.
+  // From other CTAs, whose partials may be pending. They are stored normalised, so row_sum is 1 and is not read.
   __device__ __forceinline__ static Combined fetch(const Partial* partials, int count, int feature) {
     uint4 acc[kMaxSplits] = {};
     uint32_t row_maxes[kMaxSplits] = {};
@@ -55,7 +55,7 @@ struct Combined {
     return of(each, count);
   }
 
-  // The same with a total of 1, and with zeros if there was no key.
+  // The same with a row_sum of 1, so that row_max becomes the log-sum-exp. Zeros if there was no key.
   __device__ __forceinline__ Combined normalised() const {
     const float inverse = row_sum == 0 ? 0 : __fdividef(1, row_sum);
     const float lse = row_sum == 0 ? kEmptyMax : row_max + __log2f(row_sum);
@@ -84,7 +84,7 @@ struct Combined {
   }
 };
 
-// Attention's result, as proj reads it: finished rows, or `splits` parts a head.
+// Attention's result, as proj reads it: finished rows, or `splits` partials a head.
 struct AttentionOutput {
   Operand* data;
   Partial* partials;
@@ -106,8 +106,8 @@ struct AttentionOutput {
     }
   }
 
-  // For the first 16 threads of attention's `cta`-th CTA: the four features of one as `pair` if they are finished, and
-  // else as `sums` with the part's `peak`.
+  // Called by the first 16 threads of attention's `cta`-th CTA, with four features each. Stores `pair` if there is one
+  // split, and otherwise `acc` and `row_max`.
   __device__ __forceinline__ void store(int cta, uint2 pair, uint4 acc, uint32_t row_max) const {
     if (splits == 1) return ptx::store_relaxed(data + cta * kHeadDim + threadIdx.x * 4, pair);
     ptx::store_relaxed(partials[cta].acc + threadIdx.x * 4, acc);

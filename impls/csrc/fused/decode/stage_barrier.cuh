@@ -1,12 +1,13 @@
-// How the CTAs of one stage wait for those of the stage before: a word in the call's workspace.
+// The barrier between two stages of decode: one word in the call's workspace, on which the CTAs of one stage
+// (consumers) wait for those of the stage before (producers).
 //
-// The workspace holds arbitrary data, so the launch's first CTA arms each gate with a key that leftovers cannot be
-// expected to hold. Producers count themselves in below the key. So do consumers once they are through, and the last
-// of those erases the key. Nothing needs a reset between launches, and two streams share nothing.
+// The workspace is uninitialised, so the launch's first CTA writes a key into the word's high bits. Producers count
+// their arrivals in the low bits. So do consumers once they are through, and the last of those erases the key. Nothing
+// needs a reset between launches, and two streams share nothing.
 //
-// A fence between a producer's results and its count would double a stage's time. So a producer that has to wait anyway
-// first marks its results as pending, and has its fence then. The count then says only that the marks can be seen and
-// that the results are near: a consumer reads again whatever it finds still marked.
+// A fence between a producer's results and its arrival would double a stage's time. So a producer that has to wait
+// anyway first fills its outputs with a sentinel, kPending, and runs its fence then. Its arrival says only that the
+// sentinels are visible and that the results will follow soon: a consumer reloads any value that is still pending.
 #pragma once
 
 #include "../counter.cuh"
@@ -25,8 +26,8 @@ __device__ __forceinline__ uint32_t max_word(uint4 w) { return max(max(w.x, w.y)
 struct StageBarrier {
   static constexpr int kCountBits = 20;
   static constexpr unsigned long long kKey = kInitKey << kCountBits;
-  static constexpr int kArrivingThread =
-      kCtaThreads - 1;  // counts a producer in, and is in a warp that stores no results
+  // Arrives for a producer. Its warp stores no results.
+  static constexpr int kArrivingThread = kCtaThreads - 1;
   Counter* counter;
   int producers, consumers;
 
@@ -39,11 +40,11 @@ struct StageBarrier {
     __syncthreads();
   }
 
-  // A producer, after the stores that must be seen before its count: its marks, or its results.
+  // Called by a producer after the stores that must be visible before it arrives: its sentinels, or its results.
   __device__ __forceinline__ void release() const {
     __syncthreads();
     if (threadIdx.x != kArrivingThread) return;
-    const unsigned long long seen = counter->load();  // travels while the fence waits for the stores
+    const unsigned long long seen = counter->load();  // in flight while the fence waits for the stores
     ptx::fence_acq_rel();
     if (count(seen) < 0) acquire_when([&] { return count(counter->load()) >= 0; });
   }
@@ -52,13 +53,13 @@ struct StageBarrier {
     if (threadIdx.x == kArrivingThread) atomicAdd(&counter->value, 1);
   }
 
-  // A consumer, any time after `await`.
+  // Called by a consumer, any time after `wait`.
   __device__ __forceinline__ void depart() const {
     if (threadIdx.x == 0 && count(atomicAdd(&counter->value, 1)) == producers + consumers - 1) set(0);
   }
 
  private:
-  // Negative until the gate is armed.
+  // Negative until `init` has written the key.
   __device__ __forceinline__ static int count(unsigned long long word) {
     return (word ^ kKey) >> kCountBits ? -1 : int(word ^ kKey);
   }
