@@ -11,7 +11,8 @@ namespace gpt2::fused {
 using sm90::DefaultHooks;
 using sm90::Fragment;
 
-// A source of moments leaves each row's spread over the four lanes (the quad) that hold the row's accumulators.
+// There are two sources of moments. With either, `gather` gives each of the four lanes (a quad) that hold a row's
+// accumulators the moments of a different part of that row.
 
 // From global memory, where each row's moments lie in `parts` parts.
 struct StoredMoments {
@@ -82,7 +83,8 @@ struct InlineMoments {
       for (int i = 0; i < 2 * Tile::kThreadRows; ++i) {
         chunks[i] = ptx::load_shared((first ^ i / 2 * 64) + i % 2 * 8 * kBoxRowBytes);
       }
-      retire(true);  // without the pause, the step's last wgmma and the release come only after the arithmetic below
+      // Without the pause, ptxas moves this K block's last wgmma and the release below the arithmetic.
+      retire(true);
 #pragma unroll
       for (int i = 0; i < 2 * Tile::kThreadRows; ++i) {
         float values[8];

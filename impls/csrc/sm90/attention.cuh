@@ -94,8 +94,8 @@ struct Attention {
       if (index >= sequences * tiles_per_sequence) return;
       const unsigned top =
           group_count > 1 ? min(index / (group_size * tiles_per_sequence), group_count - 1) * group_size : 0;
-      const unsigned height =
-          top + 2 * group_size > sequences ? sequences - top : group_size;  // the last takes the remainder
+      // The last group takes the remainder.
+      const unsigned height = top + 2 * group_size > sequences ? sequences - top : group_size;
       const unsigned within = index - top * tiles_per_sequence;
       const unsigned sequence = top + within % height;
       const int row = (tiles_per_sequence - 1 - within / height) * kKeyBlock + worker.rank * kWgmmaM;

@@ -20,7 +20,7 @@
 
 namespace gpt2::sm90 {
 
-// The hooks that most epilogues leave empty.
+// Defaults for the hooks that most epilogues leave empty.
 struct DefaultHooks {
   using PipelinedElement = void;  // the type of a residual that comes through the pipeline
 

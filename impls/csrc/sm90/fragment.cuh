@@ -12,7 +12,7 @@ namespace gpt2::sm90 {
 template <class Tile>
 struct Fragment {
   int first_row, first_column, rows, columns;
-  int rank;  // this CTA's in its split-K cluster
+  int rank;  // this CTA's rank in its split-K cluster
 
   // `top` and `left` are where the warpgroup's share of the tile starts.
   __device__ __forceinline__ Fragment(int top, int left, int rank, int rows, int columns)
