@@ -7,7 +7,8 @@
 
 namespace gpt2 {
 
-constexpr int kWarp = 32, kWarpgroup = 128;  // threads
+constexpr int kWarp = 32;
+[[maybe_unused]] constexpr int kWarpgroup = 4 * kWarp;
 constexpr unsigned kAllLanes = 0xffffffffu;
 constexpr float kLog2e = 1.4426950408889634f;
 
