@@ -1,0 +1,46 @@
+// The whole block behind one call: a chain of kernels under PDL, or the megakernel.
+#include "../sm90/stages.cuh"
+#include "dataflow.cuh"
+#include "folded_gemm.cuh"
+
+using namespace gpt2;
+using namespace gpt2::fused;
+using namespace gpt2::sm90;
+
+namespace {
+
+cudaError_t launch_chain(const BlockArgs& args) {
+  const Dataflow flow = {args, false};
+  const cudaStream_t stream = args.call.stream;
+  RowMoments moments = {flow.moments()};
+  GPT2_TRY(folded_qkv(flow.qkv_gemm(), flow.qkv(), args.eps, moments, stream));
+  GPT2_TRY(run_attention(flow.attention()));
+  GPT2_TRY(run_proj_gemm(flow.proj_gemm(), {flow.residual(), args.x, moments.data}, stream, &moments.parts));
+  GPT2_TRY(folded_fc(flow.fc_gemm(), flow.hidden(), args.eps, moments, stream));
+  return run_mlp_out(flow.out_gemm(), {args.out, flow.residual()}, stream);
+}
+
+// launch=auto takes the chain. On an H100 that is the faster at every shape measured, since it has more tiles to pick
+// from and its kernel boundaries cost no more than the megakernel's counters.
+bool uses_megakernel(const BlockArgs& args) { return args.launch == kSingle; }
+
+}  // namespace
+
+extern "C" size_t block_workspace_bytes(const BlockArgs* args) {
+  if (uses_megakernel(*args)) return megakernel_workspace_bytes(*args);
+  return Dataflow{*args, false}.bytes();
+}
+
+extern "C" int block(const BlockArgs* args) {
+  return uses_megakernel(*args) ? launch_megakernel(*args) : launch_chain(*args);
+}
+
+// With what changes from call to call as arguments, which ctypes passes faster than it fills a struct.
+extern "C" int block_on(const BlockArgs* rest, const Storage* x, Storage* out, void* workspace, cudaStream_t stream) {
+  BlockArgs args = *rest;
+  args.x = x;
+  args.out = out;
+  args.call.workspace = workspace;
+  args.call.stream = stream;
+  return block(&args);
+}

@@ -1,0 +1,51 @@
+// A GEMM with its LayerNorm folded in: where the rows' moments come from, and on which tiles.
+#pragma once
+
+#include "../sm90/gemm_tiles.cuh"
+#include "block.h"
+#include "folded_norm.cuh"
+
+namespace gpt2::fused {
+
+using InlineMomentTiles = sm90::Tiles<sm90::PingPong<64, 64>, sm90::PingPong<64, 96>, sm90::PingPong<64, 192>,
+                                      sm90::Cooperative<128, 160, 2>, sm90::Cooperative<128, 192>>;
+
+// A buffer for every row's moments. `parts` is how many an earlier epilogue has written for each row, or 0 if none has.
+struct RowMoments {
+  Moments* data;
+  int parts = 0;
+};
+
+// Whether computing the moments inside the GEMM is faster than launching `row_moments` before it.
+inline bool prefers_inline_moments(const GemmProblem& problem) {
+  constexpr float kInlineSlowdown = 1.05f, kLaunchCycles = 1500, kBytesPerCycle = 2500;
+  const float launch = kLaunchCycles + float(problem.rows) * problem.layer.in * sizeof(Operand) / kBytesPerCycle;
+  return InlineMomentTiles::fastest(problem).cycles * kInlineSlowdown <
+         sm90::PlainTiles::fastest(problem).cycles + launch;
+}
+
+template <class Kernel, bool kGelu>
+cudaError_t folded_gemm(const GemmProblem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
+#ifndef GPT2_TUNED
+  if (!moments.parts && prefers_inline_moments(problem)) {
+    return InlineMomentTiles::launch<Kernel>(problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream);
+  }
+#endif
+  if (!moments.parts) GPT2_TRY(take_moments(problem.x, moments.data, problem.rows, problem.layer.in, stream));
+  return sm90::PlainTiles::launch<Kernel>(
+      problem, FoldedNorm<kGelu, StoredMoments>{out, eps, {moments.data, std::max(moments.parts, 1)}}, stream);
+}
+
+// Its two uses, in norm_qkv.cu and norm_mlp.cu.
+cudaError_t folded_qkv(const GemmProblem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream);
+cudaError_t folded_fc(const GemmProblem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream);
+
+inline PackedLinear first_layer(const FoldedArgs& args) {
+  return {args.call.packed, int(args.width), int(args.features)};
+}
+
+inline cudaError_t pack_first_layer(const FoldedArgs& args) {
+  return sm90::pack({args.weight, args.bias, args.norm_weight, args.norm_bias}, first_layer(args), args.call.stream);
+}
+
+}  // namespace gpt2::fused

@@ -1,0 +1,187 @@
+// The epilogue that applies a LayerNorm which `pack` folded into the weights (common/epilogue_math.cuh has the
+// formula). It needs each row's moments, which it either loads from memory or computes from the activations as they
+// pass through shared memory.
+#pragma once
+
+#include "../sm90/epilogue.cuh"
+#include "row_moments.cuh"
+
+namespace gpt2::fused {
+
+using sm90::DefaultHooks;
+using sm90::Fragment;
+
+// There are two sources of moments. With either, `gather` gives each of the four lanes (a quad) that hold a row's
+// accumulators the moments of a different part of that row.
+
+// From global memory, where each row's moments lie in `parts` parts.
+struct StoredMoments {
+  const Moments* data;  // (parts, rows)
+  int parts;
+
+  template <class Tile>
+  struct Thread : DefaultHooks {
+    // Parts that a lane loads at once: as many as there are registers for, since each further batch costs a trip to L2
+    // and the narrow tiles used for few rows write 48. A tile without spare registers fetches before its accumulators
+    // are live.
+    static constexpr int kInFlight = !Tile::kHasSpareRegisters ? 6 : Tile::kThreadRows * Tile::kGroups <= 6 ? 12 : 4;
+    Moments parts[kInFlight][Tile::kThreadRows];
+
+    __device__ __forceinline__ static Moments load_part(const StoredMoments& source, const Fragment<Tile>& fragment,
+                                                        int part, int row) {
+      // Bypasses L1, which in the megakernel may hold the cache line from before its other rows were written.
+      const auto* at =
+          reinterpret_cast<const float2*>(source.data) + int64_t(part) * fragment.rows + fragment.global_row(row);
+      const float2 pair = part < source.parts && fragment.global_row(row) < fragment.rows ? __ldcg(at) : float2{};
+      return {pair.x, pair.y};
+    }
+
+    __device__ __forceinline__ void fetch(const StoredMoments& source, const Fragment<Tile>& fragment, int first = 0) {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+#pragma unroll
+        for (int row = 0; row < Tile::kThreadRows; ++row) {
+          parts[i][row] = load_part(source, fragment, first + 4 * i + threadIdx.x % 4, row);
+        }
+      }
+    }
+
+    __device__ __forceinline__ void gather(const StoredMoments& source, const Fragment<Tile>& fragment,
+                                           Moments (&moments)[Tile::kThreadRows]) {
+#pragma unroll 1
+      for (int fetched = 4 * kInFlight;; fetched += 4 * kInFlight) {
+#pragma unroll
+        for (int i = 0; i < kInFlight * Tile::kThreadRows; ++i) {
+          moments[i % Tile::kThreadRows].add(parts[i / Tile::kThreadRows][i % Tile::kThreadRows]);
+        }
+        if (fetched >= source.parts) return;
+        fetch(source, fragment, fetched);
+      }
+    }
+  };
+};
+
+// From shared memory, while the tensor cores work. That saves a launch, but every tile along N repeats the work, so it
+// pays only when there are few tiles.
+struct InlineMoments {
+  template <class Tile>
+  struct Thread {
+    static_assert(Tile::kMmasM == 1 && Tile::kHasSpareRegisters);
+    Moments moments[Tile::kThreadRows] = {};
+
+    __device__ __forceinline__ void fetch(const InlineMoments&, const Fragment<Tile>&) {}
+
+    // A quad reads its two rows whole. A sum ignores order, and so the swizzle; odd rows start with their second half
+    // so that eight neighbouring lanes cover all the banks.
+    template <class Retire>
+    __device__ __forceinline__ void on_k_block(uint32_t input, Retire retire) {
+      const int lane = threadIdx.x % kWarp;
+      const int warp = threadIdx.x % kWarpgroup / kWarp;
+      const uint32_t first = input + (16 * warp + lane / 4) * kBoxRowBytes + lane % 8 * 16;
+      Vec8<Operand> chunks[2 * Tile::kThreadRows];
+#pragma unroll
+      for (int i = 0; i < 2 * Tile::kThreadRows; ++i) {
+        chunks[i] = ptx::load_shared((first ^ i / 2 * 64) + i % 2 * 8 * kBoxRowBytes);
+      }
+      // Without the pause, ptxas moves this K block's last wgmma and the release below the arithmetic.
+      retire(true);
+#pragma unroll
+      for (int i = 0; i < 2 * Tile::kThreadRows; ++i) {
+        float values[8];
+        ptx::fence_operand(chunks[i].words);
+        chunks[i].unpack(values);
+        moments[i % 2].add(values);
+      }
+    }
+
+    __device__ __forceinline__ void gather(const InlineMoments&, const Fragment<Tile>&,
+                                           Moments (&totals)[Tile::kThreadRows]) const {
+#pragma unroll
+      for (int row = 0; row < Tile::kThreadRows; ++row) totals[row] = moments[row];
+    }
+  };
+};
+
+// out = LN(x) W + b, through GELU or not.
+template <bool kGelu, class Source>
+struct FoldedNorm {
+  Operand* out;
+  float eps;
+  Source source = {};
+
+  template <class Tile>
+  struct Thread : DefaultHooks {
+    static_assert(Tile::kSplitK == 1);
+    // With spare registers, the bias and the column sums are loaded up front, and the moments are needed only after the
+    // main loop. Without, everything but the division by sigma goes into the accumulators' initial value.
+    static constexpr bool kAtEnd = Tile::kHasSpareRegisters;
+    const FoldedNorm& args;
+    const PackedLinear& layer;
+    const Fragment<Tile> fragment;
+    typename Source::template Thread<Tile> source;
+    RowNorm norms[Tile::kThreadRows];
+    float bias[Tile::kGroups][8], column_sums[Tile::kGroups][8];
+
+    __device__ __forceinline__ Thread(const FoldedNorm& args, const PackedLinear& layer, Fragment<Tile> fragment)
+        : args(args), layer(layer), fragment(fragment) {
+      if constexpr (kAtEnd) {
+#pragma unroll
+        for (int group = 0; group < Tile::kGroups; ++group) {
+          read_vectors(group);
+          ptx::fence_operand(bias[group]);
+          ptx::fence_operand(column_sums[group]);
+        }
+      } else {
+        ptx::pdl_wait();
+        source.fetch(args.source, fragment);
+        find_norms();
+      }
+    }
+
+    __device__ __forceinline__ void read_vectors(int group) {
+      fragment.read(layer.bias(), group, bias[group]);
+      fragment.read(layer.column_sums(), group, column_sums[group]);
+    }
+
+    __device__ __forceinline__ void find_norms() {
+      Moments moments[Tile::kThreadRows] = {};
+      source.gather(args.source, fragment, moments);
+#pragma unroll
+      for (int row = 0; row < Tile::kThreadRows; ++row) {
+        norms[row] = RowNorm::from_lanes<4>(moments[row], layer.in, args.eps);
+      }
+    }
+
+    __device__ __forceinline__ void init(int row, int group, float (&values)[8]) {
+      if constexpr (!kAtEnd) read_vectors(group);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        values[i] = kAtEnd ? 0 : bias[group][i] * norms[row].sigma - norms[row].mean * column_sums[group][i];
+      }
+    }
+
+    __device__ __forceinline__ void fetch() {
+      if constexpr (kAtEnd) source.fetch(args.source, fragment);
+    }
+
+    template <class Retire>
+    __device__ __forceinline__ void on_k_block(uint32_t input, Retire retire) {
+      source.on_k_block(input, retire);
+    }
+
+    __device__ __forceinline__ void after_mainloop() {
+      if constexpr (kAtEnd) find_norms();
+    }
+
+    __device__ __forceinline__ void finish(int row, int group, float (&values)[8]) {
+      const RowNorm norm = norms[row];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        values[i] = kAtEnd ? norm.apply(values[i], column_sums[group][i], bias[group][i]) : values[i] * norm.rstd;
+      }
+      sm90::activate_and_store<kGelu>(args.out, fragment, row, group, values);
+    }
+  };
+};
+
+}  // namespace gpt2::fused

@@ -1,0 +1,86 @@
+// Loads, stores and fences whose exact form matters: width, predication, caching or memory order.
+#pragma once
+
+#include "../common/math.cuh"
+
+namespace gpt2::ptx {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+__device__ __forceinline__ Vec8<Operand> load_shared(uint32_t address) {
+  Vec8<Operand> vec;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(vec.words[0]), "=r"(vec.words[1]), "=r"(vec.words[2]), "=r"(vec.words[3])
+               : "r"(address));
+  return vec;
+}
+
+// In PTX because nvcc sometimes splits a vector assignment into 4-byte stores.
+__device__ __forceinline__ void store_global(void* to, const uint32_t* words) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+               "r"(words[3])
+               : "memory");
+}
+
+// Predicated 16-byte accesses, for where an `if` would become a branch. A load that is not wanted gives zeros.
+__device__ __forceinline__ void store_if(bool wanted, void* to, const uint32_t (&words)[4]) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
+               "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+template <class T>
+__device__ __forceinline__ Vec8<T> load_if(bool wanted, const T* from) {
+  Vec8<T> vec = {};
+  static_assert(sizeof(vec) == 16, "One predicated load moves 16 bytes.");
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+               : "+r"(vec.words[0]), "+r"(vec.words[1]), "+r"(vec.words[2]), "+r"(vec.words[3])
+               : "r"(int(wanted)), "l"(from));
+  return vec;
+}
+
+// The same without allocating in L1, for data that is read once. `volatile` keeps the load ahead of any wait that
+// follows.
+__device__ __forceinline__ Vec8<Operand> load_streaming_if(bool wanted, const Operand* from) {
+  Vec8<Operand> vec = {};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+               : "+r"(vec.words[0]), "+r"(vec.words[1]), "+r"(vec.words[2]), "+r"(vec.words[3])
+               : "r"(int(wanted)), "l"(from));
+  return vec;
+}
+
+// Relaxed accesses at GPU scope, for words that one CTA writes while another may be reading them.
+__device__ __forceinline__ void store_relaxed(void* to, uint32_t word) {
+  asm volatile("st.relaxed.gpu.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+}
+
+__device__ __forceinline__ void store_relaxed(void* to, uint2 w) {
+  asm volatile("st.relaxed.gpu.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w.x), "r"(w.y) : "memory");
+}
+
+__device__ __forceinline__ void store_relaxed(void* to, uint4 w) {
+  asm volatile("st.relaxed.gpu.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w)
+               : "memory");
+}
+
+__device__ __forceinline__ void load_relaxed(uint32_t& word, const void* from) {
+  asm volatile("ld.relaxed.gpu.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+}
+
+__device__ __forceinline__ void load_relaxed(uint4& w, const void* from) {
+  asm volatile("ld.relaxed.gpu.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
+               : "l"(from)
+               : "memory");
+}
+
+__device__ __forceinline__ void fence_acquire() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
+__device__ __forceinline__ void fence_acq_rel() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// Order ordinary accesses against TMA's, which go through the async proxy.
+__device__ __forceinline__ void fence_proxy_async_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+__device__ __forceinline__ void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+}  // namespace gpt2::ptx

@@ -1,0 +1,143 @@
+// The GEMM's epilogues: what happens to a tile's accumulators before and after the main loop.
+//
+// A bias is the accumulators' initial value. What earlier kernels wrote (the residual, a row's moments) is fetched
+// during the main loop, if the tile leaves registers for it. Otherwise the moments go into the initial value too, where
+// ping-pong hides the fetch under the other team's main loop, and the residual comes through the pipeline
+// (residual.cuh).
+//
+// An epilogue is a struct of kernel arguments with a nested `Thread<Tile>`, one thread's state for one tile:
+//   constructor        may read weights, and anything else only after pdl_wait
+//   init(...)          gives a vector of eight accumulators its initial value
+//   fetch()            runs once the first operands have arrived, so all that they depend on is ready
+//   on_k_block(...)    sees each K block of activations in shared memory
+//   after_mainloop()   runs after the last wgmma
+//   finish(...)        turns a vector of accumulators into outputs, and stores them
+//   after_tile(...)    runs after the last vector
+#pragma once
+
+#include "../common/epilogue_math.cuh"
+#include "fragment.cuh"
+
+namespace gpt2::sm90 {
+
+// Defaults for the hooks that most epilogues leave empty.
+struct DefaultHooks {
+  using PipelinedElement = void;  // the type of a residual that comes through the pipeline
+
+  __device__ __forceinline__ void fetch() {}
+  template <class Retire>
+  __device__ __forceinline__ void on_k_block(uint32_t, Retire retire) {
+    retire(false);
+  }
+  __device__ __forceinline__ void after_mainloop() {}
+  template <class Acc>
+  __device__ __forceinline__ void after_tile(Acc&) {}
+};
+
+template <bool kGelu, class Tile>
+__device__ __forceinline__ void activate_and_store(Operand* out, const Fragment<Tile>& fragment, int row, int group,
+                                                   float (&values)[8]) {
+  activate<kGelu>(values);
+  fragment.store(out, row, group, Vec8<Operand>::pack(values));
+}
+
+// out = x W + b, through GELU or not.
+template <bool kGelu>
+struct Bias {
+  Operand* out;
+  const float* bias;
+
+  template <class Tile>
+  struct Thread : DefaultHooks {
+    static_assert(Tile::kSplitK == 1);
+    const Bias& args;
+    const Fragment<Tile> fragment;
+
+    __device__ __forceinline__ Thread(const Bias& args, const PackedLinear&, Fragment<Tile> fragment)
+        : args(args), fragment(fragment) {}
+
+    __device__ __forceinline__ void init(int, int group, float (&values)[8]) {
+      fragment.read(args.bias, group, values);
+    }
+
+    __device__ __forceinline__ void finish(int row, int group, float (&values)[8]) {
+      activate_and_store<kGelu>(args.out, fragment, row, group, values);
+    }
+  };
+};
+
+// out = residual + x W + b. If `moments` is set, it also writes the moments of each row of `out` for the next
+// LayerNorm. They come in parts: one for each tile along N and each split of K.
+template <class Element>
+struct Residual {
+  Element* out;
+  const Element* residual;
+  Moments* moments = nullptr;  // (parts, rows)
+
+  template <class Tile>
+  static int parts(int columns) {
+    return ceil_div(columns, Tile::kColumns) * Tile::kSplitK;
+  }
+
+  template <class Tile>
+  struct Thread : DefaultHooks {
+    static constexpr int kBytes = Tile::kThreadRows * Tile::kGroups * sizeof(Vec8<Element>);
+    static constexpr int kMaxBytesInRegisters = 96;
+    static constexpr bool kPipelinesResidual = Tile::kSplitK == 1 && kBytes > kMaxBytesInRegisters;
+    using PipelinedElement = std::conditional_t<kPipelinesResidual, Element, void>;
+    const Residual& args;
+    const PackedLinear& layer;
+    const Fragment<Tile> fragment;
+    Vec8<Element> fetched[Tile::kThreadRows][Tile::kGroups];
+
+    __device__ __forceinline__ Thread(const Residual& args, const PackedLinear& layer, Fragment<Tile> fragment)
+        : args(args), layer(layer), fragment(fragment) {}
+
+    __device__ __forceinline__ void init(int row, int group, float (&values)[8]) {
+      fragment.read(layer.bias(), group, values);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = fragment.owns(row, group) ? values[i] : 0;
+    }
+
+    __device__ __forceinline__ void fetch() {
+      if constexpr (!kPipelinesResidual) {
+#pragma unroll
+        for (int i = 0; i < Tile::kThreadRows * Tile::kGroups; ++i) {
+          fetched[i % Tile::kThreadRows][i / Tile::kThreadRows] =
+              fragment.load(args.residual, i % Tile::kThreadRows, i / Tile::kThreadRows);
+        }
+      }
+    }
+
+    __device__ __forceinline__ void finish(int row, int group, float (&values)[8]) {
+      if constexpr (!kPipelinesResidual) {
+        float residual[8];
+        fetched[row][group].unpack(residual);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[i] += residual[i];
+      }
+      fragment.store(args.out, row, group, Vec8<Element>::pack(values));
+    }
+
+    __device__ __forceinline__ void after_tile(Accumulator<Tile>& acc) {
+      if (!args.moments) return;
+      Moments moments[Tile::kThreadRows] = {};
+      acc.for_each_vec([&](int row, int group, float (&values)[8]) {
+        if (!fragment.has(group) || !fragment.owns(row, group)) return;
+        float stored[8];
+        Vec8<Element>::pack(values).unpack(stored);
+        moments[row].add(stored);
+      });
+      const int part = fragment.first_column / Tile::kColumns * Tile::kSplitK + fragment.rank % Tile::kSplitK;
+#pragma unroll
+      for (int row = 0; row < Tile::kThreadRows; ++row) {
+        const Moments total = moments[row].template across_lanes<4>();
+        if (threadIdx.x % 4 == 0 && fragment.global_row(row) < fragment.rows) {
+          args.moments[int64_t(part) * fragment.rows + fragment.global_row(row)] = total;
+        }
+      }
+    }
+  };
+};
+
+}  // namespace gpt2::sm90

@@ -1,0 +1,165 @@
+// The GEMM's main loop for one tile: how the producer loads it, and how consumer warpgroups multiply it.
+//
+// A pipeline stage holds one K block (64 wide) of both operands: kRows rows of activations, then kColumns rows of
+// packed weights. The producer waits for an empty stage and has TMA fill it. A consumer waits for a full one and issues
+// its wgmmas. Only then does it wait for the previous stage's wgmmas and release that stage, so the tensor cores always
+// have work queued.
+#pragma once
+
+#include "../common/pipeline.cuh"
+#include "../common/tile_order.cuh"
+#include "cta.cuh"
+#include "pack.cuh"
+#include "wgmma.cuh"
+
+namespace gpt2::sm90 {
+
+// A team is the kTeamSize consumer warpgroups that share a tile, split by rows. One team of two is the cooperative
+// schedule. Two teams of one are ping-pong: they take alternate tiles and turns at the tensor cores, so that one's
+// epilogue overlaps the other's main loop. A cluster either multicasts the weights to kMulticast tiles along M, or
+// splits one tile's K among kSplitK CTAs.
+template <int kTileM, int kTileN, int kWarpgroupsInTeam, int kTeamCount = 1, int kMulticastCtas = 1, int kSplitCtas = 1>
+struct GemmTile {
+  static constexpr int kRows = kTileM;
+  static constexpr int kColumns = kTileN;
+  static constexpr int kTeamSize = kWarpgroupsInTeam;
+  static constexpr int kTeams = kTeamCount;
+  static constexpr int kMulticast = kMulticastCtas;
+  static constexpr int kSplitK = kSplitCtas;
+  static constexpr int kCluster = kMulticast * kSplitK;
+  static constexpr int kMmasM = kRows / kTeamSize / kWgmmaM;  // a warpgroup's wgmmas along M
+  static constexpr int kThreadRows = 2 * kMmasM;              // rows that one thread has accumulators in
+  static constexpr int kGroups = kColumns / kGroupColumns;
+  static constexpr int kInputBytes = kRows * kBoxRowBytes;
+  static constexpr int kWeightBytes = kColumns * kBoxRowBytes;
+  static constexpr int kStageBytes = kInputBytes + kWeightBytes;
+  // At most 96 accumulators a thread, which leaves as many registers for the epilogue to load into.
+  static constexpr bool kHasSpareRegisters = kThreadRows * kGroups <= 12;
+  static_assert(kMmasM >= 1 && kRows == kMmasM * kTeamSize * kWgmmaM && kColumns % kGroupColumns == 0);
+  static_assert(kTeamSize * kTeams <= kConsumers);
+  static_assert(kSplitK == 1 || (kMulticast == 1 && kTeams == 1));
+};
+
+template <class Tile>
+struct GemmOperands {
+  TmaMatrix<Tile::kRows> input;
+  TmaMatrix<Tile::kColumns / Tile::kMulticast> weight;
+
+  cudaError_t describe(const GemmProblem& problem) {
+    GPT2_TRY(input.describe(problem.x, problem.rows, problem.layer.in));
+    return weight.describe(problem.layer.weight(), problem.layer.out, problem.layer.in);
+  }
+
+  __device__ __forceinline__ void prefetch() const {
+    ptx::prefetch_tensor_map(weight.whole);
+    ptx::prefetch_tensor_map(input.whole);
+    ptx::prefetch_tensor_map(weight.last);
+    ptx::prefetch_tensor_map(input.last);
+  }
+};
+
+// The weights of the first `early` K blocks are loaded before `wait_for_input` is called, and activations only after.
+template <class Tile, class Pipeline, class WaitForInput>
+__device__ __forceinline__ void load_tile(Pipeline& pipeline, typename Pipeline::State& state,
+                                          const GemmOperands<Tile>& operands, const GemmProblem& problem, TileWork work,
+                                          int multicast_rank, int early, WaitForInput wait_for_input) {
+  const int rows = max(problem.rows - work.row, 0);
+  const int columns = problem.layer.out - work.column;
+  const int bytes = (min(rows, Tile::kRows) + min(columns, Tile::kColumns)) * kBoxRowBytes;
+  const auto load_weight = [&](typename Pipeline::State to, int k_block) {
+    const int skipped = multicast_rank * (Tile::kColumns / Tile::kMulticast);
+    operands.weight.template load<Tile::kMulticast>(
+        pipeline.address(to) + Tile::kInputBytes + skipped * kBoxRowBytes, pipeline.producer_acquire(to, bytes),
+        (work.first_k_block + k_block) * kBoxWidth, work.column + skipped, columns - skipped);
+  };
+  auto ahead = state;
+#pragma unroll 1
+  for (int k_block = 0; k_block < min(early, work.k_blocks); ++k_block) {
+    load_weight(ahead, k_block);
+    ahead.advance();
+  }
+  wait_for_input();
+#pragma unroll 1
+  for (int k_block = 0; k_block < work.k_blocks; ++k_block) {
+    if (k_block >= early) load_weight(state, k_block);
+    operands.input.load(pipeline.address(state), pipeline.full[state.stage], (work.first_k_block + k_block) * kBoxWidth,
+                        work.row, rows, problem.eviction);
+    state.advance();
+  }
+}
+
+// One thread's accumulators, seen as vectors of eight neighbouring outputs. A vector is named by `row`, one of the
+// thread's kThreadRows, and `group`, one of the tile's kGroups groups of 32 columns.
+template <class Tile>
+struct Accumulator {
+  float registers[Tile::kMmasM][Tile::kColumns / 2];
+
+  // Calls visit(row, group, values) on each vector, which may change the values.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_vec(Visit visit) {
+#pragma unroll
+    for (int group = 0; group < Tile::kGroups; ++group) {
+#pragma unroll
+      for (int row = 0; row < Tile::kThreadRows; ++row) {
+        const auto cell = [&](int i) -> float& {
+          return registers[row / 2][16 * group + i / 2 * 4 + row % 2 * 2 + i % 2];
+        };
+        float values[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[i] = cell(i);
+        visit(row, group, values);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) cell(i) = values[i];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void fence_operands() {
+#pragma unroll
+    for (auto& of_one_mma : registers) ptx::fence_operand(of_one_mma);
+  }
+};
+
+// Accumulates the tile's K blocks into `acc`. `team_rank` is the warpgroup's index in its team.
+//
+// on_k_block(input, retire) gets the shared address of this warpgroup's activations while the tensor cores work on
+// them. It must call retire(pause), which releases the previous stage. With `pause`, that adds an mbarrier wait which
+// returns at once, but which ptxas cannot move instructions across.
+//
+// on_issued() runs when only the last K block's wgmmas are outstanding.
+template <class Tile, class Pipeline, class OnKBlock, class OnIssued>
+__device__ __forceinline__ void mainloop(Accumulator<Tile>& acc, Pipeline& pipeline, typename Pipeline::State& state,
+                                         int k_blocks, int team_rank, OnKBlock on_k_block, OnIssued on_issued) {
+  constexpr int kMmaInputBytes = kWgmmaM * kBoxRowBytes;
+  auto previous = state;
+  __builtin_assume(k_blocks > 0);  // or ptxas sees a path around the loop, and serialises the wgmmas
+  acc.fence_operands();
+#pragma unroll 1
+  for (int k_block = 0; k_block < k_blocks; ++k_block) {
+    const uint32_t input = pipeline.address(state) + team_rank * Tile::kMmasM * kMmaInputBytes;
+    const uint32_t weight = pipeline.address(state) + Tile::kInputBytes;
+    pipeline.consumer_wait(state);
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < kBoxRowBytes; k += kKMajorStep) {
+#pragma unroll
+      for (int m = 0; m < Tile::kMmasM; ++m) {
+        wgmma(acc.registers[m], SmemDescriptor(input, m * kMmaInputBytes + k), SmemDescriptor(weight, k));
+      }
+    }
+    wgmma_commit();
+    on_k_block(input, [&](bool pause) {
+      wgmma_wait<1>();
+      if (k_block) pipeline.template consumer_release<Tile::kMulticast>(previous);
+      if (pause) pipeline.consumer_wait(state);
+    });
+    previous = state;
+    state.advance();
+  }
+  on_issued();
+  wgmma_wait<0>();
+  acc.fence_operands();
+  pipeline.template consumer_release<Tile::kMulticast>(previous);
+}
+
+}  // namespace gpt2::sm90

@@ -1,0 +1,63 @@
+// Repacks a linear layer for the GEMM, once, and folds a LayerNorm into it if there is one (common/epilogue_math.cuh
+// has the formula).
+//
+// The matrix is transposed to (out, in), so a tile can be any number of output columns wide. Within each group of 32,
+// output columns are permuted so that the eight accumulators which wgmma gives a thread in a row are eight neighbouring
+// outputs. The epilogue then reads and writes 16 bytes a thread, straight from registers.
+#pragma once
+
+#include "../common/gemm_problem.cuh"
+#include "../common/math.cuh"
+
+namespace gpt2::sm90 {
+
+constexpr int kGroupColumns = 32;  // output columns that are permuted among themselves
+
+struct Linear {
+  const Storage *weight, *bias;
+  const Storage *gamma = nullptr, *beta = nullptr;  // of the LayerNorm to fold in
+};
+
+// Output 8q + 2j + e of a group is computed in the instruction's column 8j + 2q + e.
+__host__ __device__ constexpr int permuted(int column) { return column % 8 / 2 * 8 + column / 8 * 2 + column % 2; }
+
+// A CTA takes one group of columns, and transposes it through shared memory 32 rows at a time.
+static __global__ void __launch_bounds__(kGroupColumns* kWarp)
+    pack_weights(const Linear layer, const PackedLinear packed) {
+  __shared__ float tile[kWarp][kGroupColumns + 1];
+  const int lane = threadIdx.x % kWarp;
+  const int warp = threadIdx.x / kWarp;
+  const int first = blockIdx.x * kGroupColumns;
+  float column_sum = 0, beta_dot = 0;
+  for (int top = 0; top < packed.in; top += kWarp) {
+    tile[warp][lane] = layer.weight[size_t(top + warp) * packed.out + first + lane];
+    __syncthreads();
+    const int k = top + lane;
+    const float weight = tile[lane][warp];
+    const Operand rounded = layer.gamma ? weight * float(layer.gamma[k]) : weight;
+    packed.weight()[size_t(first + permuted(warp)) * packed.in + k] = rounded;
+    column_sum += float(rounded);  // of what the GEMM really multiplies by, or the mean would not cancel
+    if (layer.beta) beta_dot += weight * float(layer.beta[k]);
+    __syncthreads();
+  }
+  column_sum = lane_sum(column_sum);
+  beta_dot = lane_sum(beta_dot);
+  if (lane == 0) {
+    packed.bias()[first + warp] = float(layer.bias[first + warp]) + beta_dot;
+    packed.column_sums()[first + warp] = column_sum;
+  }
+}
+
+// An empty kernel. Under PDL a GEMM loads weights before it waits for the previous kernel, which therefore must not be
+// the one that packs them.
+static __global__ void pack_fence() {}
+
+inline cudaError_t pack(const Linear& layer, const PackedLinear& packed, cudaStream_t stream) {
+  Launch how = {unsigned(packed.out / kGroupColumns), kGroupColumns * kWarp, stream};
+  how.dependent = false;
+  GPT2_TRY(launch<pack_weights>(how, layer, packed));
+  how.grid = 1;
+  return launch<pack_fence>(how);
+}
+
+}  // namespace gpt2::sm90
