@@ -1,7 +1,7 @@
 # make run ARGS='impl=eager seq=128'    the main job
 # make test ARGS='-k verdict'           the tests; those that need a GPU run where there is one
 # make profiles                         the reference results for this card, and the figures in the docs
-# make lint                             ruff, mypy and clang-format
+# make lint                             ruff, mypy, import-linter and clang-format
 
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -34,6 +34,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --package gpt2block --package benchmarks
+	$(BIN)/lint-imports
 	find gpt2block impls tests \( -name '*.cu' -o -name '*.cuh' -o -name '*.h' \) \
 		-exec $(BIN)/clang-format --dry-run --Werror {} +
 

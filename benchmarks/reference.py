@@ -17,12 +17,11 @@ import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from gpt2block import cards
-from gpt2block.ladder.climb import Moved
-from gpt2block.ladder.ladders import LADDERS
-from gpt2block.ladder.table import movement, percent
-from gpt2block.report.load import load
-from gpt2block.report.record import Record
+from gpt2block.report.load import LabelledResult, load
+from gpt2block.tasks.ladder.ladders import LADDERS
+from gpt2block.tasks.ladder.panels import CounterChange
+from gpt2block.tasks.ladder.table import movement, percent
+from gpt2block.worker import devices
 
 ROOT = Path(__file__).resolve().parents[1]
 PROFILES = ROOT / "profiles"
@@ -41,7 +40,8 @@ RUNS = {
     "tiles": "impl=fused model=random launch=single vs=fused profile=tiles",
     "decode": "impl=fused model=random workload=decode",
     **{
-        f"ladder/{name}": f"task=ladder ladder={name} model=random profile=ncu" + " batch=64" * (name == "layernorm")
+        f"ladder/{name}": f"task=ladder ladder={name} model=random profile=ncu"
+        + (" batch=64" if name == "layernorm" else "")
         for name in LADDERS
     },
 }
@@ -52,7 +52,7 @@ SLOT = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 def card_folder() -> Path:
     """`NVIDIA H100 80GB HBM3` gives `h100`, `NVIDIA H100 PCIe` `h100-pcie`, and `GeForce RTX 4090` `rtx4090`."""
-    if not (visible := cards.visible()):
+    if not (visible := devices.visible()):
         sys.exit("There is no GPU here to measure. --figures rewrites the docs from profiles/ without one.")
     name = visible[0].name.lower()
     model = re.search(r"(rtx )?[a-z]*\d+( ti| super| pcie| nvl)?", name)
@@ -77,27 +77,27 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
-def micros(record: Record, name: str) -> float:
-    return next(run.time.median_us for run in record.runs if run.name == name and run.time)
+def micros(result: LabelledResult, name: str) -> float:
+    return next(run.time.median_us for run in result.runs if run.name == name and run.time)
 
 
-def headline(records: dict[str, Record]) -> str:
+def headline(stored: dict[str, LabelledResult]) -> str:
     def row(name: str) -> list[str]:
-        record = records[name]
-        ours, theirs, rates = micros(record, "fused"), micros(record, "libs"), record.subject.rates
-        shape = f"{record.case.batch} × {record.case.seq} × {record.architecture.n_embd}"
+        result = stored[name]
+        ours, theirs, rates = micros(result, "fused"), micros(result, "libs"), result.candidate.rates
+        shape = f"{result.case.batch} × {result.case.seq} × {result.hparams.width}"
         times = f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}×"
         return [f"`{name}`", shape, *times, f"{rates.tflops:.0f}" if rates else ""]
 
     header = "`workload`", "batch × seq × width", "`fused` µs", "`libs` µs", "Speed-up", "TFLOP/s"
-    return table(header, (row(name) for name in WORKLOADS if name in records))
+    return table(header, (row(name) for name in WORKLOADS if name in stored))
 
 
-def details(records: dict[str, Record]) -> str:
-    first = next(iter(records.values()))
+def details(stored: dict[str, LabelledResult]) -> str:
+    first = next(iter(stored.values()))
     versions = ", ".join(f"{name} {version}" for name, version in first.versions.items())
-    parts = [f"### {first.device.name}\n\nWith {versions}.\n", headline(records)]
-    if prefill := records.get("prefill"):
+    parts = [f"### {first.device.name}\n\nWith {versions}.\n", headline(stored)]
+    if prefill := stored.get("prefill"):
         rows = (
             [f"`{run.name}`", f"{run.time.median_us:.1f}", f"{run.plain_call.median_us:.0f}"]
             for run in prefill.runs
@@ -118,7 +118,7 @@ def ladder(name: str) -> str:
     def cells(row: dict[str, str]) -> list[str]:
         counter = counters.get(row["rung"])
         before, after = (float(row[key]) if row[key] else None for key in ("counter_before", "counter_after"))
-        moved = movement(Moved(counter, before, after)) if counter else ""
+        moved = movement(CounterChange(counter, before, after)) if counter else ""
         return [f"`{row['rung']}`", f"{float(row['median_us']):,.1f}", percent(float(row["library_share"])), moved]
 
     stage = rows[0]["stage"]
@@ -127,7 +127,7 @@ def ladder(name: str) -> str:
     return chart + table(header, (cells(row) for row in rows if row["stage"] == stage and row["median_us"]))
 
 
-def results(folder: Path) -> dict[str, Record]:
+def results(folder: Path) -> dict[str, LabelledResult]:
     return {name: load([folder / name])[0] for name in WORKLOADS if (folder / name).exists()}
 
 

@@ -3,7 +3,7 @@
     python benchmarks/tiles.py 1x1024x768 4x200x1024 > tiles.csv
 
 A shape is BATCHxSEQxWIDTH. Each line has one layer of one shape: `chosen` is what `impl=cuda` runs, and the other
-columns are tiles, as in `params`. A tile that beats `chosen` belongs in gemm_choice.cuh's lists, or its rates are off.
+columns are tiles, as in `params`. A tile that beats `chosen` belongs in gemm_tiles.cuh's lists, or its rates are off.
 Nothing is verified here.
 """
 
@@ -20,16 +20,19 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gpt2block.contract import Spec
+from gpt2block.core.impl import CudaUnit
+from gpt2block.core.precision import find_precision
+from gpt2block.core.spec import Spec
+from gpt2block.families import gpt2
 from gpt2block.impls import cuda
 from gpt2block.native import nvcc
 
 ROUNDS, HEAD = 5, 64
-FEWEST_CALLS, MOST_CALLS, LAP_FLOPS = 2, 48, 2e11  # a lap has weights enough to overflow L2, or takes 0.3 ms
+FEWEST_CALLS, MOST_CALLS, BATCH_FLOPS = 2, 48, 2e11  # a batch has weights enough to overflow L2, or takes 0.3 ms
 PLAIN = [  # block_m, block_n, teams, multicast
     *((64, n, 2, 1) for n in (32, 64, 96, 128, 160, 192)),
     *((64, n, 2, 2) for n in (64, 96, 128, 192)),
-    *((128, n, 1, peers) for n in (64, 96, 128, 160, 192, 224, 256) for peers in (1, 2)),
+    *((128, n, 1, multicast) for n in (64, 96, 128, 160, 192, 224, 256) for multicast in (1, 2)),
     (128, 96, 2, 1),
     *((128, n, 2, 2) for n in (96, 128, 160, 192)),
 ]
@@ -48,19 +51,27 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def build() -> None:
-    def units(stage: str, params: dict[str, int]) -> list[nvcc.Unit]:
-        return cuda.units(stage, Spec(768, 12, 3072, 1e-5, 1, True, "bf16", "bf16", 90, params={stage: params}))
+    def units(stage: str, params: dict[str, int]) -> list[CudaUnit]:
+        spec = Spec(
+            **vars(gpt2.GPT2Architecture().hparams),
+            family=gpt2.FAMILY,
+            precision=find_precision("bf16"),
+            causal=True,
+            arch=cuda.HOPPER,
+            params={stage: params},
+        )
+        return list(cuda.IMPL.cuda_units(stage, spec))
 
     nvcc.compile_all([unit for stage, own in VARIANTS.items() for p in own.values() for unit in units(stage, p)])
 
 
-def calls_in_a_lap(flops: int) -> int:
-    return min(max(round(LAP_FLOPS / flops), FEWEST_CALLS), MOST_CALLS)
+def calls_in_a_batch(flops: int) -> int:
+    return min(max(round(BATCH_FLOPS / flops), FEWEST_CALLS), MOST_CALLS)
 
 
 @functools.cache
 def pool_keeper() -> torch.cuda.CUDAGraph:
-    """Lends its memory pool to every lap. A pool lasts only as long as one of its graphs."""
+    """Lends its memory pool to every batch. A pool lasts only as long as one of its graphs."""
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         torch.zeros(1, device="cuda")
     return graph
@@ -86,9 +97,9 @@ def normal(*shape: int) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def linear(rows: int, depth: int, columns: int, adds: bool) -> dict[str, str]:
-    x, bias = normal(rows, depth), normal(columns)
-    weights = [normal(depth, columns) / depth**0.5 for _ in range(calls_in_a_lap(2 * rows * depth * columns))]
+def linear(rows: int, k: int, columns: int, adds: bool) -> dict[str, str]:
+    x, bias = normal(rows, k), normal(columns)
+    weights = [normal(k, columns) / k**0.5 for _ in range(calls_in_a_batch(2 * rows * k * columns))]
     packed = [cuda.pack_qkv(weight, bias) for weight in weights]  # every tile reads the same layout
     # Each call has a residual of its own, which like a block's was written long before. cuBLASLt adds to it in place.
     rests = [(bias, normal(rows, columns)) if adds else (bias,) for _ in weights]
@@ -102,7 +113,7 @@ def linear(rows: int, depth: int, columns: int, adds: bool) -> dict[str, str]:
 
 def attention(batch: int, seq: int, width: int) -> dict[str, str]:
     q, k, v = normal(batch, seq, 3, width // HEAD, HEAD).unbind(2)
-    copies = calls_in_a_lap(2 * batch * seq * seq * width)
+    copies = calls_in_a_batch(2 * batch * seq * seq * width)
     heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         library = functools.partial(torch.nn.functional.scaled_dot_product_attention, *heads_first, is_causal=True)
@@ -130,8 +141,8 @@ def main() -> None:
     writer.writeheader()
     for batch, seq, width in shapes:
         label = f"{batch}x{seq}x{width}"
-        for layer, depth, features in (("qkv", 1, 3), ("proj", 1, 1), ("fc", 1, 4), ("out", 4, 1)):
-            times = linear(batch * seq, depth * width, features * width, adds=features == 1)
+        for layer, k, features in (("qkv", 1, 3), ("proj", 1, 1), ("fc", 1, 4), ("out", 4, 1)):
+            times = linear(batch * seq, k * width, features * width, adds=features == 1)
             writer.writerow({"shape": label, "layer": layer, **times})
         writer.writerow({"shape": label, "layer": "attention", **attention(batch, seq, width)})
 

@@ -19,7 +19,7 @@ from transformers import GPT2Config
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 import gpt2block
-from gpt2block.starters import starter
+from gpt2block.user_kernels.starters import starter
 
 RUN = Path(__file__).resolve().parents[1] / "run.py"
 CALLS, ROUNDS = 50, 21  # few enough calls that the driver's queue never fills

@@ -5,119 +5,106 @@ node. It keeps no state, so a kernel that repacks its weights does so on every c
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpt2block import catalog
-from gpt2block.block import arch_of, on_device, operand_type
-from gpt2block.bounds import check_counts, described, is_like
-from gpt2block.contract import Spec, dtype_name
-from gpt2block.plan import owner
+from gpt2block.core.block import on_device
+from gpt2block.core.errors import UsageError
+from gpt2block.core.family import STAGES, Family, Signature
+from gpt2block.core.planner import owner
+from gpt2block.core.precision import dtype_name, find_precision
+from gpt2block.core.spec import Spec
+from gpt2block.core.tensors import check_counts, described, is_like
+from gpt2block.families import FAMILIES
+from gpt2block.native.stages import arch_of
+from gpt2block.user_kernels.load import load
+
+__all__: list[str] = []  # the operators are public, and these names are not
 
 IMPLS = ("cuda", "triton")
-SHAPES = {  # of each stage's leading tensors, and last of its result
-    "layernorm": {"x": "rows width", "weight": "width", "bias": "width", "result": "rows width"},
-    "qkv": {"x": "rows width", "weight": "width out", "bias": "out", "result": "rows out"},
-    "attention": {
-        "q": "batch seq heads head_dim",
-        "k": "batch keys heads head_dim",
-        "v": "batch keys heads head_dim",
-        "result": "batch seq heads head_dim",
-    },
-    "proj": {
-        "x": "rows width",
-        "weight": "width width",
-        "bias": "width",
-        "residual": "rows width",
-        "result": "rows width",
-    },
-    "mlp": {
-        "x": "rows width",
-        "fc_weight": "width inner",
-        "fc_bias": "inner",
-        "out_weight": "inner width",
-        "out_bias": "width",
-        "residual": "rows width",
-        "result": "rows width",
-    },
-}
-SCALARS = {
-    "layernorm": ["float eps"],
-    "attention": ["bool causal", "float scale", "Tensor? start=None", "Tensor? length=None"],
-}
+LENGTHS = ("start", "length")  # attention's optional arguments
 
 
-def register(impl: str, stage: str) -> None:
-    *names, _ = SHAPES[stage]
-    parameters = [*(f"Tensor {name}" for name in names), *SCALARS.get(stage, ()), "*", "str? matmul=None"]
+def register(impl: str, family: Family, stage: str) -> None:
+    signature = family.signatures[stage]
+    parameters = [f"Tensor {name}" for name in signature.tensors]
+    parameters += [f"{kind.__name__} {name}" for name, kind in signature.scalars.items()]
+    if stage == "attention":
+        parameters += [f"Tensor? {name}=None" for name in LENGTHS]
+    count = len(signature.arguments)
 
     def empty_result(*args: Any, matmul: str | None = None) -> Tensor:
-        sizes = sizes_of(stage, args)
-        out: Tensor = args[0].new_empty([sizes[size] for size in SHAPES[stage]["result"].split()])
+        out: Tensor = args[0].new_empty(shape_of(signature.result, sizes_of(signature, args)))
         return out
 
     def run(*args: Any, matmul: str | None = None) -> Tensor:
-        sizes, like = sizes_of(stage, args), args[0]
+        sizes, like = sizes_of(signature, args), args[0]
         if like.numel() == 0:
             return empty_result(*args)
-        heads = sizes.get("heads", 1)
-        width = sizes.get("width") or heads * sizes["head_dim"]
-        kernel = kernel_for(impl, stage, width, heads, sizes.get("inner", width), like.dtype, matmul, like.device)
-        bounds = dict(zip(("start", "length"), args[5:], strict=False)) if stage == "attention" else {}
+        fixed = {name: size for name, size in sizes.items() if name not in ("rows", "batch", "seq", "keys")}
+        kernel = kernel_for(impl, family, stage, like.dtype, matmul, like.device, **fixed)
         with on_device(like.device):
-            return kernel(*args[: len(args) - len(bounds)], **bounds)
+            return kernel(*args[:count], **dict(zip(LENGTHS, args[count:], strict=False)))
 
-    schema = f"({', '.join(parameters)}) -> Tensor"
-    torch.library.custom_op(f"gpt2block::{impl}_{stage}", run, mutates_args=(), schema=schema).register_fake(
-        empty_result
-    )
+    schema = f"({', '.join(parameters)}, *, str? matmul=None) -> Tensor"
+    operator = torch.library.custom_op(f"gpt2block::{impl}_{signature.function}", run, mutates_args=(), schema=schema)
+    operator.register_fake(empty_result)
 
 
-def sizes_of(stage: str, args: tuple[Any, ...]) -> dict[str, int]:
-    """The named sizes of SHAPES. Inside a block they hold by construction, so the kernels never check them."""
-    *expected, _ = SHAPES[stage].items()
+def sizes_of(signature: Signature, args: tuple[Any, ...]) -> dict[str, int]:
+    """The signature's named sizes. Inside a block they hold by construction, so the kernels never check them."""
     sizes: dict[str, int] = {}
     like = args[0]
-    for (name, shape), tensor in zip(expected, args, strict=False):
-        sizes = dict(zip(shape.split(), tensor.shape, strict=False)) | sizes
-        if "out" in sizes:
-            sizes["out"] = 3 * sizes["width"]
-        if not is_like(tensor, tuple(sizes.get(size) for size in shape.split()), like.dtype, like.device):
-            wanted = ", ".join(f"{size}={sizes[size]}" if size in sizes else size for size in shape.split())
-            raise ValueError(
-                f"{stage} takes {name} as ({wanted}) {like.dtype} on {like.device}, and got {described(tensor)}."
+    for (name, shape), tensor in zip(signature.tensors.items(), args, strict=False):
+        sizes = {term: size for term, size in zip(shape.split(), tensor.shape, strict=False) if "*" not in term} | sizes
+        if not is_like(tensor, expected := shape_of(shape, sizes), like.dtype, like.device):
+            terms = zip(shape.split(), expected, strict=True)
+            wanted = ", ".join(term if size is None else f"{term}={size}" for term, size in terms)
+            raise UsageError(
+                f"{signature.function} takes {name} as ({wanted}) {like.dtype} on {like.device}, "
+                f"and got {described(tensor)}."
             )
-    if stage == "attention":
-        if sizes["keys"] < sizes["seq"]:
-            raise ValueError(
-                f"attention takes at least as many keys as queries, and got {sizes['keys']} for {sizes['seq']}."
-            )
-        for name, counts in zip(("start", "length"), args[5:], strict=False):
-            check_counts(name, counts, like)
+    if "keys" in sizes and sizes["keys"] < sizes["seq"]:
+        raise UsageError(
+            f"attention takes at least as many keys as queries, and got {sizes['keys']} for {sizes['seq']}."
+        )
+    for name, counts in zip(LENGTHS, args[len(signature.arguments) :], strict=False):
+        check_counts(name, counts, like)
     return sizes
+
+
+def shape_of(shape: str, sizes: dict[str, int]) -> tuple[int | None, ...]:
+    terms = (term.rpartition("*") for term in shape.split())
+    return tuple(int(factor or 1) * sizes[name] if name in sizes else None for factor, _, name in terms)
 
 
 @functools.cache
 def kernel_for(
-    impl: str,
-    stage: str,
-    width: int,
-    heads: int,
-    inner: int,
-    dtype: torch.dtype,
-    matmul: str | None,
-    device: torch.device,
+    impl: str, family: Family, stage: str, dtype: torch.dtype, matmul: str | None, device: torch.device, **sizes: int
 ) -> Callable[..., Tensor]:
-    """The function that a block of this size would call. Raises Unsupported if there is none."""
-    storage = dtype_name(dtype)
-    matmul = operand_type(storage, matmul)
-    spec = Spec(width, heads, inner, eps=0, scale=1, causal=True, dtype=storage, matmul=matmul, arch=arch_of(device))
-    return functools.partial(getattr(catalog.load(owner(impl, stage, spec)), stage), matmul=matmul)
+    """The function that a block of these sizes would call. Raises Unsupported if there is none."""
+    heads = sizes.get("heads", 1)
+    width = sizes.get("width") or heads * sizes["head_dim"]
+    spec = Spec(
+        width=width,
+        heads=heads,
+        kv_heads=sizes.get("kv_heads", heads),
+        head_dim=width // heads,
+        inner=sizes.get("inner", width),
+        eps=0,
+        scale=1,
+        family=family,
+        precision=find_precision(dtype_name(dtype), matmul),
+        causal=True,
+        arch=arch_of(device),
+    )
+    function = owner(load(impl), stage, spec).functions[family.signatures[stage].function]
+    return functools.partial(function.call, matmul=spec.matmul)
 
 
-for _impl in IMPLS:
-    for _stage in SHAPES:
-        register(_impl, _stage)
+for _impl, _family, _stage in itertools.product(IMPLS, FAMILIES.values(), STAGES):
+    register(_impl, _family, _stage)

@@ -1,1 +1,1 @@
-"""One module or folder per implementation. `gpt2block/contract.py` says what each may define."""
+"""One module or folder for each implementation. Each exports an `IMPL`, and has a line in `core/registry.py`."""

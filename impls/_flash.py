@@ -7,7 +7,8 @@ of a row's keys, puts the last query at the last of those, and gives zeros where
 import torch
 from torch import Tensor
 
-from gpt2block.native.stages import has_vector_strides
+from gpt2block.native import torch_private
+from gpt2block.native.library import has_vector_strides
 
 LARGEST_HEAD = 256
 MOST_ROWS = 65535  # a grid's second dimension
@@ -28,9 +29,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, lengt
     (batch, seq), keys, pitch = q.shape[:2], k.shape[1], k.stride(0) // k.stride(1)
     k, v = (t.as_strided(((batch - 1) * pitch + keys, *t.shape[2:]), t.stride()[1:]) for t in (k, v))
     starts = row_starts(batch, seq, q.device), row_starts(batch, pitch, q.device)
-    out: Tensor = torch.ops.aten._flash_attention_forward(
+    out = torch_private.flash_attention(
         q.flatten(0, 1), k, v, *starts, seq, keys, 0.0, causal, False, scale=scale, seqused_k=length.contiguous()
-    )[0]
+    )
     return out.unflatten(0, (batch, seq))
 
 

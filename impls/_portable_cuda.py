@@ -1,31 +1,28 @@
-"""What `cuda_mma` and `cuda_fp32` share: their files, and the shapes that their kernels cover."""
+"""What the CUDA implementations share: where their sources lie, and the cards and shapes that they cover."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpt2block.contract import Spec, Unsupported
-from gpt2block.native.stages import NativeStages, Source
+from gpt2block.core.errors import Unsupported
+from gpt2block.core.spec import Spec
+from gpt2block.native.stages import NativeStages, StageSource
 
-LAYERNORM = Source([Path(__file__).parent / "cuda/layernorm.cu"], ("warps",))
+CSRC = Path(__file__).with_name("csrc")
+LAYERNORM = StageSource([CSRC / "common/layernorm.cu"], ("warps",))
 LAYERNORM_MULTIPLE = 8
 LARGEST_HEAD = 128
 
 
-def stages_in(folder: Path, gemm_tunables: Sequence[str], attention_tunables: Sequence[str]) -> NativeStages:
-    return NativeStages(
-        layernorm=LAYERNORM,
-        qkv=Source([folder / "qkv.cu"], gemm_tunables),
-        attention=Source([folder / "attention.cu"], attention_tunables),
-        proj=Source([folder / "proj.cu"], gemm_tunables),
-        mlp=Source([folder / "mlp.cu"], gemm_tunables),
-    )
+def stages_in(folder: str, gemm_tunables: Sequence[str], attention_tunables: Sequence[str]) -> NativeStages:
+    gemms = {stage: StageSource([CSRC / folder / f"{stage}.cu"], gemm_tunables) for stage in ("qkv", "proj", "mlp")}
+    attention = StageSource([CSRC / folder / "attention.cu"], attention_tunables)
+    return NativeStages({"layernorm": LAYERNORM, "attention": attention, **gemms})
 
 
 def check_card(name: str, stage: str, spec: Spec, oldest: int) -> None:
     if spec.arch is None or spec.arch < oldest:
-        found = "a CPU" if spec.arch is None else f"sm_{spec.arch}"
         raise Unsupported(
-            f"{name} needs an NVIDIA GPU from sm_{oldest} up, and this is {found}. "
+            f"{name} needs an NVIDIA GPU from sm_{oldest} up, and this is {spec.where}. "
             f"Use impl=eager, or {stage}=eager if that stage alone is swapped."
         )
 

@@ -1,7 +1,6 @@
 """PyTorch takes its precision and its attention backend from process-wide flags. This sets them for one call."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -10,9 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gpt2block.contract import STAGE_OF, Spec, Unsupported, Weights, torch_dtype
-from gpt2block.halves import fp16_products
-from gpt2block.steps import reject_unknown
+from gpt2block.core.cpu_fp16 import fp16_gemms
+from gpt2block.core.errors import Unsupported
+from gpt2block.core.family import stage_of
+from gpt2block.core.impl import require_tunables
+from gpt2block.core.precision import torch_dtype
+from gpt2block.core.spec import Spec, Weights
+from gpt2block.native import torch_private
 
 # Fastest first. cuDNN turns down some cases, such as one token or fp32, and the next backend then takes them.
 BACKENDS = {
@@ -25,24 +28,19 @@ BACKENDS = {
 
 def check(stage: str, spec: Spec) -> None:
     if spec.matmul == "tf32" and (spec.arch or 0) < 80:
-        found = f"sm_{spec.arch}" if spec.arch else "a CPU"
-        raise Unsupported(f"PyTorch has matmul=tf32 on GPUs from sm_80 up, and this is {found}. Use matmul=fp32.")
+        raise Unsupported(f"PyTorch has matmul=tf32 on GPUs from sm_80 up, and this is {spec.where}. Use matmul=fp32.")
 
 
 def reject_params(steps: tuple[str, ...], spec: Spec) -> None:
-    for step in steps:
-        reject_unknown(STAGE_OF[step], spec.params.get(STAGE_OF[step], {}), ())
+    for stage in map(stage_of, steps):
+        require_tunables(stage, spec.tunables(stage), ())
 
 
 def operands(step: str, weights: Weights, spec: Spec) -> tuple[Tensor, ...]:
-    """The step's weights in the type that its products take. They are copies only under `matmul=fp16`."""
-    if STAGE_OF[step] == "layernorm":
-        return weights.of(step)
-    return tuple(tensor.to(operand_dtype(spec.matmul)) for tensor in weights.of(step))
-
-
-def operand_dtype(matmul: str) -> torch.dtype:
-    return torch_dtype("fp32" if matmul == "tf32" else matmul)
+    """The step's weights in the type that its GEMMs take. They are copies only under `matmul=fp16`."""
+    if stage_of(step) == "layernorm":
+        return weights[step]
+    return tuple(tensor.to(torch_dtype(spec.matmul)) for tensor in weights[step])
 
 
 @functools.cache
@@ -50,7 +48,7 @@ def settle_default_backends(device: torch.device) -> None:
     """PyTorch puts cuDNN first when it first picks a backend. Inside `sdpa_kernel` that would override our order, and
     leaving would undo it for good, so that `eager` and the caller's own attention got slower for running after us."""
     nothing = torch.empty(1, 1, 8, 64, dtype=torch.float16, device=device)
-    torch._fused_sdp_choice(nothing, nothing, nothing)
+    torch_private.choose_attention_backend(nothing, nothing, nothing)
 
 
 def attention_backends(device: torch.device, first: str = "cudnn") -> AbstractContextManager[Any]:
@@ -62,7 +60,7 @@ def attention_backends(device: torch.device, first: str = "cudnn") -> AbstractCo
 
 
 def tf32_flags(matmul: str) -> AbstractContextManager[None]:
-    """Inside, fp32 products use TF32 if `matmul` is `tf32` and are exact if it is `fp32`, whatever the process set.
+    """Inside, fp32 GEMMs use TF32 if `matmul` is `tf32` and are exact if it is `fp32`, whatever the process set.
 
     A caller's `torch.compile` cannot trace the flags, and its graph runs under those of the process.
     """
@@ -90,21 +88,18 @@ def fp32_precision(level: str) -> Iterator[None]:
             backend.fp32_precision = precision
 
 
-def takes_matmul(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Adds the `matmul` keyword to plain PyTorch code whose first argument has the storage type."""
+def applies_matmul(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Makes plain PyTorch code multiply as its `matmul` keyword says. Its first argument has the storage type."""
 
     @functools.wraps(function)
     def call(x: Tensor, *args: Any, matmul: str | None = None, **keywords: Any) -> Tensor:
         if matmul is None or x.dtype != torch.float32:
-            return function(x, *args, **keywords)
+            return function(x, *args, matmul=matmul, **keywords)
         with (
             tf32_flags(matmul),
             torch.autocast(x.device.type, torch.float16, matmul == "fp16", cache_enabled=False),
-            fp16_products(x.device, matmul == "fp16"),
+            fp16_gemms(x.device, matmul == "fp16"),
         ):
-            return function(x, *args, **keywords).float()
+            return function(x, *args, matmul=matmul, **keywords).float()
 
-    signature = inspect.signature(function)
-    keyword = inspect.Parameter("matmul", inspect.Parameter.KEYWORD_ONLY, default=None)
-    call.__signature__ = signature.replace(parameters=[*signature.parameters.values(), keyword])  # type: ignore[attr-defined]
     return call

@@ -1,6 +1,6 @@
 """`torch.compile` over the whole block, or over any run of consecutive steps.
 
-The spelling is the one that Inductor runs fastest: products stay with cuBLAS, with the GELU in its epilogue, attention
+The spelling is the one that Inductor runs fastest: GEMMs stay with cuBLAS, with the GELU in its epilogue, attention
 goes to cuDNN, and Inductor writes the LayerNorms and the residual additions.
 """
 
@@ -13,19 +13,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt2block.contract import STAGE_OF, Bounds, Run, Shape, Span, Spec, Weights
+from gpt2block.core.binding import bind
+from gpt2block.core.family import stages_of
+from gpt2block.core.impl import Impl, StageFunction
+from gpt2block.core.precision import torch_dtype
+from gpt2block.core.span import ForwardContext, Span, SpanFn, chain
+from gpt2block.core.spec import Spec, Weights
 from gpt2block.impls import eager
-from gpt2block.impls._pytorch import attention_backends, operand_dtype, operands, reject_params, tf32_flags
-from gpt2block.impls._pytorch import check as check
-from gpt2block.steps import bind, chain
+from gpt2block.impls._pytorch import attention_backends, check, operands, reject_params, tf32_flags
+from gpt2block.native import torch_private
 
 
-class Case(NamedTuple):
+class GraphKey(NamedTuple):
     """All that the compiled code depends on. The weights are arguments, so blocks of one size share a compilation."""
 
     stages: tuple[str, ...]
-    shape: Shape
-    sizes: tuple[int, int, int]  # width, heads, inner
+    batch: int
+    seq: int
+    width: int
+    heads: int
+    inner: int
     eps: float
     scale: float
     causal: bool
@@ -41,28 +48,30 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span:
         return Span(steps, "compile", plain)
 
     @functools.cache
-    def around_the_cache() -> Run:
+    def around_the_cache() -> SpanFn:
         """The cache is written outside the graphs, which would otherwise copy all of it to change one slot."""
         cut = steps.index("attention")
         before, after = ([one_graph(side, weights, spec)] if side else [] for side in (steps[:cut], steps[cut + 1 :]))
-        return chain([*before, bind("attention", bounded_attention, weights, spec), *after])
+        return chain([*before, bind("attention", StageFunction(masked_attention), weights, spec), *after])
 
-    def run(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
-        return plain(value, residual, shape) if bounds is None else around_the_cache()(value, residual, shape, bounds)
+    def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        return (plain if context.metadata is None else around_the_cache())(value, residual, context)
 
-    return Span(steps, "compile", run)
+    return Span(steps, "compile", run, takes_metadata=True)
 
 
-def one_graph(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Run:
-    stages = tuple(STAGE_OF[step] for step in steps)
+def one_graph(steps: tuple[str, ...], weights: Weights, spec: Spec) -> SpanFn:
+    stages = stages_of(steps)
     tensors = tuple(operands(step, weights, spec) for step in steps)
-    fixed = (spec.width, spec.heads, spec.inner), spec.eps, spec.scale, spec.causal, spec.dtype, spec.matmul
+    fixed = {
+        name: getattr(spec, name) for name in ("width", "heads", "inner", "eps", "scale", "causal", "dtype", "matmul")
+    }
     adds = "proj" in stages or "mlp" in stages
     # Before a LayerNorm the value is the residual. Passing it once spares Dynamo a guard on whether the two alias.
     takes_residual = adds and stages[0] != "layernorm"
 
-    def run(value: Tensor, residual: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
-        function = compiled(Case(stages, shape, *fixed, value.device))
+    def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        function = compiled(GraphKey(stages, context.batch, context.seq, device=value.device, **fixed))
         with torch.no_grad(), tf32_flags(spec.matmul), attention_backends(value.device):
             value, updated = function(value.contiguous(), residual.contiguous() if takes_residual else None, tensors)
         return value, updated if adds else residual
@@ -70,7 +79,7 @@ def one_graph(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Run:
     return run
 
 
-def bounded_attention(
+def masked_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -91,7 +100,7 @@ def bounded_attention(
 @functools.cache
 def compiled_attention(causal: bool, scale: float, matmul: str, _case: tuple[Any, ...]) -> Callable[..., Tensor]:
     """Shared by caches of every capacity: at the second one Dynamo compiles again, for any."""
-    operand = operand_dtype(matmul)
+    operand = torch_dtype(matmul)
 
     def attention(q: Tensor, k: Tensor, v: Tensor, start: Tensor | None, length: Tensor | None) -> Tensor:
         out = eager.attention(q.to(operand), k.to(operand), v.to(operand), causal, scale, start=start, length=length)
@@ -101,11 +110,10 @@ def compiled_attention(causal: bool, scale: float, matmul: str, _case: tuple[Any
 
 
 @functools.cache
-def compiled(case: Case) -> Callable[..., tuple[Tensor, Tensor]]:
+def compiled(key: GraphKey) -> Callable[..., tuple[Tensor, Tensor]]:
     """Dynamo stops compiling a code object after eight shapes, so each case gets a code object of its own."""
-    stages, shape, (width, heads, _), eps, scale, causal, dtype, matmul, device = case
-    batch, seq = shape
-    storage, operand = operand_dtype(dtype), operand_dtype(matmul)
+    stages, batch, seq, width, heads, _, eps, scale, causal, dtype, matmul, device = key
+    storage, operand = torch_dtype(dtype), torch_dtype(matmul)
     # On a CPU the fused operator is the erf GELU, and cuBLASLt does not promise a tanh as accurate as fp32.
     gelu_in_epilogue = device.type == "cuda" and matmul != "fp32"
 
@@ -124,7 +132,7 @@ def compiled(case: Case) -> Callable[..., tuple[Tensor, Tensor]]:
                 value = residual = eager.proj(value, *w, residual)
             else:
                 if gelu_in_epilogue:
-                    hidden = torch._addmm_activation(w[1], value, w[0], use_gelu=True)
+                    hidden = torch_private.addmm_activation(w[1], value, w[0], use_gelu=True)
                 else:
                     hidden = F.gelu(torch.addmm(w[1], value, w[0]), approximate="tanh")
                 value = residual = eager.proj(hidden, w[2], w[3], residual)
@@ -135,3 +143,6 @@ def compiled(case: Case) -> Callable[..., tuple[Tensor, Tensor]]:
 
 def with_own_code(function: Any) -> Callable[..., Any]:
     return FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+
+
+IMPL = Impl(name="compile", check=check, fuse=fuse)

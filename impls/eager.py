@@ -1,27 +1,44 @@
-"""Plain PyTorch, written to be read. These five signatures are the stage contract.
+"""Plain PyTorch, written to be read. These five signatures are the stage contract, and `block` shows how they fit.
 
 Weights have Hugging Face's `(in, out)` layout, `x` is `(rows, features)`, and no argument is modified.
 """
+
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt2block.bounds import valid_keys, visible_keys
-from gpt2block.impls._pytorch import check as check
-from gpt2block.impls._pytorch import takes_matmul
+from gpt2block.core.impl import Impl, StageFunction
+from gpt2block.core.masking import valid_keys, visible_keys
+from gpt2block.impls._pytorch import applies_matmul, check
+
+
+def block(x: Tensor, weights: Mapping[str, Tensor], heads: int, eps: float, causal: bool, scale: float) -> Tensor:
+    """`x` is `(batch, seq, width)`, and `weights` a GPT2Block's state dict."""
+
+    def of(layer: str) -> tuple[Tensor, Tensor]:
+        return weights[f"{layer}.weight"], weights[f"{layer}.bias"]
+
+    residual = x.flatten(0, 1)
+    hidden = layernorm(residual, *of("ln_1"), eps)
+    q, k, v = qkv(hidden, *of("attn.c_attn")).view(*x.shape[:2], 3, heads, -1).unbind(2)
+    hidden = attention(q, k, v, causal, scale).reshape(residual.shape)
+    residual = proj(hidden, *of("attn.c_proj"), residual)
+    hidden = layernorm(residual, *of("ln_2"), eps)
+    return mlp(hidden, *of("mlp.c_fc"), *of("mlp.c_proj"), residual).view(x.shape)
 
 
 def layernorm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return F.layer_norm(x, weight.shape, weight, bias, eps)
 
 
-@takes_matmul
-def qkv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+@applies_matmul
+def qkv(x: Tensor, weight: Tensor, bias: Tensor, *, matmul: str | None = None) -> Tensor:
     return torch.addmm(bias, x, weight)
 
 
-@takes_matmul
+@applies_matmul
 def attention(
     q: Tensor,
     k: Tensor,
@@ -31,6 +48,7 @@ def attention(
     *,
     start: Tensor | None = None,
     length: Tensor | None = None,
+    matmul: str | None = None,
 ) -> Tensor:
     """`q`, `k` and `v` are strided `(batch, seq, heads, head_dim)` views, and the result has the shape of `q`.
 
@@ -44,19 +62,41 @@ def attention(
 
     valid = valid_keys(keys, start, length, q.device)
     visible = visible_keys(valid, seq, keys - seq if length is None else length.clamp(seq, keys) - seq, causal)
-    k, v = (tensor.where(valid[:, None, :, None], 0) for tensor in (k, v))  # a weight of zero does not cancel a NaN
+    k, v = (
+        tensor.where(valid[:, None, :, None], 0) for tensor in (k, v)
+    )  # a probability of zero does not cancel a NaN
     out = F.scaled_dot_product_attention(q, k, v, visible, scale=scale)
     return out.where(visible.any(-1, keepdim=True), 0).transpose(1, 2)
 
 
-@takes_matmul
-def proj(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+@applies_matmul
+def proj(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, *, matmul: str | None = None) -> Tensor:
     return residual + torch.addmm(bias, x, weight)
 
 
-@takes_matmul
+@applies_matmul
 def mlp(
-    x: Tensor, fc_weight: Tensor, fc_bias: Tensor, out_weight: Tensor, out_bias: Tensor, residual: Tensor
+    x: Tensor,
+    fc_weight: Tensor,
+    fc_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    residual: Tensor,
+    *,
+    matmul: str | None = None,
 ) -> Tensor:
     hidden = F.gelu(torch.addmm(fc_bias, x, fc_weight), approximate="tanh")
     return residual + torch.addmm(out_bias, hidden, out_weight)
+
+
+IMPL = Impl(
+    name="eager",
+    check=check,
+    functions={
+        "layernorm": StageFunction(layernorm, takes_matmul=False),
+        "qkv": StageFunction(qkv),
+        "attention": StageFunction(attention, takes_lengths=True),
+        "proj": StageFunction(proj),
+        "mlp": StageFunction(mlp),
+    },
+)

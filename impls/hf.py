@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
-from gpt2block.bounds import spoil, valid_keys, visible_keys
-from gpt2block.cache import append
-from gpt2block.contract import STEPS, Bounds, Shape, Span, Spec, Unsupported, Weights
-from gpt2block.impls._pytorch import check as check
-from gpt2block.impls._pytorch import reject_params, takes_matmul
-
-FALLBACK = "eager"
+from gpt2block.core.errors import Unsupported
+from gpt2block.core.family import STEPS
+from gpt2block.core.impl import Impl
+from gpt2block.core.masking import fill_nan, valid_keys, visible_keys
+from gpt2block.core.span import AttentionMetadata, ForwardContext, Span
+from gpt2block.core.spec import Spec, Weights
+from gpt2block.impls import eager
+from gpt2block.impls._pytorch import applies_matmul, check, reject_params
 
 
 def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
@@ -26,25 +27,27 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
     implementation = block.attn.config._attn_implementation
     needs_mask = spec.causal and implementation != "sdpa" and "flash" not in implementation
 
-    @takes_matmul
-    def forward(x: Tensor, bounds: Bounds | None) -> Tensor:
-        if bounds is None:
+    @applies_matmul
+    def forward(x: Tensor, metadata: AttentionMetadata | None, *, matmul: str) -> Tensor:
+        if metadata is None:
             return stock(block, x, None, causal_mask(x) if needs_mask else None)
         if implementation not in ("sdpa", "eager"):
             raise Unsupported(
                 f"impl=hf passes padding and caches as a mask, which {implementation} does not take. "
                 "Load the model with attn_implementation='sdpa'."
             )
-        cache = BoundedCache(bounds, x, spec.causal)
+        cache = MaskedCache(metadata, x, spec.causal)
         out = stock(block, x, cache, cache.mask)
-        return out if cache.overflows is None else spoil(out, cache.overflows)
+        return out if cache.overflows is None else fill_nan(out, cache.overflows)
 
-    def run(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
+    def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
-            out = forward(value.unflatten(0, shape), bounds, matmul=spec.matmul).flatten(0, 1)
+            out = forward(
+                value.unflatten(0, (context.batch, context.seq)), context.metadata, matmul=spec.matmul
+            ).flatten(0, 1)
         return out, out
 
-    return Span(steps, "hf", run)
+    return Span(steps, "hf", run, takes_metadata=True)
 
 
 def stock(block: Any, x: Tensor, cache: Any, mask: Tensor | None) -> Tensor:
@@ -53,16 +56,17 @@ def stock(block: Any, x: Tensor, cache: Any, mask: Tensor | None) -> Tensor:
     return out
 
 
-class BoundedCache:
-    """Presents bounds as the cache and the mask that Hugging Face's attention takes.
+class MaskedCache:
+    """Presents padding and our cache as the cache and the mask that Hugging Face's attention takes.
 
     It adds a last key and value of zeros, which only the queries that see nothing else attend to.
     """
 
-    def __init__(self, bounds: Bounds, x: Tensor, causal: bool) -> None:
-        kv, past, start, length = self._bounds = bounds
+    def __init__(self, metadata: AttentionMetadata, x: Tensor, causal: bool) -> None:
+        cache = self._cache = metadata.cache
+        past = None if cache is None else cache.past
         seq = x.shape[1]
-        self._valid = valid_keys(seq if kv is None else kv[0].shape[2], start, length, x.device)
+        self._valid = valid_keys(seq if cache is None else cache.capacity, metadata.start, metadata.length, x.device)
         if past is not None:
             self._valid = self._valid & valid_keys(self._valid.shape[1], None, past + seq, x.device)
         visible = visible_keys(self._valid, seq, 0 if past is None else past, causal)
@@ -71,10 +75,10 @@ class BoundedCache:
         self.overflows: Tensor | None = None
 
     def update(self, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
-        kv, past = self._bounds[:2]
-        if kv is not None and past is not None:
-            _filled, self.overflows = append(k.transpose(1, 2), v.transpose(1, 2), kv, past)
-        return tuple(F.pad(t.where(self._valid[:, None, :, None], 0), (0, 0, 0, 1)) for t in kv or (k, v))
+        if self._cache is not None:
+            _filled, self.overflows = self._cache.append(k.transpose(1, 2), v.transpose(1, 2))
+            k, v = (tensor.transpose(1, 2) for tensor in self._cache.gather())
+        return tuple(F.pad(tensor.where(self._valid[:, None, :, None], 0), (0, 0, 0, 1)) for tensor in (k, v))
 
 
 def inference_twin(source: Any, causal: bool) -> Any:
@@ -88,3 +92,6 @@ def inference_twin(source: Any, causal: bool) -> Any:
 def causal_mask(x: Tensor) -> Tensor:
     seq = x.shape[1]
     return x.new_full((1, 1, seq, seq), float("-inf")).triu_(1)
+
+
+IMPL = Impl(name="hf", check=check, fuse=fuse, fallback=eager.IMPL)

@@ -1,20 +1,21 @@
 """The best block that can be assembled from cuBLASLt and cuDNN, in seven launches.
 
-A cuBLASLt product can add a bias or accumulate into its output, but PyTorch does not offer both at once. So each
-LayerNorm, a small Triton kernel with a row per program, also writes `residual + bias` for the product that closes its
-half of the block, and that product accumulates into it:
+A cuBLASLt GEMM can add a bias or accumulate into its output, but PyTorch does not offer both at once. So each
+LayerNorm, a small Triton kernel with a row per program, also writes `residual + bias` for the last GEMM of its
+sublayer, and that GEMM accumulates into it:
 
     norm, qkv + bias, cuDNN attention, += proj        norm, fc + bias + GELU, += out
 
-The first and the last kernel of a half cannot run apart, so each half is one span without parts, though a profile
-shows every kernel under its own stage. Where a swap cuts a half, the single stages run, and the residual costs a launch
-of its own.
+The first and the last kernel of a sublayer cannot run apart, so each sublayer is one span without parts, though a
+profile shows every kernel under its own stage. Where a swap cuts a sublayer, the single stages run, and the residual
+costs a launch of its own.
 
 PyTorch's cuDNN attention takes no lengths from the device, so a cache goes to its FlashAttention, which does. So do a
 few short sequences, for which that is faster.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,14 +24,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt2block import catalog, ranges
-from gpt2block.contract import STEPS, Bounds, Shape, Span, Spec, Unsupported, Weights, dtype_name, torch_dtype
+from gpt2block.core.binding import bind
+from gpt2block.core.errors import Unsupported, require_choice
+from gpt2block.core.family import STEPS
+from gpt2block.core.impl import Impl, StageFunction
+from gpt2block.core.nvtx import in_range
+from gpt2block.core.precision import dtype_name, torch_dtype
+from gpt2block.core.span import ForwardContext, Span
+from gpt2block.core.spec import Spec, Weights
 from gpt2block.impls import _flash, _pytorch, eager
-from gpt2block.impls._pytorch import BACKENDS, attention_backends, operand_dtype, operands, reject_params, tf32_flags
-from gpt2block.impls.triton.launch import cross_compile, launch, stand_in_weights
-from gpt2block.steps import bind
+from gpt2block.impls._pytorch import BACKENDS, attention_backends, operands, reject_params, tf32_flags
+from gpt2block.native import torch_private
+from gpt2block.native.triton_launch import cross_compile, launch, meta_tensor, meta_weights
 
-ATTENTION_HALF, MLP_HALF = STEPS[:4], STEPS[4:]
+ATTENTION_SUBLAYER, MLP_SUBLAYER = STEPS[:4], STEPS[4:]
 FAST_BACKENDS = ("cudnn", "flash")  # under the others, a cache is masked like any padding
 SHORT_KEYS, FEW_HEADS = 128, 64
 
@@ -40,54 +47,60 @@ def check(stage: str, spec: Spec) -> None:
         raise Unsupported("libs is cuBLASLt and cuDNN, which need an NVIDIA GPU, and this is a CPU. Use eager or hf.")
     _pytorch.check(stage, spec)
     if stage == "attention":
-        catalog.require("params.attention.backend", spec.params.get(stage, {}).get("backend", "cudnn"), BACKENDS)
+        require_choice("params.attention.backend", spec.tunables(stage).get("backend", "cudnn"), BACKENDS)
 
 
 def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
-    if steps not in (ATTENTION_HALF, MLP_HALF):
+    if steps not in (ATTENTION_SUBLAYER, MLP_SUBLAYER):
         return None
     reject_params(tuple(step for step in steps if step != "attention"), spec)
-    norm, closing_bias = weights.of(steps[0]), weights.of(steps[-1])[-1]
-    opening, closing = operands(steps[1], weights, spec)[:2], weights.of(steps[-1])[-2].to(operand_dtype(spec.matmul))
+    norm = weights[steps[0]]
+    first_layer = operands(steps[1], weights, spec)[:2]
+    last_weight, last_bias = weights[steps[-1]][-2:]
+    last_weight = last_weight.to(torch_dtype(spec.matmul))
 
     def norm_ahead(value: Tensor) -> tuple[Tensor, Tensor]:
-        normed, out = value.new_empty(value.shape, dtype=closing.dtype), value.new_empty(value.shape)
-        normalise(value, norm, spec.eps, normed, closing_bias, out)
+        normed = value.new_empty(value.shape, dtype=last_weight.dtype)
+        out = value.new_empty(value.shape)
+        normalise(value, norm, spec.eps, normed, last_bias, out)
         return normed, out
 
-    def close(inner: Tensor, out: Tensor) -> None:
-        if out.dtype == closing.dtype:
-            out.addmm_(inner, closing)
+    def accumulate(inner: Tensor, out: Tensor) -> None:
+        if out.dtype == last_weight.dtype:
+            out.addmm_(inner, last_weight)
         else:
-            torch.addmm(out, inner, closing, out_dtype=out.dtype, out=out)
+            torch.addmm(out, inner, last_weight, out_dtype=out.dtype, out=out)
 
-    first, last = ranges.within(["layernorm"], norm_ahead), ranges.within([steps[-1]], close)
-    project, activate = ranges.within(["qkv"], eager.qkv), ranges.within(["mlp"], gelu_product)
-    attend = ranges.within(["attention"], attending(weights, spec)) if steps == ATTENTION_HALF else None
+    first = in_range(["layernorm"], norm_ahead, spec)
+    project = in_range(["qkv"], eager.qkv, spec)
+    attend = in_range(["attention"], attending(weights, spec), spec) if steps == ATTENTION_SUBLAYER else None
+    activate = in_range(["mlp"], gemm_and_gelu, spec)
+    last = in_range([steps[-1]], accumulate, spec)
 
-    def run(value: Tensor, residual: Tensor, shape: Shape, bounds: Bounds | None = None) -> tuple[Tensor, Tensor]:
+    def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         normed, out = first(value)
         with tf32_flags(spec.matmul):
             if attend:
-                last(attend(project(normed, *opening), shape, bounds), out)
+                last(attend(project(normed, *first_layer), context), out)
             else:
-                last(activate(normed, opening, spec.matmul), out)
+                last(activate(normed, first_layer, spec.matmul), out)
         return out, out
 
-    return Span(steps, "libs", run)
+    return Span(steps, "libs", run, takes_metadata=True)
 
 
-def attending(weights: Weights, spec: Spec) -> Callable[[Tensor, Shape, Bounds | None], Tensor]:
-    """Attention between two products, and so from and to their operand type."""
-    plain, cached = (bind("attention", kernel, weights, spec) for kernel in (attention, cached_attention))
+def attending(weights: Weights, spec: Spec) -> Callable[[Tensor, ForwardContext], Tensor]:
+    """Attention between two GEMMs, and so from and to their operand type."""
+    plain = bind("attention", ATTENTION, weights, spec)
+    cached = bind("attention", replace(ATTENTION, call=cached_attention), weights, spec)
     storage = torch_dtype(spec.dtype)
 
-    def attend(mixed: Tensor, shape: Shape, bounds: Bounds | None) -> Tensor:
-        if bounds is None:
-            return plain(mixed, mixed, shape)[0]
-        padded = bounds.start is not None or bounds.length is not None
-        stored = mixed.to(storage)  # as a cache is
-        return (plain if padded else cached)(stored, stored, shape, bounds)[0].to(mixed.dtype)
+    def attend(qkv: Tensor, context: ForwardContext) -> Tensor:
+        if context.metadata is None:
+            return plain(qkv, qkv, context)[0]
+        padded = context.metadata.start is not None or context.metadata.length is not None
+        stored = qkv.to(storage)  # as a cache is
+        return (plain if padded else cached)(stored, stored, context)[0].to(qkv.dtype)
 
     return attend
 
@@ -158,16 +171,16 @@ def mlp(
     matmul: str | None = None,
 ) -> Tensor:
     matmul = matmul or dtype_name(x.dtype)
-    x, *fc, out_weight, out_bias = (t.to(operand_dtype(matmul)) for t in (x, fc_weight, fc_bias, out_weight, out_bias))
+    x, *fc, out_weight, out_bias = (t.to(torch_dtype(matmul)) for t in (x, fc_weight, fc_bias, out_weight, out_bias))
     with tf32_flags(matmul):
-        return eager.proj(gelu_product(x, tuple(fc), matmul), out_weight, out_bias, residual)
+        return eager.proj(gemm_and_gelu(x, tuple(fc), matmul), out_weight, out_bias, residual)
 
 
-def gelu_product(x: Tensor, layer: tuple[Tensor, ...], matmul: str) -> Tensor:
+def gemm_and_gelu(x: Tensor, layer: tuple[Tensor, ...], matmul: str) -> Tensor:
     weight, bias = layer
     if matmul == "fp32":  # cuBLASLt does not promise a tanh as accurate as fp32
         return F.gelu(torch.addmm(bias, x, weight), approximate="tanh")
-    return torch._addmm_activation(bias, x, weight, use_gelu=True)
+    return torch_private.addmm_activation(bias, x, weight, use_gelu=True)
 
 
 def normalise(
@@ -190,8 +203,8 @@ def normalise(
 @triton.jit
 def norm_and_bias(
     x: tl.tensor,
-    gain: tl.tensor,
-    shift: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
     next_bias: tl.tensor,
     normed: tl.tensor,
     biased: tl.tensor,
@@ -205,18 +218,34 @@ def norm_and_bias(
     row = tl.load(x + offsets, inside, 0.0).to(tl.float32)
     centred = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
     unit = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
-    tl.store(normed + offsets, unit * tl.load(gain + columns, inside) + tl.load(shift + columns, inside), inside)
+    tl.store(normed + offsets, unit * tl.load(weight + columns, inside) + tl.load(bias + columns, inside), inside)
     if biased is not None:
         tl.store(biased + offsets, row + tl.load(next_bias + columns, inside), inside)
 
 
-def compiled_kernels(stage: str, spec: Spec, batch: int, seq: int) -> list[Any]:
-    """The one kernel here that is not a library's, as a whole block and as a single stage launch it. Needs no GPU."""
+def triton_kernels(stage: str, spec: Spec, context: ForwardContext) -> list[Any]:
+    """The one kernel here that is not a library's, as a whole block and as a single stage launch it."""
     if stage != "layernorm":
         return []
-    weights = stand_in_weights(spec)
-    x = weights.ln_1[0].new_empty(batch * seq, spec.width)
+    weights = meta_weights(spec)
+    x = meta_tensor(spec, context.batch * context.seq, spec.width)
     with cross_compile(spec) as kernels:
-        normalise(x, weights.ln_1, spec.eps, x.to(operand_dtype(spec.matmul)), weights.proj[1], x)
-        normalise(x, weights.ln_1, spec.eps, x)
+        normalise(x, weights["ln_1"], spec.eps, x.to(torch_dtype(spec.matmul)), weights["proj"][1], x)
+        normalise(x, weights["ln_1"], spec.eps, x)
     return kernels
+
+
+ATTENTION = StageFunction(attention, tunables=("backend",), takes_lengths=True)
+IMPL = Impl(
+    name="libs",
+    check=check,
+    fuse=fuse,
+    functions={
+        "layernorm": StageFunction(layernorm, takes_matmul=False),
+        "qkv": StageFunction(qkv),
+        "attention": ATTENTION,
+        "proj": StageFunction(proj),
+        "mlp": StageFunction(mlp),
+    },
+    triton_kernels=triton_kernels,
+)

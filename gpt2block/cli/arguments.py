@@ -4,20 +4,15 @@ import difflib
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from gpt2block import catalog
-from gpt2block.cli.groups import GROUPS
-from gpt2block.cli.schema import Config
-from gpt2block.contract import STAGES
-from gpt2block.job import Refusal
-from gpt2block.own.files import BLOCK, is_path
+from gpt2block.cli.schema import KEYS
+from gpt2block.core.errors import UsageError, require_choice
+from gpt2block.core.family import BLOCK, STAGES
+from gpt2block.user_kernels.files import is_path
 
-KEYS = tuple(field.name for field in fields(Config))
-NAMES = (*GROUPS, "launch", "dtype", "matmul", "layer", "stage", "lang", "ladder")  # from a list, in any case
-VERBATIM = ("model", "out", "solution", "prompt")
 SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 TUNABLE = re.compile(r"params\.\w+\.\w+", re.ASCII)
 FILE_KEYS = (*STAGES, BLOCK)
@@ -43,17 +38,17 @@ def parse(arguments: Sequence[str]) -> Command:
     overrides = tuple(override(key, value, sweep) for key, value in pairs.items() if not key.startswith("hydra"))
     settings = tuple(setting(key, value) for key, value in pairs.items() if key.startswith(SETTING))
     launcher = pairs.get(LAUNCHER, BASIC).lower()
-    catalog.require(LAUNCHER, launcher, (BASIC, LOCAL, SLURM))
+    require_choice(LAUNCHER, launcher, (BASIC, LOCAL, SLURM))
     if launcher == BASIC and settings:
-        raise Refusal(f"{settings[0]} sets up a launcher, and none is named. Add {LAUNCHER}={LOCAL} or {SLURM}.")
+        raise UsageError(f"{settings[0]} sets up a launcher, and none is named. Add {LAUNCHER}={LOCAL} or {SLURM}.")
     if launcher != BASIC and not sweep:
-        raise Refusal(f"{LAUNCHER}={launcher} launches the jobs of a sweep. Add -m.")
+        raise UsageError(f"{LAUNCHER}={launcher} launches the jobs of a sweep. Add -m.")
     return Command(overrides, sweep, None if launcher == BASIC else launcher, settings)
 
 
 def setting(key: str, value: str) -> str:
     """An entry of a mapping, such as Slurm's `additional_parameters`, is new to Hydra."""
-    return f"{'++' * ('.' in key.removeprefix(SETTING))}{key}={value}"
+    return f"++{key}={value}" if "." in key.removeprefix(SETTING) else f"{key}={value}"
 
 
 def split(argument: str) -> tuple[str, str]:
@@ -61,39 +56,42 @@ def split(argument: str) -> tuple[str, str]:
     key = typed.lstrip("+")
     if key.startswith("-") or not equals:
         example = f"{key.lstrip('-')}={value or 'VALUE'}" if key.lstrip("-") in KEYS else "impl=eager seq=128"
-        raise Refusal(f"'{argument}' is not of the form key=value. Type it as in {example}, or see --help.")
+        raise UsageError(f"'{argument}' is not of the form key=value. Type it as in {example}, or see --help.")
     if key.partition(".")[0] == "params":
         if not TUNABLE.fullmatch(key):
-            raise Refusal(f"{key} does not name a tunable. Type params.STAGE.NAME=VALUE, as in params.qkv.block_n=128.")
+            raise UsageError(
+                f"{key} does not name a tunable. Type params.STAGE.NAME=VALUE, as in params.qkv.block_n=128."
+            )
     elif key not in (*KEYS, CHDIR, LAUNCHER) and not key.startswith(SETTING):
         close = difflib.get_close_matches(key.lower().rpartition(".")[2], KEYS, n=1)
         close = [LAUNCHER] if key.lower().endswith("launcher") else close
         hint = f"Did you mean {close[0]}={value}?" if close else f"The keys are {', '.join(KEYS)}."
-        raise Refusal(f"'{key}' is not a key. {hint}")
+        raise UsageError(f"'{key}' is not a key. {hint}")
     if not value.strip():
-        raise Refusal(f"{key}= has no value. Put one straight after the = sign, or leave the key out.")
+        raise UsageError(f"{key}= has no value. Put one straight after the = sign, or leave the key out.")
     return key, value
 
 
 def override(key: str, value: str, sweep: bool) -> str:
-    if key in VERBATIM:
+    syntax = KEYS[key].syntax if key in KEYS else "hydra"
+    if syntax == "text":
         return f"{key}={','.join(map(quoted, value.split(',') if sweep and key == 'model' else [value]))}"
-    if key == "runs":
-        return f"runs=[{','.join(map(quoted, listed(value)))}]"
+    if syntax == "paths":
+        return f"{key}=[{','.join(map(quoted, listed(value)))}]"
     if key == "vs":
         value = FILE_IN_VS.sub(lambda match: match[1] + quoted(match[2]), value)
         return f"vs={value}" if value.startswith("[") else f"vs=[{value}]"
     if key == "impl" and is_path(value):
-        raise Refusal(f"impl= takes a name. For a file that runs the whole block, type block={value}.")
-    if key in FILE_KEYS:
+        raise UsageError(f"impl= takes a name. For a file that runs the whole block, type block={value}.")
+    if syntax == "kernel":
         entries = [value] if os.path.lexists(value) else map(str.strip, value.split(","))
-        return f"{key}={','.join(quoted(entry) if is_path(entry) else spelled(entry) for entry in entries)}"
-    if key in NAMES:
-        return f"{key}={','.join(map(spelled, value.split(',')))}"
+        return f"{key}={','.join(quoted(entry) if is_path(entry) else normalised(entry) for entry in entries)}"
+    if syntax == "name":
+        return f"{key}={','.join(map(normalised, value.split(',')))}"
     return f"++{key}={value}" if TUNABLE.fullmatch(key) else f"{key}={value}"
 
 
-def spelled(name: str) -> str:
+def normalised(name: str) -> str:
     name = name.strip().lower().removeprefix("torch.")
     return SPELLINGS.get(name, name)
 

@@ -2,23 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple, cast, get_args
+from typing import NamedTuple, cast, get_args, get_type_hints
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gpt2block import catalog
-from gpt2block.cli import groups
+from gpt2block.cli import schema
 from gpt2block.cli.arguments import Command
-from gpt2block.cli.schema import Config
-from gpt2block.job import Refusal
+from gpt2block.core.errors import UsageError, require_choice
+from gpt2block.tasks.common import groups
+from gpt2block.tasks.common.config import Config
+from gpt2block.tasks.common.variants import VS_EXAMPLE
 
 KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
-VS_EXAMPLE = "vs=eager,libs or 'vs=[libs,{attention:eager}]'"
 
 
 class Point(NamedTuple):
@@ -27,7 +26,7 @@ class Point(NamedTuple):
 
 
 def points(command: Command) -> list[Point]:
-    ConfigStore.instance().store("schema", Config)
+    schema.register()
     axes = [choices(override, command.sweep) for override in command.overrides]
     with hydra.initialize_config_module(groups.PACKAGE, version_base="1.3"):
         return [Point(compose(list(overrides)), swept(overrides, axes)) for overrides in itertools.product(*axes)]
@@ -47,13 +46,13 @@ def choices(override: str, sweep: bool) -> list[str]:
     except HydraException as error:
         raise unreadable(override) from error
     if values is not None and not sweep:
-        raise Refusal(f"{override.lstrip('+')} has several values. Add -m to run each of them, or give one.")
+        raise UsageError(f"{override.lstrip('+')} has several values. Add -m to run each of them, or give one.")
     if values == []:
         raise unreadable(override)
     overrides = [override] if values is None else [f"{key}={value}" for value in values]
-    if key in groups.GROUPS:
+    if key in schema.options():
         for choice in overrides:
-            catalog.require(key, choice.partition("=")[2], groups.names(key))
+            require_choice(key, choice.partition("=")[2], sorted(schema.options()[key]))
     return overrides
 
 
@@ -67,10 +66,10 @@ def compose(overrides: list[str]) -> Config:
         raise unreadable(overrides[-1]) from error
 
 
-def unreadable(override: str) -> Refusal:
+def unreadable(override: str) -> UsageError:
     key, _, value = override.lstrip("+").partition("=")
     if key == "vs":
-        return Refusal(f"vs={value} cannot be read. Type it as in {VS_EXAMPLE}.")
-    annotation = Config.__annotations__.get(key)
+        return UsageError(f"vs={value} cannot be read. Type it as in {VS_EXAMPLE}.")
+    annotation = get_type_hints(schema.Schema).get(key)
     kind = next((text for type_, text in KINDS.items() if type_ in (annotation, *get_args(annotation))), "a plain name")
-    return Refusal(f"{key}={value} cannot be read. Give {kind}, or see --help.")
+    return UsageError(f"{key}={value} cannot be read. Give {kind}, or see --help.")

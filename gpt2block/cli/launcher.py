@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import hydra
-from hydra._internal.callbacks import Callbacks
+from hydra._internal.callbacks import Callbacks  # HydraContext needs one, and there is no public way to it
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
@@ -18,24 +18,25 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
-from rich.console import Console
 
-import gpt2block
-from gpt2block import cards, lock
-from gpt2block.cli import groups
 from gpt2block.cli.arguments import LAUNCHER, LOCAL, Command, quoted
-from gpt2block.cli.execute import Outcome, execute
-from gpt2block.cli.progress import progress
-from gpt2block.cli.resolve import MEASURING, check, job_of
-from gpt2block.cli.schema import Config
-from gpt2block.job import Job, Refusal
+from gpt2block.core.errors import UsageError
+from gpt2block.report.terminal.console import Terminal
+from gpt2block.results.job import Job
+from gpt2block.results.result import COULD_NOT_RUN
+from gpt2block.tasks import TASKS
+from gpt2block.tasks.common import groups
+from gpt2block.tasks.common.config import Config
+from gpt2block.tasks.common.execute import execute
+from gpt2block.tasks.common.task import Outcome
+from gpt2block.worker import devices, lock
 
 LOGS = ".submitit"  # full of absolute paths, so it is kept only if a job is lost
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
-class Task:
+class LaunchedJobs:
     """What each launched process calls."""
 
     requests: tuple[Job | Config, ...]  # a Config waits for its node to tell which card it gets
@@ -49,12 +50,12 @@ class Task:
         if isinstance(request, Job):  # submitit has hidden the cards, or given every job the first
             os.environ.pop(VISIBLE, None)
             os.environ.update({} if self.visible is None else {VISIBLE: self.visible})
-        with progress(Console(stderr=True)):
+        with Terminal().progress():
             try:
-                job = request if isinstance(request, Job) else job_of(request, self.program)
-            except ValueError as error:
-                return Outcome(None, faults=(str(error),))
-            with contextlib.nullcontext() if job.card else lock.exclusive("cpu", "CPU"):
+                job = request if isinstance(request, Job) else TASKS[request.task.name].prepare(request, self.program)
+            except UsageError as error:
+                return Outcome(COULD_NOT_RUN, faults=(str(error),))
+            with contextlib.nullcontext() if job.device else lock.exclusive("cpu", "CPU"):
                 return execute(job, self.folders[number])
 
 
@@ -63,36 +64,37 @@ def prepare(command: Command, configs: Sequence[Config], program: str) -> list[J
     if not importlib.util.find_spec("hydra_plugins") or not importlib.util.find_spec(
         "hydra_plugins.hydra_submitit_launcher"
     ):
-        raise Refusal(
+        raise UsageError(
             f"{LAUNCHER}={command.launcher} needs Hydra's submitit plugin. Install gpt2block's `submitit` extra "
             "(in a checkout: pip install '.[submitit]')."
         )
     with hydra.initialize_config_module(groups.PACKAGE, version_base="1.3"):
         settings(command)
     for config in configs:
-        check(config)
-        if config.task.name not in MEASURING:
-            raise Refusal(f"task={config.task.name} does not run under a launcher. Leave {LAUNCHER} out.")
+        if not TASKS[config.task.name].launches:
+            raise UsageError(f"task={config.task.name} does not run under a launcher. Leave {LAUNCHER} out.")
     if command.launcher == LOCAL:
-        return [dealt(job_of(config, program), number) for number, config in enumerate(configs)]
+        return [
+            assigned(TASKS[config.task.name].prepare(config, program), number) for number, config in enumerate(configs)
+        ]
     if not shutil.which("srun"):
-        raise Refusal(
+        raise UsageError(
             f"{LAUNCHER}={command.launcher} needs Slurm, and there is no srun on PATH. Use {LAUNCHER}={LOCAL}."
         )
     return list(configs)
 
 
-def dealt(job: Job, number: int) -> Job:
+def assigned(job: Job, number: int) -> Job:
     """Cards of one model take the jobs in turn."""
-    if not job.card:
+    if not job.device:
         return job
-    twins = [card for card in cards.visible() if card.name == job.card.name]
-    return replace(job, card=twins[number % len(twins)])
+    twins = [card for card in devices.visible() if card.name == job.device.name]
+    return replace(job, device=twins[number % len(twins)])
 
 
 def launch(command: Command, requests: Sequence[Job | Config], folders: Sequence[Path], program: str) -> list[Outcome]:
-    task, root = Task(tuple(requests), tuple(folders), program, os.environ.get(VISIBLE)), folders[0].parent
-    path = [str(Path(gpt2block.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    task, root = LaunchedJobs(tuple(requests), tuple(folders), program, os.environ.get(VISIBLE)), folders[0].parent
+    path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     with (
         hydra.initialize_config_module(groups.PACKAGE, version_base="1.3"),
         env_override({"PYTHONPATH": os.pathsep.join(path)}),  # a checkout need not be installed
@@ -104,7 +106,7 @@ def launch(command: Command, requests: Sequence[Job | Config], folders: Sequence
             outcomes = [job.return_value for job in launcher.launch([[] for _ in requests], 0)]
         except Exception as error:  # submitit's own, or whatever a job raised
             cause = str(error).strip().partition("\n")[0]
-            raise Refusal(
+            raise UsageError(
                 f"{command.launcher} could not run every job: {cause}\nIts logs are in {root / LOGS}. "
                 f"Any others go on, and `{program} task=report runs={root}` reports on those that finish."
             ) from error
@@ -121,5 +123,5 @@ def settings(command: Command, *more: str) -> DictConfig:
             config = hydra.compose("config", overrides := [*overrides, setting], return_hydra_config=True)
         except (HydraException, OmegaConfBaseException) as error:
             known = ", ".join(key for key in config.hydra.launcher if not key.startswith("_"))
-            raise Refusal(f"{setting} does not suit {command.launcher}. Its settings are {known}.") from error
+            raise UsageError(f"{setting} does not suit {command.launcher}. Its settings are {known}.") from error
     return config

@@ -1,25 +1,24 @@
 """The program: from arguments to an exit status."""
 
-import importlib
 import signal
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from rich.console import Console
 from rich.text import Text
 
-from gpt2block.cli import arguments, compose, folders
-from gpt2block.cli.execute import COULD_NOT_RUN, Outcome, execute
-from gpt2block.cli.progress import progress
-from gpt2block.cli.resolve import Build, check, resolve
-from gpt2block.cli.schema import Config
-from gpt2block.cli.table import render
+from gpt2block.cli import arguments, compose, schema
 from gpt2block.cli.usage import usage
-from gpt2block.job import Job, Refusal
+from gpt2block.core.errors import UsageError
+from gpt2block.report.load import load
+from gpt2block.report.terminal import sweep
+from gpt2block.report.terminal.console import Terminal
+from gpt2block.results.result import COULD_NOT_RUN
+from gpt2block.tasks import TASKS, bench, report
+from gpt2block.tasks.common.task import Outcome
 
 INTERRUPTED = 128 + signal.SIGINT
-PIPED_WIDTH = 140  # a file or a pipe has no edge to wrap the table at
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,137 +27,75 @@ def main(argv: Sequence[str] | None = None) -> int:
     if {"-h", "--help"} & set(argv):
         print(usage(program))
         return 0
-    out, err = Console(width=None if sys.stdout.isatty() else PIPED_WIDTH), Console(stderr=True)
+    terminal = Terminal()
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
-        return run(argv, program, out, err)
+        return run(arguments.parse(argv), program, terminal)
     except KeyboardInterrupt:
-        err.print("Interrupted.")
+        terminal.err.print("Interrupted.")
         return INTERRUPTED
+    except UsageError as error:
+        terminal.error(error)
+    except Exception:  # left alone, it would exit as a wrong result does
+        traceback.print_exc()
     finally:
         signal.signal(signal.SIGTERM, previous)
+    return COULD_NOT_RUN
 
 
-def run(argv: Sequence[str], program: str, out: Console, err: Console) -> int:
+def run(command: arguments.Command, program: str, terminal: Terminal) -> int:
     """Checks every job of a sweep before it starts the first. The exit status is the highest of theirs."""
-    try:
-        command = arguments.parse(argv)
-        points = compose.points(command)
-        configs = [point.config for point in points]
-        if any(config.task.name == "report" for config in configs):
-            return report(configs[0], command, out)
-        if alone := next((config for config in configs if config.task.module), None):
-            return hand_over(alone, command, program, out, err)
-        with progress(err):
-            if command.launcher:
-                from gpt2block.cli import launcher
+    points = compose.points(command)
+    configs = [point.config for point in points]
+    tasks = [TASKS[config.task.name] for config in configs]
+    for config, task in zip(configs, tasks, strict=True):
+        if command.sweep and not task.sweeps:
+            raise UsageError(f"task={config.task.name} is not swept. Leave -m out.")
+        schema.check(config)
+    with terminal.progress():
+        if command.launcher:
+            from gpt2block.cli import launcher  # imports Hydra's plugins
 
-                requests = launcher.prepare(command, configs, program)
-            else:
-                jobs = [resolve(config, program) for config in configs]
-    except ValueError as error:
-        return refuse(error, err)
-    try:
-        with folders.claimed(configs[0].out, len(points), command.sweep) as places:
-            work: Sequence[Job | Build | Outcome]
-            if command.launcher:
-                err.print(f"Waiting for the jobs under {command.launcher}...")
-                work = launcher.launch(command, requests, places, program)
-            else:
-                work = jobs
-            return go_through(work, points, places, command.sweep, out, err)
-    except Refusal as error:
-        return refuse(error, err)
+            prepared = launcher.prepare(command, configs, program)
+        else:
+            prepared = [task.prepare(config, program) for config, task in zip(configs, tasks, strict=True)]
+    with tasks[0].folder(configs[0].out, len(points), command.sweep) as folders:
+        outcomes: Iterable[Outcome]
+        if command.launcher:
+            terminal.err.print(f"Waiting for the jobs under {command.launcher}...")
+            outcomes = (
+                bench.shown(outcome, terminal) for outcome in launcher.launch(command, prepared, folders, program)
+            )
+        else:
+            outcomes = (
+                task.run(one, folder, terminal) for task, one, folder in zip(tasks, prepared, folders, strict=True)
+            )
+        return go_through(iter(outcomes), points, folders, command.sweep, terminal)
 
 
 def go_through(
-    work: Sequence[Job | Build | Outcome],
+    outcomes: Iterator[Outcome],
     points: Sequence[compose.Point],
-    places: Sequence[Path],
+    folders: Sequence[Path],
     is_sweep: bool,
-    out: Console,
-    err: Console,
+    terminal: Terminal,
 ) -> int:
-    """Runs what a launcher has not run already, shows each outcome, and sums them up."""
-    statuses, rows = [], []
-    for number, (item, point, folder) in enumerate(zip(work, points, places, strict=True)):
+    """Taking an outcome runs its job and prints its tables. A sweep or a profile also gets a report."""
+    statuses, rows, reported = [], [], []
+    for number, (point, folder) in enumerate(zip(points, folders, strict=True)):
         if is_sweep:
-            out.rule(Text(" ".join([f"job {number}", *map("=".join, point.swept.items())])), align="left")
-        if isinstance(item, Build):
-            statuses.append(build(item, folder))
-            continue
-        with progress(err):
-            outcome = execute(item, folder) if isinstance(item, Job) else item
-        show(outcome, out, err)
-        statuses.append(outcome.exit_status)
-        rows.append((number, point.swept, outcome.result))
+            terminal.out.rule(Text(" ".join([f"job {number}", *map("=".join, point.swept.items())])), align="left")
+        outcome = next(outcomes)
+        terminal.error(*outcome.faults)
+        terminal.wrote(*outcome.written)
+        statuses.append(outcome.status)
+        if TASKS[point.config.task.name].launches:
+            rows.append((number, point.swept, outcome.result))
+        if outcome.result and (is_sweep or point.config.profile.name != "none"):
+            reported.append(folder)
     if is_sweep and rows:
-        from gpt2block.cli import sweep
-
-        out.rule("sweep", align="left")
-        out.print(sweep.render(rows))
-    if reported := [places[n] for n, _, result in rows if result and (is_sweep or result.job.profile != "none")]:
-        from gpt2block.cli import reporting
-
-        try:
-            reporting.write(reported, places[0].parent if is_sweep else places[0], out)
-        except ValueError as error:
-            statuses.append(refuse(error, err))
+        terminal.out.rule("sweep", align="left")
+        terminal.out.print(sweep.render(rows))
+    if reported:
+        terminal.wrote(report.write(load(reported), folders[0].parent if is_sweep else folders[0]))
     return max(statuses)
-
-
-def show(outcome: Outcome, out: Console, err: Console) -> None:
-    if (result := outcome.result) and result.job.ablation:
-        from gpt2block.cli import ablation
-
-        out.print(ablation.render(result, result.job.ablation, out.width))
-    elif result and result.job.all_layers:
-        from gpt2block.cli import layers
-
-        out.print(layers.render(result))
-    elif result:
-        out.print(render(result, out.width))
-    if result and any(run.timeline or run.counters or run.tiles for run in result.runs):
-        from gpt2block.cli import kernels
-
-        out.print(kernels.render(result))
-    show_faults_and_files(outcome, out, err)
-
-
-def show_faults_and_files(outcome: Outcome, out: Console, err: Console) -> None:
-    for fault in outcome.faults:
-        refuse(fault, err)
-    for file in outcome.written:
-        out.print(Text(f"Wrote {file}"), soft_wrap=True)
-
-
-def report(config: Config, command: arguments.Command, out: Console) -> int:
-    if command.sweep:
-        raise Refusal("task=report is not swept. Leave -m out, and name several runs as in runs=old,new.")
-    check(config)
-    from gpt2block.cli import reporting
-
-    reporting.on_request(config.runs, config.out, out)
-    return 0
-
-
-def hand_over(config: Config, command: arguments.Command, program: str, out: Console, err: Console) -> int:
-    if command.sweep:
-        raise Refusal(f"task={config.task.name} is not swept. Leave -m out.")
-    check(config)
-    status: int = importlib.import_module(str(config.task.module)).run(config, program, out, err)
-    return status
-
-
-def build(request: Build, folder: Path) -> int:
-    from gpt2block.build import task  # imports PyTorch, which every other task leaves to its worker
-
-    case = request.case
-    return task.run(
-        request.impl, request.swaps, request.spec, batch=case.batch, seq=case.seq, context=case.context, folder=folder
-    )
-
-
-def refuse(error: ValueError | str, err: Console) -> int:
-    err.print(Text.assemble(("error: ", "bold red"), str(error)), soft_wrap=True)
-    return COULD_NOT_RUN

@@ -1,101 +1,92 @@
-"""The types of `configs/`. A key left as None takes its value from the workload, the card or the model."""
+"""Hydra's schema and groups, from the tables of tasks, profilers and implementations. Checks which task takes a key."""
 
-from dataclasses import dataclass, field
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import make_dataclass
 from typing import Any
 
-from omegaconf import MISSING
+from hydra.core.config_store import ConfigStore
+
+from gpt2block.core.errors import UsageError
+from gpt2block.profiling.profilers import PROFILERS
+from gpt2block.report.format import spelled
+from gpt2block.tasks import TASKS
+from gpt2block.tasks.common import groups
+from gpt2block.tasks.common.config import Config, Gpu, Option, Workload, keys_of
+from gpt2block.tasks.common.variants import candidate_of, flatten
+
+LARGEST = 2**31 - 1
+AS_IF_UNSET = ("model=auto", "profile=none", "workload=prefill", "context=0")
+
+# A composed config is every task's at once.
+Schema = make_dataclass("Schema", [], bases=tuple(task.config for task in TASKS.values() if task.config is not Config))
+Schema.__module__ = __name__  # for a launcher's pickles
+KEYS = keys_of(Schema)
 
 
-@dataclass
-class Impl:
-    name: str = MISSING  # of the module in impls/
-    summary: str = MISSING
-    variant: bool = False  # another implementation picks it where it fits, so `vs=all` leaves it out
+@functools.cache
+def options() -> dict[str, Mapping[str, Any]]:
+    """Each group's, by name."""
+    profiles = {"none": "no profiler"} | {name: profiler.summary for name, profiler in PROFILERS.items()}
+    return {
+        "task": {name: Option(name, task.summary) for name, task in TASKS.items()},
+        "profile": {name: Option(name, summary) for name, summary in profiles.items()},
+        "impl": groups.impls(),
+        "gpu": groups.in_files("gpu", Gpu),
+        "workload": groups.in_files("workload", Workload),
+    }
 
 
-@dataclass
-class Task:
-    name: str = MISSING
-    summary: str = MISSING
-    module: str | None = None  # has `run(config, program, out, err) -> int`, for a task that is not one measuring job
+def register() -> None:
+    store = ConfigStore.instance()
+    store.store("schema", Schema)
+    for group in ("task", "profile", "impl"):
+        for name, option in options()[group].items():
+            store.store(name, option, group=group)
 
 
-@dataclass
-class Profile:
-    name: str = MISSING
-    summary: str = MISSING
+def check(config: Config) -> None:
+    """What is wrong on any machine."""
+    for name, key in KEYS.items():
+        value = getattr(config, name)
+        if key.least is not None and isinstance(value, int) and not key.least <= value <= LARGEST:
+            raise UsageError(f"{name}={value} is out of range. Give a whole number from {key.least} to {LARGEST}.")
+    if isinstance(config.layer, str) and config.layer != "all":
+        raise UsageError(f"layer={config.layer} cannot be read. Give a whole number, or all with task=verify.")
+    if not 0 < config.timeout < math.inf:
+        raise UsageError(f"timeout={config.timeout:g} is out of range. Give seconds above 0, as in timeout=120.")
+    check_task_keys(config)
+    candidate_of(config, usual_impl="")
 
 
-@dataclass
-class Peaks:
-    card: str = MISSING  # words of the name that the driver reports; the entry that matches with the most wins
-    half: float = MISSING
-    tf32: float = MISSING
-    fp32: float = MISSING
-    memory: float = MISSING
+def check_task_keys(config: Config) -> None:
+    chosen, unwanted = config.task.name, []
+    for name, setting in settings_of(config):
+        takers = [task for task, its in TASKS.items() if {name, setting} & {*its.own_keys, *its.takes}]
+        if takers and chosen not in takers:
+            tasks = " or ".join(f"task={task}" for task in takers)
+            raise UsageError(
+                f"{setting} belongs to {tasks}, and this is task={chosen}. Type task={takers[0]}, or leave it out."
+            )
+        if name in TASKS[chosen].refuses and setting not in TASKS[chosen].implied:
+            unwanted.append(setting)
+    if unwanted:
+        raise UsageError(
+            f"task={chosen} {TASKS[chosen].because}, and has no use for {', '.join(unwanted)}. Leave that out."
+        )
 
 
-@dataclass
-class Gpu:
-    name: str = MISSING
-    arch: int | None = None
-    peaks: list[Peaks] = field(default_factory=list)
-
-
-@dataclass
-class Workload:
-    name: str = MISSING
-    batch: int = MISSING
-    seq: int = MISSING
-    width: int = MISSING
-    dtype: str = MISSING
-    causal: bool = MISSING
-    context: int = 0
-    matmul: str | None = None  # where it goes with the storage type
-    repack: bool = False
-
-
-@dataclass
-class Config:
-    task: Task = MISSING
-    profile: Profile = MISSING
-    gpu: Gpu = MISSING
-    workload: Workload = MISSING
-    impl: Impl | None = None
-
-    layernorm: str | None = None
-    qkv: str | None = None
-    attention: str | None = None
-    proj: str | None = None
-    mlp: str | None = None
-    block: str | None = None
-    params: dict[str, Any] = field(default_factory=dict)
-    launch: str = "auto"
-    vs: list[Any] | None = None
-
-    batch: int | None = None
-    seq: int | None = None
-    context: int | None = None
-    causal: bool | None = None
-    dtype: str | None = None
-    matmul: str | None = None
-
-    model: str = MISSING
-    layer: int | str | None = None
-    width: int | None = None
-    heads: int | None = None
-
-    seed: int = MISSING
-    timeout: float = MISSING
-    sanitize: bool = False
-    out: str | None = None
-    runs: list[str] = field(default_factory=list)
-
-    stage: str | None = None
-    lang: str | None = None
-    solution: str | None = None
-    arch: str | None = None
-    seeds: int | None = None
-    prompt: str | None = None
-    tokens: int | None = None
-    ladder: str | None = None
+def settings_of(config: Config) -> list[tuple[str, str]]:
+    """The keys that were set, each with its `key=value` as it would be typed."""
+    defaults = Schema()
+    changed = {name: value for name in KEYS if (value := getattr(config, name)) != getattr(defaults, name)}
+    settings = []
+    for path, value in flatten(changed).items():
+        text = (
+            ",".join(map(str, value))
+            if isinstance(value, list)
+            else spelled(value.name if path in options() else value)
+        )
+        settings.append((path.partition(".")[0], f"{path}={text}"))
+    return [(name, setting) for name, setting in settings if setting not in AS_IF_UNSET]

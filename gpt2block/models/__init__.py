@@ -1,1 +1,1 @@
-"""Finding a GPT-2, and getting one of its blocks and an input for it."""
+"""Hugging Face's side: blocks and whole models, their weights, and putting our kernels into them."""

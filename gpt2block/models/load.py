@@ -5,12 +5,13 @@ import logging
 import torch
 from torch import Tensor
 
-from gpt2block.job import Model
-from gpt2block.models.blocks import HFBlock, attention_mask, new_block, random_block, random_input
-from gpt2block.models.checkpoint import EMBEDDINGS, Checkpoint
-from gpt2block.models.files import folder_of
+from gpt2block.core.family import HFBlock
+from gpt2block.models.blocks import attention_mask, new_block, random_block, random_input
+from gpt2block.models.checkpoints.files import folder_of
+from gpt2block.models.checkpoints.reader import EMBEDDINGS, CheckpointReader
 from gpt2block.models.tokens import input_tokens
-from gpt2block.result import Input
+from gpt2block.results.job import Model
+from gpt2block.results.result import Input
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,8 @@ def load(model: Model, batch: int, seq: int, generator: torch.Generator) -> tupl
     """Both in fp32 on the generator's device, and what the input was made from. Reads no later layer."""
     if model.folder is None:
         return random_block(model, generator, output_gain=0.5), random_input(model, batch, seq, generator), "random"
-    checkpoint, device, width = Checkpoint(model.name, model.folder), generator.device, model.architecture.n_embd
+    checkpoint = CheckpointReader(model.name, model.folder)
+    device, width = generator.device, model.hparams.width
     chosen = read_block(checkpoint, model, model.layer, device)
     if not checkpoint.has_biases:
         log.warning("%s has no biases, so the block's are zero.", model.name)
@@ -43,7 +45,7 @@ def load(model: Model, batch: int, seq: int, generator: torch.Generator) -> tupl
     return chosen, hidden.view(batch, -1, width)[:, :seq].contiguous(), origin
 
 
-def read_block(checkpoint: Checkpoint, model: Model, layer: int, device: torch.device) -> HFBlock:
+def read_block(checkpoint: CheckpointReader, model: Model, layer: int, device: torch.device) -> HFBlock:
     block = new_block(model, layer, device)
     for name, parameter in block.named_parameters():
         if name.endswith(".bias") and not checkpoint.has_biases:

@@ -9,10 +9,10 @@ import torch
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from torch import Tensor
 
-from gpt2block.job import Refusal
-from gpt2block.models.files import BPE_FILES, TOKENIZER
-from gpt2block.models.hub import pretrained_tokenizer
-from gpt2block.result import Input
+from gpt2block.core.errors import UsageError
+from gpt2block.models.checkpoints.files import BPE_FILES, TOKENIZER
+from gpt2block.models.checkpoints.hub import pretrained_tokenizer
+from gpt2block.results.result import Input
 
 log = logging.getLogger(__name__)
 
@@ -64,14 +64,14 @@ def read_vocabulary(name: str, files: list[Path], size: int, source: str) -> Voc
     try:
         tokenizer = Tokenizer.from_file(*paths) if len(paths) == 1 else ByteLevelBPETokenizer.from_file(*paths)
     except Exception as error:  # the library raises no narrower type
-        raise Refusal(f"model={name} has a {source} that cannot be read ({error}). Replace or remove it.") from error
+        raise UsageError(f"model={name} has a {source} that cannot be read ({error}). Replace or remove it.") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
 
     def encode(text: str) -> list[int]:
         ids: list[int] = tokenizer.encode(text).ids
         if max(ids, default=0) >= size:
-            raise Refusal(f"model={name} has {size} embeddings, too few for its {source}. Replace or remove that.")
+            raise UsageError(f"model={name} has {size} embeddings, too few for its {source}. Replace or remove that.")
         return ids
 
     return Vocabulary(encode, lambda ids: tokenizer.decode(list(ids), skip_special_tokens=False))

@@ -1,1 +1,1 @@
-"""Building CUDA sources with nvcc and calling them through a C ABI."""
+"""Compilers, their tools and the C ABI, and every private PyTorch call."""

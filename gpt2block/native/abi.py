@@ -1,4 +1,4 @@
-"""The structs of `include/gpt2block.h`, for ctypes."""
+"""The structs of the headers in `include/`, for ctypes."""
 
 from ctypes import Structure, c_float, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any
@@ -51,4 +51,15 @@ class MlpArgs(Structure):
         fields(Call, "call")
         + fields(c_void_p, "x fc_weight fc_bias out_weight out_bias residual out")
         + fields(c_int64, "rows width inner")
+    )
+
+
+class WholeBlockArgs(Structure):
+    _fields_ = (
+        fields(Call, "call")
+        + fields(c_void_p, "ln_1_weight ln_1_bias qkv_weight qkv_bias proj_weight proj_bias ln_2_weight ln_2_bias")
+        + fields(c_void_p, "fc_weight fc_bias out_weight out_bias x out")
+        + fields(c_int64, "batch seq width heads inner")
+        + fields(c_int32, "causal")
+        + fields(c_float, "eps scale")
     )

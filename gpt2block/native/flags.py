@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from gpt2block.core.errors import UsageError
+
 DIRECTIVE = re.compile(rb"^[ \t]*//[ \t]*nvcc:(.*)$", re.MULTILINE)
 VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 FOLDER, SYSTEM, HEADER, LIBRARIES = "-I", "-isystem=", "-include=", "-L"
@@ -31,7 +33,7 @@ def in_source(source: Path) -> tuple[str, ...]:
     try:
         words = [word for line in DIRECTIVE.findall(text_of(source)) for word in shlex.split(os.fsdecode(line))]
     except ValueError as error:
-        raise ValueError(f"The `// nvcc:` line of {source.name} cannot be read: {error}.") from None
+        raise UsageError(f"The `// nvcc:` line of {source.name} cannot be read: {error}.") from None
     return tuple(normalised(map(os.path.expandvars, words), source.parent))
 
 

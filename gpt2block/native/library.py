@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpt2block.native import nvcc
+from gpt2block.core.impl import CudaUnit
+from gpt2block.core.precision import Precision
+from gpt2block.native import nvcc, torch_private
+from gpt2block.native.tools import ToolError
 
 ERRORS = Path(__file__).with_name("errors.cu")
 ALIGNMENT = 16  # bytes: what vector loads and TMA need
@@ -18,10 +21,11 @@ class LaunchError(RuntimeError):
     """A CUDA stage returned an error."""
 
 
-def defines(dtype: str, matmul: str, params: Mapping[str, Any] | None = None) -> tuple[str, ...]:
+def defines(precision: Precision, params: Mapping[str, Any] | None = None) -> tuple[str, ...]:
     """The macros that select a library's types and set its tunables: `block_n=128` becomes BLOCK_N."""
+    types = f"GPT2_DTYPE=GPT2_{precision.storage.name.upper()}", f"GPT2_MATMUL=GPT2_{precision.operand.name.upper()}"
     tunables = (f"{name.upper()}={int(v) if isinstance(v, bool) else v}" for name, v in sorted((params or {}).items()))
-    return (f"GPT2_DTYPE=GPT2_{dtype.upper()}", f"GPT2_MATMUL=GPT2_{matmul.upper()}", *tunables)
+    return (*types, *tunables)
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -31,37 +35,42 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-class Entry:
+def has_vector_strides(view: Tensor) -> bool:
+    """Whether every row is contiguous from an aligned address, as vector loads and TMA need."""
+    *outer, inner = view.stride()
+    offsets = (stride * view.element_size() for stride in outer)
+    return inner == 1 and view.data_ptr() % ALIGNMENT == 0 and all(n > 0 and n % ALIGNMENT == 0 for n in offsets)
+
+
+def pointers(tensors: Sequence[Tensor | None]) -> list[int | None]:
+    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+class CFunction:
     """One function of a library, with its optional workspace and repacking companions."""
 
-    def __init__(self, units: Sequence[nvcc.Unit], name: str) -> None:
-        self.library = library = ctypes.CDLL(str(nvcc.build([*units, nvcc.Unit(ERRORS, units[0].arch)])))
-
-        def find(symbol: str, returns: Any) -> Any:
-            function = getattr(library, symbol, None)
-            if function:
-                function.restype = returns
-            return function
-
+    def __init__(self, units: Sequence[CudaUnit], name: str) -> None:
         self.name = name
-        self._run, self._pack = find(name, ctypes.c_int), find(f"{name}_pack", ctypes.c_int)
-        self._workspace_bytes = find(f"{name}_workspace_bytes", ctypes.c_size_t)
-        self._packed_bytes = find(f"{name}_packed_bytes", ctypes.c_size_t)
-        self._describe = find("gpt2block_describe_error", ctypes.c_char_p)
-        declares = find(f"{name}_takes_bounds", ctypes.c_int)
-        self.takes_bounds = bool(declares and declares())
+        self.library = ctypes.CDLL(str(nvcc.build([*units, CudaUnit(ERRORS, units[0].arch)])))
+        self._run = self._symbol(name, ctypes.c_int)
         if not self._run:
-            raise nvcc.BuildError(f'{units[0].source.name} does not define extern "C" int {name}(...).')
+            raise ToolError(f'{units[0].source.name} does not define extern "C" int {name}(...).')
+        self._pack = self._symbol(f"{name}_pack", ctypes.c_int)
+        self._packed_bytes = self._symbol(f"{name}_packed_bytes", ctypes.c_size_t)
+        self._workspace_bytes = self._symbol(f"{name}_workspace_bytes", ctypes.c_size_t)
+        self._describe = self._symbol("gpt2block_describe_error", ctypes.c_char_p)
+        declares = self._symbol(f"{name}_takes_bounds", ctypes.c_int)
+        self.takes_lengths = bool(declares and declares())
 
     def pack(self, args: Any, device: torch.device) -> Tensor | None:
         """The repacked weights, if the function wants any."""
         if not self._pack:
             return None
-        call, pointer = args.call, ctypes.byref(args)
-        call.size, call.stream = ctypes.sizeof(args), torch._C._cuda_getCurrentRawStream(device.index)
-        packed = torch.empty(self._packed_bytes(pointer), dtype=torch.uint8, device=device)
-        call.packed = packed.data_ptr()
-        self._check(self._pack(pointer))
+        args.call.size = ctypes.sizeof(args)
+        args.call.stream = torch_private.current_stream(device.index)
+        packed = torch.empty(self._packed_bytes(ctypes.byref(args)), dtype=torch.uint8, device=device)
+        args.call.packed = packed.data_ptr()
+        self.check(self._pack(ctypes.byref(args)))
         return packed
 
     def __call__(self, args: Any, device: torch.device, packed: Tensor | None) -> None:
@@ -69,24 +78,25 @@ class Entry:
         if packed is None and self._pack:
             packed = self.pack(args, device)
         call = args.call
-        call.stream = stream = torch._C._cuda_getCurrentRawStream(device.index)
+        call.stream = stream = torch_private.current_stream(device.index)
         call.packed = None if packed is None else packed.data_ptr()
         if not (workspace_bytes := self.workspace_bytes(args)):
-            return self._check(self._run(ctypes.byref(args)))
-        # From PyTorch's allocator, which orders any reuse after this launch, but without the cost of making a tensor.
-        call.workspace = workspace = torch._C._cuda_cudaCachingAllocator_raw_alloc(workspace_bytes, stream)
+            return self.check(self._run(ctypes.byref(args)))
+        call.workspace = workspace = torch_private.allocate(workspace_bytes, stream)
         try:
-            self._check(self._run(ctypes.byref(args)))
+            self.check(self._run(ctypes.byref(args)))
         finally:
-            torch._C._cuda_cudaCachingAllocator_raw_delete(workspace)
+            torch_private.free(workspace)
 
     def workspace_bytes(self, args: Any) -> int:
         args.call.size = ctypes.sizeof(args)
         return self._workspace_bytes(ctypes.byref(args)) if self._workspace_bytes else 0
 
-    def error(self, status: int) -> LaunchError:
-        return LaunchError(f"The CUDA {self.name} stage failed: {self._describe(status).decode()}.")
-
-    def _check(self, status: int) -> None:
+    def check(self, status: int) -> None:
         if status:
-            raise self.error(status)
+            raise LaunchError(f"The CUDA {self.name} stage failed: {self._describe(status).decode()}.")
+
+    def _symbol(self, name: str, returns: Any) -> Any:
+        if function := getattr(self.library, name, None):
+            function.restype = returns
+        return function

@@ -6,47 +6,37 @@ one would trust. A lock per file makes processes that want the same one build it
 
 import functools
 import hashlib
-import importlib.util
 import logging
 import os
 import re
-import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextvars import ContextVar
 from pathlib import Path
 
 from filelock import FileLock
 
-from gpt2block.native import flags
+from gpt2block.core.arch import nvcc_target
+from gpt2block.core.impl import CudaUnit
+from gpt2block.native import flags, tools
 
 log = logging.getLogger(__name__)
 
 INCLUDE = Path(__file__).parent / "include"
-USUAL_NVCC = Path("/usr/local/cuda/bin/nvcc")
 FLAGS = ("-O3", "-std=c++17", "-lineinfo", "-Xcompiler=-fPIC,-fno-gnu-unique", "-Xptxas=-v")
 INCLUDE_LINE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
 
-class BuildError(RuntimeError):
-    """nvcc is missing or rejected a source. The message holds the compiler's own."""
+# Told of each build before it starts, so that a supervisor can allow for it.
+on_build: ContextVar[Callable[[str], None]] = ContextVar("on_build", default=log.info)
 
 
-@dataclass(frozen=True)
-class Unit:
-    """One source file, compiled one way."""
-
-    source: Path
-    arch: int
-    defines: tuple[str, ...] = ()  # NAME=VALUE
-
-    @property
-    def flags(self) -> tuple[str, ...]:
-        target = own_target(self.arch)
-        macros = (f"-D{define}" for define in self.defines)
-        return (*FLAGS, f"-gencode=arch=compute_{target},code=sm_{target}", *flags.in_source(self.source), *macros)
+def flags_of(unit: CudaUnit) -> tuple[str, ...]:
+    target = nvcc_target(unit.arch)
+    macros = (f"-D{define}" for define in unit.defines)
+    return (*FLAGS, f"-gencode=arch=compute_{target},code=sm_{target}", *flags.in_source(unit.source), *macros)
 
 
 def cache_folder() -> Path:
@@ -54,46 +44,33 @@ def cache_folder() -> Path:
     return Path(os.environ.get("GPT2BLOCK_CACHE") or default)
 
 
-def find_nvcc() -> Path:
-    """nvcc from CUDA_HOME, else PATH, else NVIDIA's wheels, else the toolkit's usual place."""
-    wheels = importlib.util.find_spec("nvidia")
-    candidates = [
-        *([Path(home) / "bin/nvcc"] if (home := os.environ.get("CUDA_HOME")) else []),
-        *([Path(found)] if (found := shutil.which("nvcc")) else []),
-        *(Path(root) / "cu13/bin/nvcc" for root in (wheels and wheels.submodule_search_locations) or []),
-        USUAL_NVCC,
-    ]
-    for candidate in candidates:
-        if candidate.is_file():
-            return candidate
-    raise BuildError(
-        "The CUDA kernels need nvcc, and there is none in CUDA_HOME or on PATH. Install the CUDA toolkit, or "
-        "gpt2block's `nvcc` extra (in a checkout: pip install '.[nvcc]'), or use impl=libs, which needs no compiler."
-    )
-
-
 @functools.cache
 def version(nvcc: Path) -> str:
     return subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
 
 
-def build(units: Sequence[Unit]) -> Path:
+def wheel_libraries() -> str:
+    """The linker flag that NVIDIA's wheels need. The toolkit's nvcc finds its own."""
+    return f"-L{tools.find('nvcc').parent.parent / 'lib'}"
+
+
+def build(units: Sequence[CudaUnit]) -> Path:
     """The shared library made of `units`."""
     objects = compile_all(units)
     library = cache_folder() / f"{units[0].source.stem}-{digest(path.name.encode() for path in objects)}.so"
-    wheel_libraries = find_nvcc().parent.parent / "lib"  # the toolkit's nvcc finds its own
     linked = flags.for_linker(flag for unit in units for flag in flags.in_source(unit.source))
-    produce(library, ["-shared", "-Xlinker=-Bsymbolic", f"-L{wheel_libraries}", *map(str, objects), *linked])
+    produce(library, ["-shared", "-Xlinker=-Bsymbolic", wheel_libraries(), *map(str, objects), *linked])
     return library
 
 
-def compile_all(units: Sequence[Unit]) -> list[Path]:
+def compile_all(units: Sequence[CudaUnit]) -> list[Path]:
     """An object file for each unit, compiled in parallel. `report` gives what ptxas said about one."""
     objects = [object_path(unit) for unit in units]
     missing = {path: unit for path, unit in zip(objects, units, strict=True) if not path.exists()}
     if missing:
-        log.info("Building %s with nvcc", ", ".join(dict.fromkeys(unit.source.name for unit in missing.values())))
-        commands = [["-c", *unit.flags, f"-I{INCLUDE}", str(unit.source)] for unit in missing.values()]
+        sources = ", ".join(dict.fromkeys(unit.source.name for unit in missing.values()))
+        on_build.get()(f"Building {sources} with nvcc")
+        commands = [["-c", *flags_of(unit), f"-I{INCLUDE}", str(unit.source)] for unit in missing.values()]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(produce, missing, commands))
     return objects
@@ -103,14 +80,9 @@ def report(compiled: Path) -> str:
     return compiled.with_suffix(".log").read_text()
 
 
-def own_target(arch: int) -> str:
-    """What follows `sm_`, with the instructions that only that card has."""
-    return f"{arch}a" if arch in (90, 100) else str(arch)
-
-
-def object_path(unit: Unit) -> Path:
+def object_path(unit: CudaUnit) -> Path:
     contents = [path.read_bytes() for path in dependencies(unit.source)]
-    settings = [text.encode() for text in (version(find_nvcc()), *unit.flags, *flags.in_environment())]
+    settings = [text.encode() for text in (version(tools.find("nvcc")), *flags_of(unit), *flags.in_environment())]
     return cache_folder() / f"{unit.source.stem}-{digest(contents + settings)}.o"
 
 
@@ -142,10 +114,8 @@ def produce(target: Path, arguments: Sequence[str]) -> None:
         if target.exists():
             return
         draft = Path(scratch) / target.name
-        command = [str(find_nvcc()), *arguments, "-o", str(draft)]
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
-        messages = done.stdout.decode(errors="replace")
-        if done.returncode:
-            raise BuildError(f"nvcc failed:\n{messages.strip()}")
-        target.with_suffix(".log").write_text(messages)
+        done = tools.run("nvcc", *arguments, "-o", draft)
+        if done.status:
+            raise tools.ToolError(f"nvcc failed:\n{done.output.strip()}")
+        target.with_suffix(".log").write_text(done.output)
         draft.replace(target)

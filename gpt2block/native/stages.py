@@ -1,22 +1,23 @@
 """Presents CUDA sources in the `extern "C"` form as Python stage functions."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpt2block.contract import Spec, Unsupported, dtype_name
+from gpt2block.core.errors import Unsupported
+from gpt2block.core.impl import CudaUnit, StageFunction, require_tunables
+from gpt2block.core.precision import Precision, dtype_name, find_precision
+from gpt2block.core.spec import Spec
 from gpt2block.native import abi
-from gpt2block.native.library import ALIGNMENT, Entry, defines, dense
-from gpt2block.native.nvcc import Unit
-from gpt2block.steps import reject_unknown
+from gpt2block.native.library import CFunction, defines, dense, has_vector_strides, pointers
 
 
 @dataclass(frozen=True)
-class Source:
+class StageSource:
     """The files of one stage, and the tunables that they read as upper-case macros."""
 
     files: Sequence[Path]
@@ -26,14 +27,24 @@ class Source:
 class NativeStages:
     """Each stage is built on its first use with a given precision, card and set of tunables."""
 
-    def __init__(self, **sources: Source) -> None:
-        self._sources = sources
-        self._entries: dict[tuple[Any, ...], Entry] = {}
+    def __init__(self, sources: Mapping[str, StageSource], macros: tuple[str, ...] = ()) -> None:
+        self._sources, self._macros = sources, macros
+        self._built: dict[tuple[Any, ...], CFunction] = {}
 
-    def units(self, stage: str, spec: Spec) -> list[Unit]:
+    def functions(self, takes_lengths: bool = True) -> dict[str, StageFunction]:
+        """For an `Impl`. A library that does not take lengths is only found out by its first call with some."""
+        every = {
+            "layernorm": StageFunction(self.layernorm),
+            "qkv": StageFunction(self.qkv, self.pack_qkv),
+            "attention": StageFunction(self.attention, takes_lengths=takes_lengths),
+            "proj": StageFunction(self.proj, self.pack_proj),
+            "mlp": StageFunction(self.mlp, self.pack_mlp),
+        }
+        return {stage: replace(every[stage], tunables=source.tunables) for stage, source in self._sources.items()}
+
+    def units(self, stage: str, spec: Spec) -> list[CudaUnit]:
         """What has to be compiled to run `stage`. Needs no GPU."""
-        assert spec.arch is not None
-        return self._units(stage, spec.arch, spec.dtype, spec.matmul, spec.params.get(stage, {}))
+        return self._units(stage, spec.arch, spec.precision, spec.tunables(stage))
 
     def layernorm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, **options: Any) -> Tensor:
         out = x.new_empty(x.shape)
@@ -61,7 +72,7 @@ class NativeStages:
         views = [abi.HeadsView(t.data_ptr(), *t.stride()[:3]) for t in tensors]
         args = abi.AttentionArgs(abi.Call(), *views, out.data_ptr(), *q.shape, causal, scale, keys)
         if start is not None or length is not None or keys != args.seq:
-            self._require_bounds(q, **options)
+            self._require_lengths(q, **options)
             counts = [None if tensor is None else tensor.contiguous() for tensor in (start, length)]
             args.start, args.length = pointers(counts)
         self._run("attention", args, q, **options)
@@ -94,7 +105,7 @@ class NativeStages:
     def pack_mlp(self, *weights: Tensor, **options: Any) -> Tensor | None:
         tensors = [dense(t) for t in weights]
         args = abi.MlpArgs(abi.Call(), None, *pointers(tensors), None, None, 0, *weights[0].shape)
-        return self._entry("mlp", weights[0], **options).pack(args, weights[0].device)
+        return self._function("mlp", weights[0], **options).pack(args, weights[0].device)
 
     def _linear(
         self, stage: str, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, options: dict[str, Any]
@@ -107,38 +118,36 @@ class NativeStages:
     def _pack_linear(self, stage: str, weight: Tensor, bias: Tensor, options: dict[str, Any]) -> Tensor | None:
         tensors = [None, dense(weight), dense(bias), None, None]
         args = abi.LinearArgs(abi.Call(), *pointers(tensors), 0, *weight.shape)
-        return self._entry(stage, weight, **options).pack(args, weight.device)
+        return self._function(stage, weight, **options).pack(args, weight.device)
 
-    def _require_bounds(self, like: Tensor, packed: Tensor | None = None, **options: Any) -> None:
-        if not self._entry("attention", like, **options).takes_bounds:
+    def _require_lengths(self, like: Tensor, packed: Tensor | None = None, **options: Any) -> None:
+        if not self._function("attention", like, **options).takes_lengths:
             raise Unsupported(
-                f"{self._sources['attention'].files[0].name} takes no bounds, so it cannot run with padding or a "
-                'cache. Honour keys, start and length, and export extern "C" int attention_takes_bounds() { return 1; }'
-                ", or use attention=eager."
+                f"{self._sources['attention'].files[0].name} takes no sequence lengths, so it cannot run with padding "
+                'or a cache. Honour keys, start and length, and export extern "C" int attention_takes_bounds() '
+                "{ return 1; }, or use attention=eager."
             )
 
     def _run(self, stage: str, args: Any, like: Tensor, packed: Tensor | None = None, **options: Any) -> None:
-        self._entry(stage, like, **options)(args, like.device, packed)
+        self._function(stage, like, **options)(args, like.device, packed)
 
-    def _entry(self, stage: str, like: Tensor, matmul: str | None = None, **params: Any) -> Entry:
+    def _function(self, stage: str, like: Tensor, matmul: str | None = None, **params: Any) -> CFunction:
         key = (stage, like.device, like.dtype, matmul, *params.items())
-        if key not in self._entries:
-            major, minor = torch.cuda.get_device_capability(like.device)
-            dtype = dtype_name(like.dtype)
-            self._entries[key] = Entry(self._units(stage, 10 * major + minor, dtype, matmul or dtype, params), stage)
-        return self._entries[key]
+        if key not in self._built:
+            precision = find_precision(dtype_name(like.dtype), matmul)
+            self._built[key] = CFunction(self._units(stage, arch_of(like.device), precision, params), stage)
+        return self._built[key]
 
-    def _units(self, stage: str, arch: int, dtype: str, matmul: str, params: Mapping[str, Any]) -> list[Unit]:
+    def _units(self, stage: str, arch: int | None, precision: Precision, params: Mapping[str, Any]) -> list[CudaUnit]:
+        if arch is None:
+            raise Unsupported(f"A CUDA kernel for {stage} needs an NVIDIA GPU, and this is a CPU.")
         source = self._sources[stage]
-        reject_unknown(stage, params, source.tunables)
-        return [Unit(file, arch, defines(dtype, matmul, params)) for file in source.files]
+        require_tunables(stage, params, source.tunables)
+        return [CudaUnit(file, arch, (*defines(precision, params), *self._macros)) for file in source.files]
 
 
-def pointers(tensors: Sequence[Tensor | None]) -> list[int | None]:
-    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
-def has_vector_strides(view: Tensor) -> bool:
-    *outer, inner = view.stride()
-    offsets = (view.data_ptr(), *(stride * view.element_size() for stride in outer))
-    return inner == 1 and all(offset > 0 and offset % ALIGNMENT == 0 for offset in offsets)
+def arch_of(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor

@@ -1,1 +1,1 @@
-"""Shows where a block's time goes. Profilers run after the timing, in a process of their own: docs/profiling.md."""
+"""The profilers: each is a command prefix for the worker, and a reader of what it wrote."""

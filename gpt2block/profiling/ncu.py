@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpt2block.profiling import tools
-from gpt2block.profiling.bound import bound
+from gpt2block.native import tools
+from gpt2block.profiling.bottleneck import bottleneck
+from gpt2block.profiling.capture import Capture, ProfileError, label, literal, stages_in
 from gpt2block.profiling.names import short
-from gpt2block.profiling.script import Act, ProfileError, label, stages_in
-from gpt2block.result import Counters
+from gpt2block.results.run import Counters
 
 Row = Mapping[str, str]
 
@@ -55,19 +55,19 @@ FAULTS = {
 }
 
 
-def launcher(folder: Path) -> list[str | Path]:
-    return [tools.find("ncu"), *OPTIONS, f"--export={tools.literal(folder / REPORT)}"]
+def prefix(folder: Path) -> list[str | Path]:
+    return [tools.find("ncu"), *OPTIONS, f"--export={literal(folder / REPORT)}"]
 
 
-def export(folder: Path, outcome: tools.Outcome, limit: float) -> Path:
+def export(folder: Path, ended: tools.Exit, limit: float) -> Path:
     report, table = folder / REPORT, folder / EXPORT
     for symptom, advice in FAULTS.items():
-        if symptom in outcome.output:
+        if symptom in ended.output:
             raise ProfileError(advice)
     if not report.exists():
-        raise ProfileError(f"ncu left no report. Try a newer Nsight Compute, or profile=nsys. {outcome.remarks}")
+        raise ProfileError(f"ncu left no report. Try a newer Nsight Compute, or profile=nsys. {ended.remarks}")
     options = "--csv", "--page=raw", "--print-units=base"
-    exported = tools.execute([tools.find("ncu"), "--import", report.absolute(), *options], limit)
+    exported = tools.run("ncu", "--import", report.absolute(), *options, limit=limit)
     if exported.status:
         raise ProfileError(f"ncu could not export {report}. Open it in the Nsight Compute GUI. {exported}")
     table.write_text(exported.output, encoding="utf-8")
@@ -82,10 +82,10 @@ def read(table: Path) -> list[Row]:
     raise ProfileError(f"{table.name} lists no kernels. Open {REPORT} in the Nsight Compute GUI.")
 
 
-def counters(rows: Sequence[Row], act: Act) -> tuple[Counters, ...]:
-    if own := [row for row in rows if label(act.name) in ranges_of(row)]:
-        return tuple(describe(row, act) for row in own)
-    raise ProfileError(f"ncu has no kernel in the NVTX range of {act.name}. If NVTX_DISABLE is set, unset it.")
+def counters(rows: Sequence[Row], capture: Capture) -> tuple[Counters, ...]:
+    if own := [row for row in rows if label(capture.name) in ranges_of(row)]:
+        return tuple(describe(row, capture) for row in own)
+    raise ProfileError(f"ncu has no kernel in the NVTX range of {capture.name}. If NVTX_DISABLE is set, unset it.")
 
 
 def ranges_of(row: Row) -> list[str]:
@@ -93,17 +93,17 @@ def ranges_of(row: Row) -> list[str]:
     return [field for column, cell in row.items() if column and RANGES in column for field in re.split('[:"]', cell)]
 
 
-def describe(row: Row, act: Act) -> Counters:
+def describe(row: Row, capture: Capture) -> Counters:
     name, tensor, dram, l2 = short(row[NAME]), number(row, TENSOR), number(row, DRAM), number(row, L2)
     if (nanoseconds := number(row, DURATION)) is None:
-        raise ProfileError(f"ncu could not measure {name} of {act.name}. Open {REPORT} in the Nsight Compute GUI.")
+        raise ProfileError(f"ncu could not measure {name} of {capture.name}. Open {REPORT} in the Nsight Compute GUI.")
     stalls = {found[1]: number(row, column) or 0 for column in row if (found := STALL.fullmatch(column or ""))}
     stalls.pop("selected", None)  # a warp that issues is not stalled
     stall = max(stalls, key=stalls.__getitem__) if any(stalls.values()) else None
     conflicts = number(row, CONFLICTS)
     return Counters(
         name,
-        act.kernels.get(name) or stages_in(ranges_of(row)),
+        capture.kernel_stages.get(name) or stages_in(ranges_of(row)),
         duration_us=nanoseconds / 1e3,
         tensor_pct=tensor,
         dram_pct=dram,
@@ -111,7 +111,7 @@ def describe(row: Row, act: Act) -> Counters:
         occupancy_pct=number(row, OCCUPANCY),
         bank_conflicts=None if conflicts is None else round(conflicts),
         stall=stall,
-        bound=bound(tensor=tensor, dram=dram, l2=l2, l1=number(row, L1), sm=number(row, SM), stall=stall),
+        bound=bottleneck(tensor=tensor, dram=dram, l2=l2, l1=number(row, L1), sm=number(row, SM), stall=stall),
     )
 
 

@@ -4,8 +4,8 @@ import contextlib
 import sqlite3
 from pathlib import Path
 
-from gpt2block.profiling import tools
-from gpt2block.profiling.script import ProfileError
+from gpt2block.native import tools
+from gpt2block.profiling.capture import ProfileError, literal
 from gpt2block.profiling.timeline import Activity, Range, Trace
 
 REPORT, EXPORT = "timeline.nsys-rep", "timeline.sqlite"
@@ -23,21 +23,21 @@ KERNELS, LAUNCHES, RANGES = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_R
 TRANSFERS = {"CUPTI_ACTIVITY_KIND_MEMSET": "memset", "CUPTI_ACTIVITY_KIND_MEMCPY": "memcpy"}
 
 
-def launcher(folder: Path) -> list[str | Path]:
-    return [tools.find("nsys"), "profile", *OPTIONS, f"--output={tools.literal(folder / Path(REPORT).stem)}"]
+def prefix(folder: Path) -> list[str | Path]:
+    return [tools.find("nsys"), "profile", *OPTIONS, f"--output={literal(folder / Path(REPORT).stem)}"]
 
 
-def export(folder: Path, outcome: tools.Outcome, limit: float) -> Path:
+def export(folder: Path, ended: tools.Exit, limit: float) -> Path:
     report, database = folder / REPORT, folder / EXPORT
     if not report.exists():
-        if (stream := report.with_suffix(".qdstrm")).exists() or "Importer" in outcome.output:
+        if (stream := report.with_suffix(".qdstrm")).exists() or "Importer" in ended.output:
             raise ProfileError(
                 "nsys recorded a .qdstrm and could not make a report of it. Its importer needs libdw.so.1: install "
                 f"that (apt install libdw1) and run again, or import {stream.name} in the Nsight Systems GUI."
             )
-        raise ProfileError(f"nsys left no report. Try a newer Nsight Systems, or profile=torch. {outcome.remarks}")
+        raise ProfileError(f"nsys left no report. Try a newer Nsight Systems, or profile=torch. {ended.remarks}")
     options = "--type=sqlite", "--force-overwrite=true", f"--output={database.absolute()}"
-    exported = tools.execute([tools.find("nsys"), "export", *options, report.absolute()], limit)
+    exported = tools.run("nsys", "export", *options, report.absolute(), limit=limit)
     if exported.status or not database.exists():
         raise ProfileError(f"nsys could not export {report}. Open it in the Nsight Systems GUI. {exported}")
     return database

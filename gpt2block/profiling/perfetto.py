@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpt2block.profiling.script import ProfileError
+from gpt2block.profiling.capture import ProfileError
 from gpt2block.profiling.timeline import Activity, Range, Trace
 
 Event = Mapping[str, Any]

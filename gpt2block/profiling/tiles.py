@@ -1,13 +1,13 @@
-"""From the records that a single launch keeps of its tiles to one block in the steady state, and its stages."""
+"""From the records that a megakernel keeps of its tiles to one block in the steady state, and its stages."""
 
 import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpt2block.contract import TileRun
-from gpt2block.profiling.script import ProfileError
-from gpt2block.result import Tile
+from gpt2block.core.span import TileRun
+from gpt2block.profiling.capture import ProfileError
+from gpt2block.results.run import Tile
 
 ADVICE = "Use impl=fused with launch=single or workload=decode, on an H100 or H200, with no swap."
 
@@ -32,10 +32,12 @@ def middle_block(records: Sequence[TileRun], calls: int) -> tuple[Tile, ...]:
         raise ProfileError(f"{calls} calls ran {len(records)} tiles, and each should run as many. Is the card shared?")
     ordered, first = sorted(records, key=lambda record: record.started), calls // 2 * size
     origin = max(record.ended for record in ordered[:first])
-    return tuple(
-        Tile(*record[:5], *(max(time - origin, 0) / 1e3 for time in (record.asked, record.started, record.ended)))
-        for record in ordered[first : first + size]
-    )
+
+    def tile(record: TileRun) -> Tile:
+        asked, started, ended = (max(time - origin, 0) / 1e3 for time in (record.asked, record.started, record.ended))
+        return Tile(record.stages, record.sm, record.worker, record.row, record.column, asked, started, ended)
+
+    return tuple(map(tile, ordered[first : first + size]))
 
 
 def phases(tiles: Sequence[Tile]) -> list[Phase]:

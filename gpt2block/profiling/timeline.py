@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from gpt2block.contract import STAGES
+from gpt2block.core.family import STAGES
+from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, ProfileError, label, stages_in
 from gpt2block.profiling.names import short
-from gpt2block.profiling.script import BY_STAGE, STEADY, Act, ProfileError, label, stages_in
-from gpt2block.result import Kernel, Timeline, Tracer
+from gpt2block.results.run import Kernel, Timeline, Tracer
 
 
 @dataclass(frozen=True)
@@ -36,47 +36,47 @@ class Trace:
     activities: Sequence[Activity]
 
 
-def timeline(trace: Trace, act: Act) -> Timeline:
-    steady, blocks = launched_in(trace, act, STEADY), act.laps * act.calls
+def timeline(trace: Trace, capture: Capture) -> Timeline:
+    steady, blocks = launched_in(trace, capture, STEADY), capture.batches * capture.calls
     size, rest = divmod(len(steady), blocks)
     if rest or not size:
         raise ProfileError(
-            f"The trace has {len(steady)} kernels for {blocks} calls of {act.name}, and each call should launch as "
+            f"The trace has {len(steady)} kernels for {blocks} calls of {capture.name}, and each call should launch as "
             "many as the next. Open the trace to see what ran."
         )
     busy_until = [steady[0].start]  # before each activity, and after the last
     for activity in steady:
         busy_until.append(max(busy_until[-1], activity.end))
-    # The first block of a lap also waits for the lap's launch.
-    firsts = [block * size for block in range(1, blocks) if block % act.calls or act.calls == 1]
+    # The first block of a batch also waits for the batch's launch.
+    firsts = [block * size for block in range(1, blocks) if block % capture.calls or capture.calls == 1]
     first = sorted(firsts, key=lambda first: busy_until[first + size] - busy_until[first])[len(firsts) // 2]
     block, origin = steady[first : first + size], steady[first].start
     kernels = [
         Kernel(
             short(activity.name),
-            act.kernels.get(short(activity.name), stages),
+            capture.kernel_stages.get(short(activity.name), stages),
             start_us=(activity.start - origin) / 1e3,
             duration_us=(activity.end - activity.start) / 1e3,
             own_us=max(activity.end - max(activity.start, busy), 0) / 1e3,
             gap_us=max(activity.start - busy, 0) / 1e3,
         )
-        for activity, stages, busy in zip(block, attribute(block, trace, act), busy_until[first:], strict=False)
+        for activity, stages, busy in zip(block, attribute(block, trace, capture), busy_until[first:], strict=False)
     ]
-    return Timeline(trace.source, act.mode, tuple(kernels))
+    return Timeline(trace.source, capture.mode, tuple(kernels))
 
 
-def launched_in(trace: Trace, act: Act, phase: str) -> list[Activity]:
-    for outer in (found for found in trace.ranges if found.name == label(act.name)):
+def launched_in(trace: Trace, capture: Capture, phase: str) -> list[Activity]:
+    for outer in (found for found in trace.ranges if found.name == label(capture.name)):
         for inner in trace.ranges:
             if inner.name == phase and outer.start <= inner.start <= outer.end:
                 inside = (found for found in trace.activities if inner.start <= found.launched <= inner.end)
                 return sorted(inside, key=lambda activity: activity.start)
-    raise ProfileError(f"The trace has no range '{phase}' for {act.name}. If NVTX_DISABLE is set, unset it.")
+    raise ProfileError(f"The trace has no range '{phase}' for {capture.name}. If NVTX_DISABLE is set, unset it.")
 
 
-def attribute(block: Sequence[Activity], trace: Trace, act: Act) -> list[tuple[str, ...]]:
+def attribute(block: Sequence[Activity], trace: Trace, capture: Capture) -> list[tuple[str, ...]]:
     """The stages of each activity, from its counterpart in the call that was made by stage."""
-    known = launched_in(trace, act, BY_STAGE)
+    known = launched_in(trace, capture, BY_STAGE)
     ranges = sorted(trace.ranges, key=lambda found: (found.start, -found.end))
     stages = [stages_in(r.name for r in ranges if r.start <= activity.launched <= r.end) for activity in known]
     matcher = SequenceMatcher(None, [a.name for a in block], [a.name for a in known], autojunk=False)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from gpt2block.report.record import Record
-from gpt2block.report.words import change
-from gpt2block.result import Run
-from gpt2block.timing.estimate import speed_up
+from gpt2block.report.format import change
+from gpt2block.report.load import LabelledResult
+from gpt2block.results.run import Run
+from gpt2block.results.stats import speed_up
 
 
 @dataclass(frozen=True)
@@ -19,13 +19,13 @@ class Swap:
     interval_us: tuple[float, float] | None = None
 
 
-def swaps_of(record: Record) -> list[Swap]:
-    if record.ablation is None:
+def swaps_of(result: LabelledResult) -> list[Swap]:
+    if result.ablation is None:
         return []
-    runs = {run.name: run for run in record.runs}
-    before = runs[record.ablation.base]
-    swaps = [swap("alone", stage, runs[name], before) for stage, name in record.ablation.alone.items()]
-    for stage, name in record.ablation.cumulative.items():
+    runs = {run.name: run for run in result.runs}
+    before = runs[result.ablation.base]
+    swaps = [swap("alone", stage, runs[name], before) for stage, name in result.ablation.alone.items()]
+    for stage, name in result.ablation.cumulative.items():
         swaps.append(swap("cumulative", stage, runs[name], before))
         before = runs[name]
     return swaps

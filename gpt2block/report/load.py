@@ -1,35 +1,70 @@
-"""Finds `result.json` files, checks them, and gives each a short label."""
+"""Finds and reads `result.json` files, and gives each a short label."""
 
-import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gpt2block.contract import STEPS
-from gpt2block.job import Ablation, Architecture, Case
-from gpt2block.report.record import Device, Record, Request, Source
-from gpt2block.report.typed import require, typed
-from gpt2block.result import FOLDERS, FORMAT, MARKS, Run
+from gpt2block.core.errors import UsageError
+from gpt2block.results.folders import RESULT
+from gpt2block.results.job import numbered
+from gpt2block.results.result import FOLDERS, Result
+from gpt2block.results.run import Run, Timeline
 
-RESULT = "result.json"
 HINT = f"Name a run's folder, a sweep's folder or a {RESULT} in runs=."
+HEAD_DIM = 64  # the default, so `heads` is a setting only where it departs from this
 
 
-def load(paths: Sequence[Path]) -> list[Record]:
+@dataclass(frozen=True, kw_only=True)
+class LabelledResult(Result):
+    label: str = ""  # unique in a report, and never a whole path
+
+    @property
+    def timelines(self) -> dict[str, Timeline]:
+        return {run.name: run.timeline for run in self.runs if run.timeline and run.timeline.kernels}
+
+    @property
+    def conditions(self) -> str:
+        return f"{self.title}, on {self.device.name}"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The case under the command line's keys. A key whose value follows from another's is None."""
+        case, hparams = self.case, self.hparams
+        return {
+            **{key: getattr(case, key) for key in ("batch", "seq", "causal", "dtype")},
+            "matmul": None if case.matmul == case.dtype else case.matmul,
+            "context": case.context,
+            "workload": "leetgpu" if case.repack else None,
+            "width": hparams.width,
+            "heads": None if hparams.head_dim == HEAD_DIM else hparams.heads,
+            "n_inner": None if hparams.inner == 4 * hparams.width else hparams.inner,
+            "model": self.checkpoint.name,
+            "layer": self.checkpoint.layer,
+        }
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """What was asked of the candidate, under the command line's keys."""
+        run = self.candidate
+        params = {f"params.{stage}.{key}": value for stage, own in run.params.items() for key, value in own.items()}
+        return {"impl": run.impl, **run.swaps, "launch": run.launch, **params}
+
+
+def load(paths: Sequence[Path]) -> list[LabelledResult]:
     if not paths:
-        raise ValueError(f"There are no runs to report on. {HINT}")
+        raise UsageError(f"There are no runs to report on. {HINT}")
     files = [file for path in paths for file in find(path)]
     return [read(file, label) for file, label in zip(files, labels(files), strict=True)]
 
 
 def find(path: Path) -> list[Path]:
     if not path.exists():
-        raise ValueError(f"{path} does not exist. {HINT}")
+        raise UsageError(f"{path} does not exist. {HINT}")
     files = sorted(path.rglob(RESULT), key=natural) if path.is_dir() else [path]
     if not files:
-        raise ValueError(f"{path} holds no {RESULT}. {HINT}")
+        raise UsageError(f"{path} holds no {RESULT}. {HINT}")
     return files
 
 
@@ -47,78 +82,25 @@ def labels(files: Sequence[Path]) -> list[str]:
         while any(other != place and other[-depth:] == place[-depth:] for other in places):
             depth += 1
         names.append("/".join(place[-depth:]))
-    repeats = [names[:index].count(name) for index, name in enumerate(names)]
-    return [f"{name} #{count + 1}" if count else name for name, count in zip(names, repeats, strict=True)]
+    return numbered(names)
 
 
-def read(file: Path, label: str) -> Record:
+def read(file: Path, label: str) -> LabelledResult:
     try:
-        document = json.loads(file.read_bytes())
+        result = LabelledResult.from_json(file.read_bytes())
     except OSError as error:
-        raise ValueError(f"{file} cannot be read ({error.strerror}).") from error
-    except ValueError as error:
-        raise ValueError(f"{file} is not JSON ({error}). {HINT}") from error
-    version = document.get("format") if isinstance(document, dict) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise ValueError(f"{file} has format {version}, and this gpt2block reads format {FORMAT}. Upgrade gpt2block.")
-    try:
-        require(version == FORMAT, version, ".format", str(FORMAT))
-        return record_of(document, label)
-    except ValueError as error:
-        raise ValueError(f"{file} is not a valid result: {error}. Repeat the run, or leave it out.") from error
-
-
-def record_of(document: Mapping[str, Any], label: str) -> Record:
-    def part(kind: Any, key: str) -> Any:
-        return typed(kind, document.get(key), f".{key}")
-
-    entries = part(tuple[Mapping[str, Any], ...], "runs")
-    require(bool(entries), [], ".runs", "a list of at least one run")
-    runs: dict[str, Run] = {}
-    for index, entry in enumerate(entries):
-        where = f".runs[{index}]"
-        run = run_of(entry, where)
-        require(run.name not in runs, run.name, f"{where}.name", "unique")
-        runs[run.name] = run
-
-    device, ablation = part(Device, "device"), part(Ablation | None, "ablation")
-    if device.peak:
-        require(min(astuple(device.peak)) > 0, astuple(device.peak), ".device.peak", "above zero")
-    for name in (ablation.base, *ablation.alone.values(), *ablation.cumulative.values()) if ablation else ():
-        require(name in runs, name, "a name in .ablation", "that of a run")
-    return Record(
-        label=label,
-        runs=tuple(runs.values()),
-        case=part(Case, "case"),
-        request=typed(Request, entries[0], ".runs[0]"),
-        architecture=part(Architecture, "model"),
-        weights=part(Source, "model"),
-        device=device,
-        versions=part(Mapping[str, str] | None, "versions") or {},
-        ablation=ablation,
+        raise UsageError(f"{file} cannot be read ({error.strerror}).") from error
+    except UsageError as error:
+        raise UsageError(f"{file} {error} Repeat the run, or leave it out of runs=.") from error
+    return replace(
+        result, label=label, runs=tuple(run if run.verdict == "pass" else untimed(run) for run in result.runs)
     )
 
 
-def run_of(entry: Mapping[str, Any], where: str) -> Run:
-    run: Run = typed(Run, entry, where)
-    for span in run.spans:
-        require(bool(span.steps) and set(span.steps) <= set(STEPS), span.steps, f"a span of {where}", "known steps")
-    for time in filter(None, (run.time, run.plain_call, *(span.time for span in run.spans))):
-        low, high = time.interval_us
-        figures = (low, time.median_us, high)
-        require(0 < low <= time.median_us <= high, figures, f"a time of {where}", "above zero and in its interval")
-    for kernel in run.timeline.kernels if run.timeline else ():
-        figures = (kernel.duration_us, kernel.own_us, kernel.gap_us)
-        require(min(figures) >= 0, figures, f"a kernel's time in {where}", "zero or more")
-    for tile in run.tiles or ():
-        require(bool(tile.stages) and min(tile.sm, tile.worker) >= 0, tile, f"a tile of {where}", "a stage's, on an SM")
-    if found := run.diagnosis:
-        sizes = (*found.shape, *found.cell)
-        require(min(sizes) > 0, sizes, f"a size in {where}.diagnosis", "above zero")
-        drawn = bool(found.picture) and set("".join(found.picture)) <= set(MARKS.values())
-        require(drawn, found.picture, f"{where}.diagnosis.picture", f"lines of {' '.join(MARKS.values())}")
-    if run.verdict == "pass":
-        return run
+def untimed(run: Run) -> Run:
+    """A run that did not pass shows no figure, whatever its file says."""
+    figures: dict[str, Any] = dict.fromkeys(
+        ("timing", "time", "plain_call", "rates", "sm_clock_mhz", "timeline", "counters", "tiles")
+    )
     spans = tuple(replace(span, time=None, rates=None) for span in run.spans)
-    reason = run.reason and FOLDERS.sub("", run.reason)
-    return Run(run.name, run.verdict, reason, run.failed_stage, run.stages, run.check, spans, run.diagnosis)
+    return replace(run, reason=run.reason and FOLDERS.sub("", run.reason), spans=spans, **figures)

@@ -9,11 +9,10 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from gpt2block import diagnosis
-from gpt2block.report import sweep, tables, words
+from gpt2block.report import diagnosis, format, sweep, tables
 from gpt2block.report.charts import ablation, canvas, roofline, scaling, stages, tiles, timeline
 from gpt2block.report.compare import comparisons
-from gpt2block.report.record import Record
+from gpt2block.report.load import LabelledResult
 
 PAGE = "report.html"
 FEW = 4  # beyond this many results, sections start folded and lose the charts that only repeat their tables
@@ -22,38 +21,38 @@ SLUG_LENGTH = 60
 
 @dataclass(frozen=True)
 class Section:
-    record: Record
+    result: LabelledResult
     anchor: str
     varied: str  # the settings that set it apart from the other results
     charts: Mapping[str, str]  # data URIs
     tables: Mapping[str, list[tables.Row]]
 
 
-def publish(records: Sequence[Record], out: Path) -> Path:
+def write(results: Sequence[LabelledResult], out: Path) -> Path:
     out.mkdir(parents=True, exist_ok=True)
-    tables.write_csv(records, out)
-    few, sections, curves = len(records) <= FEW, [], []
+    tables.write_csv(results, out)
+    few, sections, curves = len(results) <= FEW, [], []
     drawers = {"timeline": timeline.draw, "tiles": tiles.draw, "ablation": ablation.draw}
     if few:
         drawers |= {"stages": stages.draw, "roofline": roofline.draw}
     with canvas.style():
-        for record, anchor, varied in zip(records, anchors(records), sweep.varying(records), strict=True):
-            prefix = f"{anchor}-" if len(records) > 1 else ""
-            figures = {name: figure for name, draw in drawers.items() if (figure := draw(record))}
+        for result, anchor, varied in zip(results, anchors(results), sweep.varying(results), strict=True):
+            prefix = f"{anchor}-" if len(results) > 1 else ""
+            figures = {name: figure for name, draw in drawers.items() if (figure := draw(result))}
             charts = {name: saved(figure, out, prefix + name) for name, figure in figures.items()}
-            rows = {name: list(table(record)) for name, table in tables.TABLES.items()}
-            sections.append(Section(record, anchor, words.assignments(varied), charts, rows))
-        for number, found in enumerate(sweep.scalings(records), 1):
+            rows = {name: list(table(result)) for name, table in tables.TABLES.items()}
+            sections.append(Section(result, anchor, format.assignments(varied), charts, rows))
+        for number, found in enumerate(sweep.scalings(results), 1):
             name = "scaling" if number == 1 else f"scaling-{number}"
             curves.append((found.key, saved(scaling.draw(found), out, name)))
-    html = template().render(sections=sections, curves=curves, comparisons=comparisons(records), few=few)
+    html = template().render(sections=sections, curves=curves, comparisons=comparisons(results), few=few)
     (out / PAGE).write_text(html, encoding="utf-8", errors="replace")
     return out / PAGE
 
 
-def anchors(records: Sequence[Record]) -> list[str]:
+def anchors(results: Sequence[LabelledResult]) -> list[str]:
     """Labels as they can stand in a file's name, numbered if that makes two alike."""
-    slugs = [re.sub(r"[^a-z0-9]+", "-", record.label.lower())[-SLUG_LENGTH:].strip("-") or "run" for record in records]
+    slugs = [re.sub(r"[^a-z0-9]+", "-", result.label.lower())[-SLUG_LENGTH:].strip("-") or "run" for result in results]
     return slugs if len(set(slugs)) == len(slugs) else [f"{number}-{slug}" for number, slug in enumerate(slugs)]
 
 
@@ -73,8 +72,8 @@ def template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["figure"] = lambda value: "" if value is None else words.figure(value)
-    environment.filters["fine"] = words.fine
+    environment.filters["figure"] = lambda value: "" if value is None else format.figure(value)
+    environment.filters["fine"] = format.fine
     environment.filters["diagnosis"] = diagnosis.plain
     environment.globals["colours"] = canvas.STAGE_COLOURS
     return environment.get_template("page.html")

@@ -6,20 +6,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from gpt2block.core.family import stages_of
 from gpt2block.report.ablation import swaps_of
-from gpt2block.report.record import Record
-from gpt2block.report.words import stage_name, stages_of
-from gpt2block.result import Check, Counters, Kernel, Rates, Time
-from gpt2block.timing.estimate import speed_up
+from gpt2block.report.format import stage_name
+from gpt2block.report.load import LabelledResult
+from gpt2block.results.run import Check, Counters, Kernel, Rates, Time
+from gpt2block.results.stats import speed_up
 
 FORMULA_SIGNS = ("=", "+", "-", "@")  # a spreadsheet runs a cell that starts with one of these
 
 Row = dict[str, Any]
 
 
-def times(record: Record) -> Iterator[Row]:
-    for run in record.runs:
-        gain = None if run is record.subject else speed_up(record.subject, run)
+def times(result: LabelledResult) -> Iterator[Row]:
+    for run in result.runs:
+        gain = None if run is result.candidate else speed_up(result.candidate, run)
         yield {
             "name": run.name,
             "verdict": run.verdict,
@@ -36,30 +37,30 @@ def times(record: Record) -> Iterator[Row]:
         }
 
 
-def stages(record: Record) -> Iterator[Row]:
-    for run in record.runs:
+def stages(result: LabelledResult) -> Iterator[Row]:
+    for run in result.runs:
         for span in run.spans:
             cells = {**time_cells(span.time), **rate_cells(span.rates), **check_cells(span.check)}
             yield {"name": run.name, "stages": stage_name(stages_of(span.steps)), "ran_by": span.ran_by, **cells}
 
 
-def kernels(record: Record) -> Iterator[Row]:
-    for name, timeline in record.timelines.items():
+def kernels(result: LabelledResult) -> Iterator[Row]:
+    for name, timeline in result.timelines.items():
         for kernel in timeline.kernels:
             yield {**kernel_cells(name, kernel), "source": timeline.source, "mode": timeline.mode}
 
 
-def counters(record: Record) -> Iterator[Row]:
-    return (kernel_cells(run.name, kernel) for run in record.runs for kernel in run.counters or ())
+def counters(result: LabelledResult) -> Iterator[Row]:
+    return (kernel_cells(run.name, kernel) for run in result.runs for kernel in run.counters or ())
 
 
-def tiles(record: Record) -> Iterator[Row]:
-    for run in record.runs:
+def tiles(result: LabelledResult) -> Iterator[Row]:
+    for run in result.runs:
         yield from ({"name": run.name, **asdict(tile), "stages": stage_name(tile.stages)} for tile in run.tiles or ())
 
 
-def ablation(record: Record) -> Iterator[Row]:
-    for swap in swaps_of(record):
+def ablation(result: LabelledResult) -> Iterator[Row]:
+    for swap in swaps_of(result):
         low, high = swap.interval_us or (None, None)
         yield {
             "series": swap.series,
@@ -74,7 +75,7 @@ def ablation(record: Record) -> Iterator[Row]:
         }
 
 
-TABLES: Mapping[str, Callable[[Record], Iterator[Row]]] = {
+TABLES: Mapping[str, Callable[[LabelledResult], Iterator[Row]]] = {
     table.__name__: table for table in (times, stages, kernels, counters, tiles, ablation)
 }
 
@@ -97,13 +98,13 @@ def kernel_cells(run: str, kernel: Kernel | Counters) -> Row:
     return {"name": run, "kernel": cells.pop("name"), **cells, "stages": stage_name(kernel.stages)}
 
 
-def write_csv(records: Sequence[Record], out: Path) -> None:
+def write_csv(results: Sequence[LabelledResult], out: Path) -> None:
     """One file for each table that has rows. Every row ends with its case, so that a sweep can be pivoted."""
     for name, table in TABLES.items():
         rows = [
-            {"run": record.label, **row, **record.settings, "device": record.device.name}
-            for record in records
-            for row in table(record)
+            {"run": result.label, **row, **result.settings, "device": result.device.name}
+            for result in results
+            for row in table(result)
         ]
         if rows:
             with (out / f"{name}.csv").open("w", encoding="utf-8", errors="replace", newline="") as file:

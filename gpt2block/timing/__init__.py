@@ -1,1 +1,1 @@
-"""Times contenders against each other. docs/timing.md gives the method."""
+"""Times variants against each other. docs/reference/timing.md gives the method."""

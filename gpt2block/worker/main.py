@@ -1,6 +1,5 @@
-"""The worker's entry point: takes one job from a pipe, reports on it, and exits."""
+"""The worker's entry point: takes one request from its supervisor, serves it, and exits."""
 
-import contextlib
 import ctypes
 import gc
 import logging
@@ -8,19 +7,20 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+from collections.abc import Callable
+from multiprocessing.connection import Client
 from typing import Any
 
-from gpt2block.worker.messages import Crashed, Doing, Logged, Message
+from gpt2block.core.family import Family
+from gpt2block.worker.messages import Logged, Progress, Stopped
 
 PR_SET_PDEATHSIG = 1
-# transformers imports these if they are installed, which takes seconds, and a GPT-2 block uses none of them.
+# transformers imports these if they are installed, which takes seconds, and a block uses none of them.
 UNUSED = ("accelerate", "deepspeed", "pandas", "scipy", "sklearn", "torchao", "torchaudio", "torchvision")
 
 
 class Forward(logging.Handler):
-    def __init__(self, send: Callable[[Message], None]) -> None:
+    def __init__(self, send: Callable[[Any], None]) -> None:
         super().__init__()
         self._send = send
 
@@ -28,44 +28,42 @@ class Forward(logging.Handler):
         self._send(Logged(record.levelno, record.getMessage()))
 
 
-def main(descriptor: str) -> None:
-    with serving(descriptor) as (job, send):
-        logger = logging.getLogger("gpt2block")
-        logger.addHandler(Forward(send))
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
-        import_libraries(send)
-        from gpt2block.worker.contest import contest
-
-        contest(job, send)
-
-
-@contextlib.contextmanager
-def serving(descriptor: str) -> Iterator[tuple[Any, Callable[[Any], None]]]:
-    """The supervisor's request, and how to answer it. Leaving ends the process."""
-    if sys.platform == "linux":  # a hung kernel must not outlive a supervisor that was killed
+def main(address: str) -> None:
+    supervisor = Client(f"\0{address}", "AF_UNIX")
+    request, alarm = supervisor.recv()
+    # A hung kernel must not outlive a supervisor that was killed. Under a tool, this process may be a daemon's child.
+    if alarm:
+        signal.alarm(alarm)
+    else:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    pipe = Connection(int(descriptor))
+    logger = logging.getLogger("gpt2block")
+    logger.addHandler(Forward(supervisor.send))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
     try:
-        yield pipe.recv(), pipe.send
+        import_libraries(request.job.model.family, supervisor.send)
+        from gpt2block.worker.session import serve
+
+        serve(request, supervisor.send)
     except Exception:
-        pipe.send(Crashed(traceback.format_exc()))
+        supervisor.send(Stopped(traceback.format_exc()))
+    if alarm:  # a tool writes its report in an orderly shutdown
+        return
     sys.stdout.flush()
     sys.stderr.flush()
     ctypes.CDLL(None).fflush(None)  # what a kernel wrote with printf
     os._exit(0)  # an orderly shutdown of PyTorch takes a second, and can hang on a broken CUDA context
 
 
-def import_libraries(send: Callable[[Message], None]) -> None:
+def import_libraries(family: Family, send: Callable[[Any], None]) -> None:
     """Imports PyTorch and transformers as quickly as they allow: that is most of a short run."""
     gc.disable()
     import torch  # noqa: F401
 
-    send(Doing("Importing transformers"))
+    send(Progress("Importing transformers"))
     hidden = [name for name in UNUSED if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    import transformers.models.gpt2.modeling_gpt2  # noqa: F401
-
+    family.hf_classes()
     for name in hidden:
         del sys.modules[name]
     gc.freeze()

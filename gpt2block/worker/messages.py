@@ -1,16 +1,30 @@
-"""What a worker tells its supervisor. `Finished`, `Refused`, `Crashed` and `Uncapturable` are its last words."""
+"""What a worker is asked, and what it tells its supervisor. Importing this does not import PyTorch."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from gpt2block.result import Input, Machine, Run
+from gpt2block.core.errors import UsageError
+from gpt2block.results.job import Job
+
+if TYPE_CHECKING:
+    from gpt2block.worker.session import Session
 
 
 @dataclass(frozen=True)
-class Doing:
-    """Starts a step. If a contender is named, it has the job's timeout and takes the blame for a crash."""
+class Progress:
+    """Starts a step. If it names an owner, that variant has the job's timeout and takes the blame for a crash."""
 
     text: str
-    contender: str | None = None
+    owner: str | None = None
+    case: Any = None  # what the owner is being tried on, for a request that blames less than a whole variant
+
+
+@dataclass(frozen=True)
+class Building:
+    """nvcc has started, so the step may take longer."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -20,39 +34,36 @@ class Logged:
 
 
 @dataclass(frozen=True)
-class Started:
-    machine: Machine
-    input: Input | None = None
+class Found:
+    """Something for `Request.record`."""
+
+    finding: Any
 
 
 @dataclass(frozen=True)
-class Settled:
-    """A contender's final outcome. A restarted worker leaves that contender out."""
+class Stopped:
+    """The worker's last message, or what stands for it if there was none. Without a reason, it has finished."""
 
-    run: Run
-
-
-@dataclass(frozen=True)
-class Finished:
-    pass
+    reason: str | None = None
+    bad_input: bool = False
+    uncapturable: bool = False
 
 
-@dataclass(frozen=True)
-class Refused:
-    """The job cannot run, whoever takes part."""
+@dataclass
+class Request(ABC):
+    """It is pickled to each worker with all that it has recorded, so a new one goes on where the last one crashed."""
 
-    reason: str
+    job: Job
+    findings: list[Any] = field(default_factory=list, init=False)
 
+    @abstractmethod
+    def serve(self, session: "Session") -> None:
+        """Runs in the worker, and imports what needs PyTorch itself."""
 
-@dataclass(frozen=True)
-class Crashed:
-    reason: str
+    def record(self, finding: Any) -> None:
+        """Runs in both processes, for each `session.report`."""
+        self.findings.append(finding)
 
-
-@dataclass(frozen=True)
-class Uncapturable:
-    reason: str
-
-
-Ending = Finished | Refused | Crashed | Uncapturable
-Message = Doing | Logged | Started | Settled | Ending
+    def record_crash(self, step: Progress, stopped: Stopped) -> bool:
+        """Lays the crash at the step's owner, and tells whether work is left for a new worker."""
+        raise UsageError(f"The run stopped at the step '{step.text}'. {stopped.reason}")

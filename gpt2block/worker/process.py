@@ -1,101 +1,111 @@
-"""Starts a worker, listens to it and ends it. Never touches CUDA."""
+"""Starts a worker, alone or under a tool, listens to it and ends it. Never touches CUDA."""
 
 import contextlib
-import logging
+import math
 import os
+import secrets
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import IO, Any
 
-from gpt2block.job import Job
-from gpt2block.worker.messages import Crashed
-
-log = logging.getLogger(__name__)
+from gpt2block.native.tools import ToolError
+from gpt2block.worker.messages import Request, Stopped
 
 EXIT_SECONDS = 5
 POLL_SECONDS = 0.2
-
-
-class Steps:
-    """Logs each step of a run, and adds up the seconds that they take."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-        self._text, self._since = "Starting", time.monotonic()
-
-    def begin(self, text: str) -> None:
-        now = time.monotonic()
-        self.seconds[self._text] += now - self._since
-        if text != self._text:
-            log.info("%s", text)
-        self._text, self._since = text, now
-
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self._since
+LONGEST_ALARM = 2**31 - 1
+BOOT = "import sys; sys.path[:] = sys.argv[2:]; from gpt2block.worker.main import main; main(sys.argv[1])"
 
 
 @dataclass(frozen=True)
+class Tool:
+    """A profiler or the sanitizer. It slows every step, so one time limit holds for the whole run."""
+
+    name: str
+    prefix: Sequence[str | Path]
+    limit: float  # seconds
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
 class Worker:
-    process: subprocess.Popen[bytes]
-    pipe: Connection
+    """It calls back on a socket, since a tool may have a daemon start it, which passes on no file descriptor."""
 
-    def receive(self, steps: Steps, limit: float | None) -> Any:
-        """Its next message, or `Crashed` if it dies first, or if the step that it is at takes `limit` seconds."""
-        while not self.pipe.poll(POLL_SECONDS):
-            if self.process.poll() is not None and not self.pipe.poll():  # a child of its own still holds the pipe
-                return Crashed(cause_of_death(self.process.returncode))
-            if limit is not None and steps.elapsed > limit:
-                self.process.kill()
-                return Crashed(f"It gave no answer in {limit:g} s and was stopped. If it is just slow, raise timeout=.")
+    def __init__(self, process: subprocess.Popen[bytes], server: socket.socket, greeting: object) -> None:
+        self.process, self._server, self._greeting = process, server, greeting
+        self.connection: Connection | None = None
+
+    def receive(self, deadline: float) -> Any:
+        """Its next message, or `Stopped` if it dies first. Raises TimeoutError at `deadline`."""
+        while time.monotonic() < deadline:
+            has_exited = self.process.poll() is not None  # a child of its own may still hold the socket
+            if not wait([self.connection or self._server], 0 if has_exited else POLL_SECONDS):
+                if has_exited:
+                    return Stopped(cause_of_death(self.process.returncode))
+                continue
+            try:
+                if self.connection:
+                    return self.connection.recv()
+                self._accept()
+            except (EOFError, OSError):
+                return Stopped(cause_of_death(self.wait(deadline)))
+        raise TimeoutError
+
+    def wait(self, deadline: float) -> int:
         try:
-            return self.pipe.recv()
-        except (EOFError, OSError):
-            return Crashed(cause_of_death(self.process.wait()))
+            return self.process.wait(None if deadline == math.inf else deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            raise TimeoutError from None
 
-
-def python(module: str, function: str, argument: object) -> list[str]:
-    """The command that calls a function on one string, in a Python that imports from where this one does."""
-    boot = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import {function}; {function}(sys.argv[1])"
-    return [sys.executable, "-c", boot, str(argument), *(entry or "." for entry in sys.path)]
+    def _accept(self) -> None:
+        """Messages are pickles, so only this user's processes are heard, and root's for a tool run through sudo."""
+        caller, _ = self._server.accept()
+        with caller:
+            _, user, _ = struct.unpack("iII", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            if user in (os.geteuid(), 0):
+                self.connection = Connection(caller.detach())
+                self.connection.send(self._greeting)
 
 
 @contextlib.contextmanager
-def started(module: str, request: object, job: Job) -> Iterator[Worker]:
-    """A worker in `module`'s `main`, which has been sent `request`. On leaving, it and all its children are gone."""
-    ours, theirs = Pipe()
-    with ours:
-        with theirs:
+def started(request: Request, tool: Tool | None = None, output: IO[bytes] | int = 2) -> Iterator[Worker]:
+    """What it prints goes to `output`, and so stays out of the table. On leaving, it and its children are gone."""
+    address = f"gpt2block-{secrets.token_hex(16)}"
+    python = [sys.executable, "-c", BOOT, address, *(entry or "." for entry in sys.path)]
+    on_gpu = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "TRITON_INTERPRET": "0"}
+    environment = os.environ | (on_gpu if request.job.device else {"CUDA_VISIBLE_DEVICES": ""})
+    with socket.create_server(f"\0{address}", family=socket.AF_UNIX) as server:
+        command = [*tool.prefix, *python] if tool else python
+        try:
             process = subprocess.Popen(
-                python(module, "main", theirs.fileno()),
-                env=environment(job),
+                command,
+                env={**environment, **tool.environment} if tool else environment,
                 stdin=subprocess.DEVNULL,
-                stdout=2,  # what a kernel prints stays out of the table
-                pass_fds=[theirs.fileno()],
+                stdout=output,
+                stderr=output,
                 start_new_session=True,
             )
+        except OSError as error:
+            raise ToolError(f"{command[0]} could not be started ({error.strerror}). Install it again.") from error
+        alarm = min(math.ceil(tool.limit), LONGEST_ALARM) if tool else 0
+        worker = Worker(process, server, greeting=(request, alarm))
         try:
-            ours.send(request)
-            yield Worker(process, ours)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(EXIT_SECONDS)
+            yield worker
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-
-
-def environment(job: Job) -> dict[str, str]:
-    if job.card:
-        return {**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "TRITON_INTERPRET": "0"}
-    return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+            # A tool is asked first, so that it can end the process that it launched.
+            for number in (signal.SIGTERM, signal.SIGKILL) if tool else (signal.SIGKILL,):
+                with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+                    os.killpg(process.pid, number)
+                    process.wait(EXIT_SECONDS)
+            if worker.connection:
+                worker.connection.close()
 
 
 def cause_of_death(status: int) -> str:

@@ -1,24 +1,21 @@
-"""Runs each contender under compute-sanitizer's memcheck, in a process of its own so that a report has one owner."""
+"""Runs each variant under compute-sanitizer's memcheck, in a process of its own so that a report has one owner."""
 
-import logging
-import os
-import pickle
 import re
-import shutil
-import tempfile
 import time
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from gpt2block.job import Contender, Job, Refusal
-from gpt2block.own.files import shortened
-from gpt2block.profiling import tools
-from gpt2block.profiling.script import ProfileError
-from gpt2block.result import Result, Run
-from gpt2block.worker.main import import_libraries
-from gpt2block.worker.process import environment, python
+from gpt2block.native import tools
+from gpt2block.results.job import Job, Variant
+from gpt2block.results.result import Result
+from gpt2block.results.run import Run
+from gpt2block.user_kernels.files import shortened
+from gpt2block.worker.messages import Request
+from gpt2block.worker.process import Tool
+from gpt2block.worker.supervisor import TOOL_SECONDS, Supervisor
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from gpt2block.worker.session import Session
 
 TOOL = "compute-sanitizer"
 OPTIONS = (
@@ -31,55 +28,59 @@ OPTIONS = (
 )
 UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # the tool only knows the bounds of what cudaMalloc returned
 PREFIX = "========="
-OVERHEAD_SECONDS = 120
 SHAPES = ((3, 1), (2, 131))  # besides the case's own
 
 
-def find() -> Path:
-    homes = [Path(home) for home in (os.environ.get("CUDA_HOME"), "/usr/local/cuda") if home]
-    for candidate in (TOOL, *(str(home / "bin" / TOOL) for home in homes)):
-        if found := shutil.which(candidate):
-            return Path(found)
-    raise Refusal(
-        f"sanitize=true needs {TOOL}, and there is none on PATH or in CUDA_HOME. It comes with the CUDA toolkit."
-    )
+@dataclass
+class SanitizeRequest(Request):
+    def serve(self, session: "Session") -> None:
+        """Only calls the block. A reference would be slow under the tool."""
+        from gpt2block.core.kv_cache import find_cache
+        from gpt2block.core.precision import torch_dtype
+        from gpt2block.models.blocks import random_block, random_input
+        from gpt2block.models.from_hf import build_block, options_of
+
+        (variant,), case, model = self.job.variants, self.job.case, self.job.model
+        session.announce(f"Running {variant.name} under {TOOL}")
+        generator, dtype = session.generator(), torch_dtype(case.dtype)
+        block = build_block(random_block(model, generator, output_gain=1).to(dtype), options_of(variant, case))
+        for batch, seq in ((case.batch, case.seq), *SHAPES):
+            x = random_input(model, batch, seq, generator).to(dtype)
+            cache = find_cache(case.cache).allocate(x, batch, case.context + seq, model.hparams)
+            cache.past.fill_(case.context)  # so the new tokens fill it to its last position
+            (block(x, **cache.arguments()) if case.context else block(x)).cpu()
 
 
-def sanitize(result: Result) -> Result:
+def sanitize(job: Job, result: Result) -> Result:
     start = time.monotonic()
     runs = tuple(
-        run if run.verdict == "unsupported" else examined(run, contender, result.job)
-        for run, contender in zip(result.runs, result.job.contenders, strict=True)
+        run if run.verdict == "unsupported" else examined(run, variant, job)
+        for run, variant in zip(result.runs, job.variants, strict=True)
     )
     return replace(result, runs=runs, seconds={**result.seconds, "Sanitizing": time.monotonic() - start})
 
 
-def examined(run: Run, contender: Contender, job: Job) -> Run:
+def examined(run: Run, variant: Variant, job: Job) -> Run:
     """A report adds the line at fault to a wrong result or a crash. A pass stands only if the tool ran to the end."""
-    log.info("Running %s under %s", run.name, TOOL)
+    request = SanitizeRequest(replace(job, variants=(variant,)))
     try:
-        outcome = record(replace(job, contenders=(contender,)))
-    except ProfileError as error:
+        ended = Supervisor(request).run_under(
+            Tool(TOOL, [tools.find(TOOL), *OPTIONS], TOOL_SECONDS + job.timeout, UNCACHED)
+        )
+    except tools.ToolError as error:
         report, trouble = None, str(error)
     else:
-        if not outcome.status:
+        if not ended.status:
             return replace(run, sanitized=True)
-        report, trouble = first_report(outcome.output), str(outcome)
+        report, trouble = first_report(ended.output), str(ended)
     if report:
         reason = " ".join(filter(None, [run.reason, f"{TOOL} reports:\n  {report}"]))
         verdict = "fail" if run.verdict == "pass" else run.verdict
-        return replace(run, verdict=verdict, reason=shortened(reason, contender.files.values()), sanitized=True)
+        return replace(run, verdict=verdict, reason=shortened(reason, variant.files.values()), sanitized=True)
     if run.verdict != "pass":
         return run
     reason = f"Its results are right, but the run under {TOOL} did not finish. {trouble}"
-    return replace(run, verdict="error", reason=shortened(reason, contender.files.values()))
-
-
-def record(job: Job) -> tools.Outcome:
-    with tempfile.TemporaryDirectory() as scratch:
-        (order := Path(scratch) / "job.pickle").write_bytes(pickle.dumps(job))
-        command = [str(find()), *OPTIONS, *python(__name__, "watched", order)]
-        return tools.execute(command, OVERHEAD_SECONDS + job.timeout, environment(job) | UNCACHED)
+    return replace(run, verdict="error", reason=shortened(reason, variant.files.values()))
 
 
 def first_report(output: str) -> str | None:
@@ -88,26 +89,3 @@ def first_report(output: str) -> str | None:
     text = "\n".join(line for line in lines if line != TOOL.upper())
     report = next((part for part in text.split("\n\n") if re.search(r"^by thread", part, re.MULTILINE)), None)
     return report and report.strip().replace("\n", "\n  ")
-
-
-def watched(order: str) -> None:
-    """The entry point of the watched process. It computes no reference, which would be slow there."""
-    job: Job = pickle.loads(Path(order).read_bytes())
-    import_libraries(lambda message: None)
-    import torch
-
-    from gpt2block.contract import torch_dtype
-    from gpt2block.models.blocks import random_block, random_input
-    from gpt2block.verdict.bench import build
-    from gpt2block.worker.contest import open_device
-
-    generator, dtype = torch.Generator(open_device(job)).manual_seed(job.seed), torch_dtype(job.case.dtype)
-    with torch.no_grad():
-        block = build(job.contenders[0], random_block(job.model, generator, output_gain=1).to(dtype), job.case)
-        for batch, seq in ((job.case.batch, job.case.seq), *SHAPES):
-            x, cache = random_input(job.model, batch, seq, generator).to(dtype), {}
-            if context := job.case.context:  # which the new tokens fill to its last position
-                heads = job.model.architecture.n_head
-                kv = tuple(x.new_zeros(batch, heads, context + seq, x.shape[2] // heads) for _ in range(2))
-                cache = {"kv": kv, "past": x.new_full((batch,), context, dtype=torch.int32)}
-            block(x, **cache).cpu()

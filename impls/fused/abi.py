@@ -1,6 +1,6 @@
-"""The structs of `block.h`, for ctypes."""
+"""The structs of `csrc/fused`, for ctypes."""
 
-from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from ctypes import Structure, c_float, c_int32, c_int64, c_uint64, c_void_p
 
 from gpt2block.native.abi import Call, fields
 
@@ -8,7 +8,7 @@ from gpt2block.native.abi import Call, fields
 class FoldedArgs(Structure):
     _fields_ = (
         fields(Call, "call")
-        + fields(c_void_p, "gain shift weight bias out_weight out_bias")
+        + fields(c_void_p, "norm_weight norm_bias weight bias out_weight out_bias")
         + fields(c_int64, "width features")
         + fields(c_float, "eps")
         + fields(c_void_p, "x out")
@@ -26,3 +26,24 @@ class BlockArgs(Structure):
         + fields(c_void_p, "x out")
         + fields(c_int64, "batch seq")
     )
+
+
+class CacheView(Structure):
+    _fields_ = fields(c_void_p, "data") + fields(c_int64, "batch_stride head_stride")
+
+
+class DecodeArgs(Structure):
+    _fields_ = (
+        fields(Call, "call")
+        + fields(c_void_p, "qkv proj mlp")
+        + fields(c_int32, "width heads inner")
+        + fields(c_float, "eps scale")
+        + fields(c_void_p, "x out")
+        + fields(CacheView, "k v")
+        + fields(c_void_p, "past start length")
+        + fields(c_int32, "batch capacity")
+    )
+
+
+class TileRecord(Structure):
+    _fields_ = fields(c_uint64, "asked started ended") + fields(c_int32, "sm worker stage row column")

@@ -2,20 +2,18 @@
 
 import ctypes
 
-from gpt2block.contract import Spec, TileRun
-from gpt2block.native.abi import fields
+from gpt2block.core.errors import UsageError
+from gpt2block.core.span import TileRun
+from gpt2block.core.spec import Spec
+from gpt2block.impls.fused.abi import TileRecord
 from gpt2block.native.library import LaunchError
 
 MOST_RECORDS = 1 << 18
 STAGES = (("layernorm", "qkv"), ("attention",), ("proj",), ("layernorm", "mlp"), ("mlp",))  # by a record's number
 
 
-class TileRecord(ctypes.Structure):
-    _fields_ = fields(ctypes.c_uint64, "asked started ended") + fields(ctypes.c_int32, "sm worker stage row column")
-
-
 def defines(spec: Spec) -> tuple[str, ...]:
-    return ("GPT2_TRACE=1",) * spec.traced
+    return ("GPT2_TRACE=1",) if spec.trace_tiles else ()
 
 
 def take(library: ctypes.CDLL) -> list[TileRun]:
@@ -24,7 +22,7 @@ def take(library: ctypes.CDLL) -> list[TileRun]:
     if status := library.take_trace(records, MOST_RECORDS, ctypes.byref(count)):
         raise LaunchError(f"The trace of the tiles could not be read (CUDA error {status}).")
     if count.value > MOST_RECORDS:
-        raise ValueError(f"A trace holds {MOST_RECORDS:,} tiles, and {count.value:,} ran. Lower batch= or seq=.")
+        raise UsageError(f"A trace holds {MOST_RECORDS:,} tiles, and {count.value:,} ran. Lower batch= or seq=.")
     return [
         TileRun(STAGES[r.stage], r.sm, r.worker, r.row, r.column, r.asked, r.started, r.ended)
         for r in records[: count.value]

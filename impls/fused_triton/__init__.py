@@ -3,7 +3,7 @@
     row statistics, [LayerNorm + qkv], attention, [proj + residual]
     row statistics, [LayerNorm + fc + GELU], [out + residual]
 
-Each LayerNorm is folded into the product after it (fold.py), so the normalised rows never reach memory. From sm_90 up
+Each LayerNorm is folded into the GEMM after it (fold.py), so the normalised rows never reach memory. From sm_90 up
 the launches are dependent: each starts while the one before it is still running.
 """
 
@@ -11,15 +11,19 @@ from typing import Any
 
 from torch import Tensor
 
-from gpt2block.contract import STAGE_OF, Run, Shape, Span, Spec, Unsupported, Weights
+from gpt2block.core.binding import bind
+from gpt2block.core.errors import Unsupported
+from gpt2block.core.family import stage_of
+from gpt2block.core.impl import Impl
+from gpt2block.core.span import ForwardContext, Span, SpanFn
+from gpt2block.core.spec import Spec, Weights
 from gpt2block.impls import triton as stages
 from gpt2block.impls.fused_triton.fold import fold, statistics_of
 from gpt2block.impls.triton.gemm import linear
-from gpt2block.impls.triton.launch import compile_run, dense
 from gpt2block.impls.triton.layer import pack
-from gpt2block.steps import bind
+from gpt2block.native.library import dense
+from gpt2block.native.triton_launch import compile_span
 
-FALLBACK = "triton"
 SPANS = (("ln_1", "qkv"), ("attention",), ("proj",), ("ln_2", "mlp"))
 
 
@@ -30,36 +34,40 @@ def check(stage: str, spec: Spec) -> None:
 
 
 def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
-    return Span(steps, "fused_triton", prepare(steps, weights, spec)) if steps in SPANS else None
+    if steps not in SPANS:
+        return None
+    return Span(steps, "fused_triton", prepare(steps, weights, spec), takes_metadata=True)
 
 
-def prepare(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Run:
-    if steps == ("attention",):
-        return bind("attention", stages.attention, weights, spec)
-    if steps == ("proj",):
-        return bind("proj", stages.proj, weights, spec, stages.pack_proj)
+def prepare(steps: tuple[str, ...], weights: Weights, spec: Spec) -> SpanFn:
+    if len(steps) == 1:
+        return bind(steps[0], stages.FUNCTIONS[steps[0]], weights, spec)
 
     norm, stage = steps
-    tunables, norm_tunables = spec.params.get(stage, {}), dict(spec.params.get("layernorm", {}))
-    weight, bias, *rest = weights.of(stage)
-    folded = fold(weights.of(norm), weight, bias, spec.matmul)
+    tunables = spec.tunables(stage)
+    norm_tunables = dict(spec.tunables("layernorm"))
+    weight, bias, *rest = weights[stage]
+    folded = fold(weights[norm], weight, bias, spec.matmul)
 
-    def normalised_product(value: Tensor, gelu: bool) -> Tensor:
+    def normalised_gemm(value: Tensor, gelu: bool) -> Tensor:
         value = dense(value)  # once, for both kernels
         return linear(value, folded, None, gelu, statistics_of(value, spec.eps, norm_tunables), **tunables)
 
     if stage == "qkv":
-        return lambda value, residual, shape: (normalised_product(value, gelu=False), residual)
-    closing = pack(rest[0], rest[1], spec.matmul)
+        return lambda value, residual, context: (normalised_gemm(value, gelu=False), residual)
+    last_layer = pack(rest[0], rest[1], spec.matmul)
 
-    def mlp(value: Tensor, residual: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
-        out = linear(normalised_product(value, gelu=True), closing, residual, **tunables)
+    def mlp(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        out = linear(normalised_gemm(value, gelu=True), last_layer, residual, **tunables)
         return out, out
 
     return mlp
 
 
-def compiled_kernels(stage: str, spec: Spec, batch: int, seq: int) -> list[Any]:
-    """The kernels of the span that ends in `stage`, so none for layernorm. Needs no GPU."""
-    steps = next((steps for steps in SPANS if STAGE_OF[steps[-1]] == stage), None)
-    return compile_run(steps[0], lambda weights: prepare(steps, weights, spec), spec, batch, seq) if steps else []
+def triton_kernels(stage: str, spec: Spec, context: ForwardContext) -> list[Any]:
+    """The kernels of the span that ends in `stage`, so none for layernorm."""
+    steps = next((steps for steps in SPANS if stage_of(steps[-1]) == stage), None)
+    return compile_span(steps[0], lambda weights: prepare(steps, weights, spec), spec, context) if steps else []
+
+
+IMPL = Impl(name="fused_triton", check=check, fuse=fuse, fallback=stages.IMPL, triton_kernels=triton_kernels)

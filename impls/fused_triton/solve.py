@@ -16,10 +16,10 @@ from torch import Tensor
 from gpt2block.impls.triton import tiles
 from gpt2block.impls.triton.flash import attend
 from gpt2block.impls.triton.gemm import linear
-from gpt2block.impls.triton.launch import Card, card_of, launch
 from gpt2block.impls.triton.layer import Layer
 from gpt2block.impls.triton.norm import launch_by_rows, layernorm
 from gpt2block.impls.triton.primitives import await_previous_kernel, load_tile, store_tile
+from gpt2block.native.triton_launch import Card, card_of, launch
 
 WIDTH, HEADS, INNER, EPS = 768, 12, 3072, 1e-5
 # Each layer's weight, in the order that they lie in `weights`. Its bias follows it.

@@ -1,29 +1,35 @@
-"""The rungs from a naive kernel to ours. Each is an implementation of its own, named as in `qkv=ladder.naive`.
+"""The rungs from a naive kernel to ours. Each is an implementation of its own, named as in `qkv=ladder.naive`."""
 
-Importing this and listing its members does not import PyTorch.
-"""
+from pathlib import Path
 
-import functools
-from typing import Any
-
-from gpt2block.contract import Spec, Unsupported
+from gpt2block.core.errors import UsageError
+from gpt2block.core.family import STAGES
+from gpt2block.core.impl import Impl, ImplGroup
 from gpt2block.impls.ladder import rungs
-from gpt2block.impls.ladder.starters import starter
+from gpt2block.native.bundle import bundle
 
-__all__ = ["check", "member", "members", "starter"]
-
-
-def members() -> list[str]:
-    return rungs.names()
+CSRC = Path(__file__).parents[1] / "csrc"
+FOLDERS = {"cuda_fp32": "simt", "cuda_mma": "sm80", "cuda": "sm90"}
 
 
-@functools.cache
-def member(name: str) -> Any:
-    """The rung as a module: an object with the hooks of `contract.py`."""
-    from gpt2block.impls.ladder.hooks import hooks_of
+def load(name: str) -> Impl:
+    from gpt2block.impls.ladder.members import member  # imports PyTorch
 
-    return hooks_of(name)
+    return member(name)
 
 
-def check(stage: str, spec: Spec) -> None:
-    raise Unsupported("ladder is a family of kernels. Name a rung, as in qkv=ladder.naive, or run task=ladder.")
+def starter(name: str, stage: str) -> str:
+    """CUDA source in the `extern "C"` form. Apart from the compiler's own headers, it includes only <gpt2block.h>."""
+    rung = rungs.find(name, stage)
+    if rung.stages == STAGES:
+        choices = ", ".join(f"ladder.{other.name}" for other in rungs.RUNGS if other.source and stage in other.stages)
+        raise UsageError(f"ladder.{name} is a way to run the whole block, not one kernel. Start from {choices}.")
+    if (rung.impl, stage) == ("cuda", "mlp"):
+        raise UsageError(f"ladder.{name}'s mlp is two sources. Start from its qkv, or from ladder.wgmma's mlp.")
+    if rung.source:
+        return bundle(Path(__file__).parent / rung.source)
+    folder = "common" if stage == "layernorm" else FOLDERS[str(rung.impl)]
+    return bundle(CSRC / folder / f"{stage}.cu")
+
+
+GROUP = ImplGroup(members=list(dict.fromkeys(rung.name for rung in rungs.RUNGS)), load=load, starter=starter)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from gpt2block import catalog
-from gpt2block.contract import STAGES, Spec, Unsupported
+from gpt2block.core.errors import Unsupported, require_choice
+from gpt2block.core.family import STAGES
+from gpt2block.core.spec import Spec
 
 GEMMS, ATTENTION, LAYERNORM = ("qkv", "proj", "mlp"), ("attention",), ("layernorm",)
 ANY_TYPE, FP32, SIXTEEN_BIT = ("bf16", "fp16", "fp32"), ("fp32",), ("bf16", "fp16")
@@ -13,7 +14,10 @@ HEAD_SIZE = 64  # of every GPT-2
 
 @dataclass(frozen=True)
 class Rung:
-    """It has a `source` in this folder, or is the production kernel of `impl`. A name can recur for another stage."""
+    """It has a `source` in this folder, or is the production kernel of `impl`, or else members.py builds it.
+
+    A name can recur for another stage.
+    """
 
     name: str
     stages: tuple[str, ...]
@@ -22,7 +26,6 @@ class Rung:
     dtypes: tuple[str, ...] = ANY_TYPE
     archs: range = ANY_CARD
     multiple: int = 1  # what the widths must be multiples of
-    plain_launch: bool = False  # `impl` is built without programmatic dependent launch
 
 
 RUNGS = (
@@ -43,19 +46,15 @@ RUNGS = (
     Rung("thread", LAYERNORM, "layernorm/thread.cu"),
     Rung("warp", LAYERNORM, "layernorm/warp.cu"),
     Rung("vectors", LAYERNORM, impl="cuda", multiple=8),
-    Rung("epilogues", STAGES, impl="cuda", dtypes=SIXTEEN_BIT, archs=HOPPER, multiple=64, plain_launch=True),
-    Rung("folded", STAGES, impl="fused", dtypes=SIXTEEN_BIT, archs=HOPPER, multiple=64, plain_launch=True),
+    Rung("epilogues", STAGES, dtypes=SIXTEEN_BIT, archs=HOPPER, multiple=64),
+    Rung("folded", STAGES, dtypes=SIXTEEN_BIT, archs=HOPPER, multiple=64),
     Rung("dependent", STAGES, impl="fused", dtypes=SIXTEEN_BIT, archs=HOPPER, multiple=64),
 )
 
 
-def names() -> list[str]:
-    return list(dict.fromkeys(rung.name for rung in RUNGS))
-
-
 def find(name: str, stage: str) -> Rung:
     """Raises Unsupported if no rung of this name runs the stage."""
-    catalog.require("stage", stage, STAGES)
+    require_choice("stage", stage, STAGES)
     own = {rung.name: rung for rung in RUNGS if stage in rung.stages}
     if name not in own:
         raise Unsupported(f"ladder.{name} is not a rung of {stage}. Choose from ladder.{', ladder.'.join(own)}.")
@@ -67,8 +66,7 @@ def covering(name: str, stage: str, spec: Spec) -> Rung:
     rung, instead = find(name, stage), f"Use {stage}=eager."
     if spec.arch is None or spec.arch not in rung.archs:
         needed = "a Hopper GPU (sm_90)" if rung.archs == HOPPER else f"an NVIDIA GPU from sm_{rung.archs[0]} up"
-        found = "a CPU" if spec.arch is None else f"sm_{spec.arch}"
-        raise Unsupported(f"ladder.{name} needs {needed}, and this is {found}. {instead}")
+        raise Unsupported(f"ladder.{name} needs {needed}, and this is {spec.where}. {instead}")
     if spec.dtype not in rung.dtypes:
         raise Unsupported(f"ladder.{name} does not run in {spec.dtype}. Use dtype={' or dtype='.join(rung.dtypes)}.")
     if spec.matmul != spec.dtype and stage != "layernorm":

@@ -1,21 +1,23 @@
 """Every stage in Triton. norm.py, gemm.py and flash.py hold a kernel each, and tiles.py their shapes by card.
 
 A stage's `tunables` are the fields of its tile, as in `params.attention.block_m=64`. Those of `mlp` go to both of its
-products. On a CPU the kernels run in Triton's interpreter, which is slow but checks their arithmetic.
+GEMMs. On a CPU the kernels run in Triton's interpreter, which is slow but checks their arithmetic.
 """
 
 from typing import Any
 
 from torch import Tensor
 
-from gpt2block.contract import Spec, Unsupported
+from gpt2block.core.errors import Unsupported
+from gpt2block.core.impl import Impl, StageFunction
+from gpt2block.core.span import ForwardContext
+from gpt2block.core.spec import Spec
 from gpt2block.impls.triton import tiles
 from gpt2block.impls.triton.flash import attend
 from gpt2block.impls.triton.gemm import linear
-from gpt2block.impls.triton.launch import compile_run
 from gpt2block.impls.triton.layer import Layer, pack
 from gpt2block.impls.triton.norm import normalise
-from gpt2block.steps import bind
+from gpt2block.native.triton_launch import compile_stage
 
 MAX_HEAD_DIM = 128
 
@@ -74,11 +76,15 @@ def mlp(
     return linear(linear(x, fc, gelu=True, **tunables), out, residual, **tunables)
 
 
-pack_qkv = pack_proj = pack
+def pack_qkv(weight: Tensor, bias: Tensor, matmul: str | None, **_tunables: Any) -> Layer:
+    return pack(weight, bias, matmul)
+
+
+pack_proj = pack_qkv
 
 
 def pack_mlp(
-    fc_weight: Tensor, fc_bias: Tensor, out_weight: Tensor, out_bias: Tensor, matmul: str | None
+    fc_weight: Tensor, fc_bias: Tensor, out_weight: Tensor, out_bias: Tensor, matmul: str | None, **_tunables: Any
 ) -> tuple[Layer, Layer]:
     return pack(fc_weight, fc_bias, matmul), pack(out_weight, out_bias, matmul)
 
@@ -92,11 +98,18 @@ def check(stage: str, spec: Spec) -> None:
         raise Unsupported(
             f"Triton's attention covers head sizes up to {MAX_HEAD_DIM}, not {spec.head_dim}. Use attention=eager."
         )
-    tiles.check_tunables(stage, spec.params.get(stage, {}), card_has_tma=spec.arch is None or spec.arch >= 90)
+    tiles.check_tunables(stage, spec.tunables(stage), card_has_tma=spec.arch is None or spec.arch >= 90)
 
 
-def compiled_kernels(stage: str, spec: Spec, batch: int, seq: int) -> list[Any]:
-    """The kernels that `stage` launches on `spec.arch` at this size. Needs no GPU."""
-    step = "ln_1" if stage == "layernorm" else stage
-    kernel, packer = globals()[stage], globals().get(f"pack_{stage}")
-    return compile_run(step, lambda weights: bind(step, kernel, weights, spec, packer), spec, batch, seq)
+def triton_kernels(stage: str, spec: Spec, context: ForwardContext) -> list[Any]:
+    return compile_stage(stage, FUNCTIONS[stage], spec, context)
+
+
+FUNCTIONS = {  # `check` knows their tunables
+    "layernorm": StageFunction(layernorm, tunables=None),
+    "qkv": StageFunction(qkv, pack_qkv, tunables=None),
+    "attention": StageFunction(attention, tunables=None, takes_lengths=True),
+    "proj": StageFunction(proj, pack_proj, tunables=None),
+    "mlp": StageFunction(mlp, pack_mlp, tunables=None),
+}
+IMPL = Impl(name="triton", check=check, functions=FUNCTIONS, triton_kernels=triton_kernels)

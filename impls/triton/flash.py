@@ -18,10 +18,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt2block.contract import dtype_name
+from gpt2block.core.errors import UsageError
+from gpt2block.core.precision import dtype_name
 from gpt2block.impls.triton import tiles
-from gpt2block.impls.triton.launch import card_of, dense, describe, launch, suits_tma
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, multiply_add
+from gpt2block.native.library import dense, has_vector_strides
+from gpt2block.native.triton_launch import card_of, describe, launch
 
 GROUP_BYTES = 16 * 2**20  # of keys and values: a third of an H100's L2, which holds shared lines twice
 LOWEST = tl.constexpr(-3e38)  # stands for -inf where that would be subtracted from itself
@@ -39,7 +41,7 @@ def attend(
     **tunables: Any,
 ) -> Tensor:
     if not scale > 0:
-        raise ValueError(f"triton's attention takes a positive scale, and got {scale}. Put the sign into q.")
+        raise UsageError(f"triton's attention takes a positive scale, and got {scale}. Put the sign into q.")
     batch, seq, heads, head_dim = q.shape
     card, out = card_of(q.device), q.new_empty(q.shape)
     matmul = matmul or dtype_name(q.dtype)
@@ -47,9 +49,9 @@ def attend(
     tile = tiles.for_attention(card, precision, batch * heads, seq, head_dim)._replace(**tunables)
     block_d = max(16, triton.next_power_of_2(head_dim))
 
-    views = [(t if suits_tma(t) else dense(t)).transpose(1, 2) for t in (q, k, v, out)]
+    views = [(t if has_vector_strides(t) else dense(t)).transpose(1, 2) for t in (q, k, v, out)]
     bounded = start is not None or length is not None or k.shape[1] != seq
-    tma = tile.tma and not bounded and suits_tma(*views)
+    tma = tile.tma and not bounded and all(map(has_vector_strides, views))
     counts = tile.block_m, tile.block_n, tile.block_n, tile.block_m
     groups = min(batch * heads, triton.cdiv(2 * k.numel() * k.element_size(), GROUP_BYTES))
     launch(

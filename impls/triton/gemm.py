@@ -20,9 +20,10 @@ from torch import Tensor
 
 from gpt2block.impls.triton import tiles
 from gpt2block.impls.triton.epilogue import finish, load_statistics, load_terms
-from gpt2block.impls.triton.launch import card_of, dense, describe, launch, suits_tma
 from gpt2block.impls.triton.layer import Layer
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, load_tile, multiply_add, store_tile
+from gpt2block.native.library import dense, has_vector_strides
+from gpt2block.native.triton_launch import card_of, describe, launch
 
 GROUP = tl.constexpr(8)  # tiles that run at the same time come from this many rows of tiles, and share loads in L2
 
@@ -45,7 +46,7 @@ def linear(
     precision = layer.matmul if layer.matmul != "fp16" or torch.float32 not in (x.dtype, dtype) else "mixed"
     tile = tiles.for_gemm(card, precision, rows, inputs, outputs, residual is not None)._replace(**tunables)
     m, (left, right), k = tile.block_m, tiles.halves(tile.block_n), tile.block_k
-    tma = tile.tma and suits_tma(x, layer.weight, out)
+    tma = tile.tma and all(map(has_vector_strides, (x, layer.weight, out)))
 
     def weight_and_out(n: int) -> tuple[Any, Any]:
         weight_tile = (k, n) if layer.matmul == "fp32" else (n, k)

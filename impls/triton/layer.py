@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpt2block.contract import dtype_name, torch_dtype
-from gpt2block.impls.triton.launch import dense
+from gpt2block.core.precision import dtype_name, torch_dtype
+from gpt2block.native.library import dense
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt2block.impls.triton import tiles
-from gpt2block.impls.triton.launch import card_of, dense, launch
 from gpt2block.impls.triton.primitives import await_previous_kernel, tile_offsets
+from gpt2block.native.library import dense
+from gpt2block.native.triton_launch import card_of, launch
 
 
 def normalise(x: Tensor, gain: Tensor, shift: Tensor, eps: float, **tunables: Any) -> Tensor:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-from gpt2block.impls.triton.launch import Card
-from gpt2block.steps import reject_unknown
+from gpt2block.core.errors import UsageError
+from gpt2block.core.impl import require_tunables
+from gpt2block.native.triton_launch import Card
 
 
 class NormTile(NamedTuple):
@@ -133,7 +134,7 @@ def halves(block_n: int) -> tuple[int, int]:
 
 def check_tunables(stage: str, given: Mapping[str, Any], card_has_tma: bool) -> None:
     kind: Any = {"layernorm": NormTile, "attention": AttentionTile}.get(stage, GemmTile)
-    reject_unknown(stage, given, kind._fields)
+    require_tunables(stage, given, kind._fields)
     sides = [1 << bits for bits in range(0 if kind is NormTile else 4, 9)]
     sums = sorted({*sides, *(a + b for a in sides for b in sides if a + b <= 256)})
     choices: dict[str, list[Any]] = {
@@ -148,4 +149,4 @@ def check_tunables(stage: str, given: Mapping[str, Any], card_has_tma: bool) -> 
     for name, value in given.items():
         if not isinstance(value, int) or value not in choices[name]:
             offer = ", ".join(str(choice).lower() for choice in choices[name])
-            raise ValueError(f"params.{stage}.{name}={value} does not suit triton's kernel here. Choose from {offer}.")
+            raise UsageError(f"params.{stage}.{name}={value} does not suit triton's kernel here. Choose from {offer}.")

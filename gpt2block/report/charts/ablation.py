@@ -5,27 +5,27 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gpt2block.report import words
+from gpt2block.report import format
 from gpt2block.report.ablation import Swap, swaps_of
 from gpt2block.report.charts import canvas
 from gpt2block.report.charts.canvas import INK, MARGIN, MUTED, SMALL, STAGE_COLOURS, UNSTAGED, WIDTH
-from gpt2block.report.record import Record
+from gpt2block.report.load import LabelledResult
 
 ROW, NAMES, HEADING, FOOTER = 0.45, 0.95, 0.3, 0.65  # inches
 CAPTION_ROOM = 0.55  # of the bars' range
 
 
-def draw(record: Record) -> Figure | None:
-    swaps = swaps_of(record)
+def draw(result: LabelledResult) -> Figure | None:
+    swaps = swaps_of(result)
     ends = [end for swap in swaps for end in swap.interval_us or ()]
-    if record.ablation is None or not ends:
+    if result.ablation is None or not ends:
         return None
-    base = canvas.fitted(record.ablation.base, 2, canvas.NORMAL)
+    base = canvas.fitted(result.ablation.base, 2, canvas.NORMAL)
     headings = {"alone": f"Swapped alone into {base}", "cumulative": "On top of the swaps above"}
     panels = {heading: [swap for swap in swaps if swap.series == series] for series, heading in headings.items()}
     rows = max(map(len, panels.values()))
     figure = canvas.titled(
-        "What each swap buys the block", record.conditions, canvas.HEADER + HEADING + rows * ROW + FOOTER
+        "What each swap buys the block", result.conditions, canvas.HEADER + HEADING + rows * ROW + FOOTER
     )
     low, high = min(0, *ends), max(0, *ends)
     reach = (high - low) or 1
@@ -52,5 +52,5 @@ def draw_panel(axes: Axes, swaps: Sequence[Swap]) -> None:
         if swap.saved_us is not None and swap.interval_us:
             axes.barh(row, swap.saved_us, 0.6, color=STAGE_COLOURS.get(swap.stage, UNSTAGED))
             axes.plot(swap.interval_us, [row, row], color=INK, linewidth=1, marker="|", markersize=7)
-            caption, end = f"{words.figure(swap.saved_us)} µs\n{swap.outcome}", max(0, swap.interval_us[1])
+            caption, end = f"{format.figure(swap.saved_us)} µs\n{swap.outcome}", max(0, swap.interval_us[1])
         axes.annotate(caption, (end, row), (6, 0), textcoords="offset points", va="center", size=SMALL)

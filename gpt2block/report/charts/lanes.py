@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Polygon
 
-from gpt2block.contract import STAGES
-from gpt2block.report import words
+from gpt2block.core.family import STAGES
+from gpt2block.report import format
 from gpt2block.report.charts import canvas
 from gpt2block.report.charts.canvas import INK, MARGIN, MUTED, NORMAL, SMALL, STAGE_COLOURS, TINY, UNSTAGED, WIDTH
-from gpt2block.report.record import Record
+from gpt2block.report.load import LabelledResult
 
 # Inches. The vertical axis counts them downwards.
 LABELS, BAR, BELOW, TRACK = 0.36, 0.40, 0.18, 0.065
@@ -60,9 +60,9 @@ class Lane:
         return canvas.wrapped(self.name, NAME_COLUMNS, NAME_LINES)
 
 
-def draw(title: str, record: Record, axis: str, lanes: Sequence[Lane]) -> Figure:
-    """The subject comes last. If its lane is short, its detail moves to a magnified copy on an axis of its own."""
-    lanes = sorted(lanes, key=lambda lane: (lane.name == record.subject.name, -lane.total))
+def draw(title: str, result: LabelledResult, axis: str, lanes: Sequence[Lane]) -> Figure:
+    """The candidate comes last. If its lane is short, its detail moves to a magnified copy on an axis of its own."""
+    lanes = sorted(lanes, key=lambda lane: (lane.name == result.candidate.name, -lane.total))
     last, magnified = lanes[-1], None
     if last.end < SHORT_LANE * lanes[0].end and len(last.bars) > 1:
         magnified = replace(last, note="magnified")
@@ -70,7 +70,7 @@ def draw(title: str, record: Record, axis: str, lanes: Sequence[Lane]) -> Figure
     everyone = [*lanes, magnified] if magnified else lanes
     widest = max(max(BOLD * canvas.inches(lane.label, NORMAL), canvas.inches(lane.note, SMALL)) for lane in everyone)
     left, bottom = MARGIN + widest + 0.2, KEY + AXIS + (magnified.height + AXIS if magnified else 0)
-    figure = canvas.titled(title, record.conditions, canvas.HEADER + sum(lane.height for lane in lanes) + bottom)
+    figure = canvas.titled(title, result.conditions, canvas.HEADER + sum(lane.height for lane in lanes) + bottom)
     scale = draw_panel(figure, lanes, left, bottom, axis)
     if magnified:
         zoom = draw_panel(figure, [magnified], left, KEY + AXIS, "µs, on a larger scale")
@@ -93,7 +93,7 @@ def draw(title: str, record: Record, axis: str, lanes: Sequence[Lane]) -> Figure
 def key(lanes: Sequence[Lane]) -> dict[str, Artist]:
     entries: dict[str, Artist] = {stage: Patch(color=colour) for stage, colour in STAGE_COLOURS.items()}
     if any("" in bands(bar.stages) for lane in lanes for bar in lane.bars):
-        entries[words.stage_name(())] = Patch(color=UNSTAGED)
+        entries[format.stage_name(())] = Patch(color=UNSTAGED)
     if any(tracks(lane.bars) for lane in lanes):
         entries[EARLY] = Line2D([], [], color=MUTED, linewidth=1, linestyle=DASHES)
     if any(lane.mark for lane in lanes):
@@ -115,7 +115,9 @@ def draw_panel(figure: Figure, lanes: Sequence[Lane], left: float, bottom: float
         middle = top + BAR / 2
         axes.text(edge, middle + 0.02, lane.label, weight="bold", va="bottom")
         axes.text(edge, middle + 0.06, lane.note, size=SMALL, color=MUTED, va="top")
-        axes.text(lane.end + 0.1 / scale, middle, f"{words.figure(lane.total)} µs", weight="bold", va="center_baseline")
+        axes.text(
+            lane.end + 0.1 / scale, middle, f"{format.figure(lane.total)} µs", weight="bold", va="center_baseline"
+        )
         if lane.mark:
             axes.plot([lane.mark] * 2, [top - 0.01, top + BAR + 0.05], color=INK, linewidth=2, zorder=3)
         draw_bars(axes, lane.bars, top, scale)
@@ -177,7 +179,7 @@ def draw_captions(axes: Axes, captions: Sequence[tuple[Bar, float]], top: float,
     taken: list[tuple[float, float]] = []
     for stretch, time in sorted(captions, key=lambda caption: caption[0].start - caption[0].end):
         centre, room = (stretch.start + stretch.end) / 2 * scale, (stretch.end - stretch.start) * scale
-        full, number = words.stage_name(stretch.stages), words.figure(time)
+        full, number = format.stage_name(stretch.stages), format.figure(time)
         name = canvas.printable(full)
         if canvas.inches(name, SMALL) + CLEARANCE > room:
             name = "+".join(SHORT.get(stage, stage) for stage in name.split("+"))

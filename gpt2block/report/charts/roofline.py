@@ -1,34 +1,35 @@
-"""Every contender's block and the subject's spans, under the card's two ceilings."""
+"""Every variant's block and the candidate's spans, under the card's two ceilings."""
 
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
+from gpt2block.core.family import stages_of
 from gpt2block.report.charts import canvas
 from gpt2block.report.charts.canvas import INK, MARKERS, MUTED, SMALL, STAGE_COLOURS
-from gpt2block.report.record import Record
-from gpt2block.report.words import stage_name, stages_of
-from gpt2block.result import Rates
+from gpt2block.report.format import stage_name
+from gpt2block.report.load import LabelledResult
+from gpt2block.results.run import Rates
 
 HEIGHT, KEY = 4.6, 3.0  # inches
 GIGA_PER_TERA = 1000
 MOST_BLOCKS = 8
 
 
-def draw(record: Record) -> Figure | None:
-    peak, subject = record.device.peak, record.subject
+def draw(result: LabelledResult) -> Figure | None:
+    peak, candidate = result.device.peak, result.candidate
     # A LayerNorm has no matrix product, and so no place on a logarithmic axis.
-    blocks = [(run.name, run.rates, "white") for run in record.main_runs if run.rates and plottable(run.rates)]
+    blocks = [(run.name, run.rates, "white") for run in result.main_runs if run.rates and plottable(run.rates)]
     spans = [
-        (f"{subject.name}: {stage_name(stages)}", span.rates, STAGE_COLOURS[main_stage(stages)])
-        for span in subject.spans
-        if span.rates and plottable(span.rates) and len(subject.spans) > 1 and (stages := stages_of(span.steps))
+        (f"{candidate.name}: {stage_name(stages)}", span.rates, STAGE_COLOURS[main_stage(stages)])
+        for span in candidate.spans
+        if span.rates and plottable(span.rates) and len(candidate.spans) > 1 and (stages := stages_of(span.steps))
     ]
     points = spans + blocks[:MOST_BLOCKS]
     if peak is None or not points:
         return None
 
-    figure = canvas.titled("How close each part comes to the roofline", record.conditions, HEIGHT)
+    figure = canvas.titled("How close each part comes to the roofline", result.conditions, HEIGHT)
     axes = canvas.plot_area(figure, 0.9, KEY + 0.2, 0.65)
     intensities = [GIGA_PER_TERA * rates.tflops / rates.gb_per_s for _, rates, _ in points]
     speeds = [rates.tflops for _, rates, _ in points]

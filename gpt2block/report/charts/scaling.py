@@ -1,4 +1,4 @@
-"""Time and throughput over the key that a sweep varies, one curve per contender."""
+"""Time and throughput over the key that a sweep varies, one curve per variant."""
 
 import math
 
@@ -9,8 +9,8 @@ from matplotlib.ticker import LogLocator, NullLocator
 
 from gpt2block.report.charts import canvas
 from gpt2block.report.charts.canvas import MARGIN, WIDTH
+from gpt2block.report.format import spelled
 from gpt2block.report.sweep import Scaling, numeric
-from gpt2block.report.words import spelled
 
 PLOT, AXIS, LEFT, KEY_ROW = 3.0, 0.75, 1.0, 0.22  # inches
 WIDE = 8  # values that span this ratio get a logarithmic axis

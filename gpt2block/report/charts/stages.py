@@ -1,22 +1,21 @@
-"""Each contender's spans, timed alone and laid end to end, beside the time of its whole block."""
+"""Each variant's spans, timed alone and laid end to end, beside the time of its whole block."""
 
 from matplotlib.figure import Figure
 
-from gpt2block.contract import STAGES
-from gpt2block.figures import figure
+from gpt2block.core.family import STAGES, stages_of
 from gpt2block.report.charts import lanes
 from gpt2block.report.charts.lanes import Bar, Lane
-from gpt2block.report.record import Record
-from gpt2block.report.words import stages_of
-from gpt2block.result import Run, Time
+from gpt2block.report.format import figure
+from gpt2block.report.load import LabelledResult
+from gpt2block.results.run import Run, Time
 
 
-def draw(record: Record) -> Figure | None:
-    drawn = [lane(run, run.time) for run in record.main_runs if run.time]
+def draw(result: LabelledResult) -> Figure | None:
+    drawn = [lane(run, run.time) for run in result.main_runs if run.time]
     if not drawn:
         return None
     axis = "µs. The stages need not add up to the block"
-    return lanes.draw("Each stage, timed alone", record, axis, drawn)
+    return lanes.draw("Each stage, timed alone", result, axis, drawn)
 
 
 def lane(run: Run, block: Time) -> Lane:

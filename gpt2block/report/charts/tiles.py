@@ -8,18 +8,18 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from gpt2block.report.charts import canvas
-from gpt2block.report.record import Record
-from gpt2block.result import Tile
+from gpt2block.report.load import LabelledResult
+from gpt2block.results.run import Tile
 
 HEIGHT, LEFT, BOTTOM = 8.0, 0.75, 0.95  # inches
 LANE = 0.85  # of the distance between two
 WAITING, FIRST_LAYER = "#DDE2E8", "#009E73"
 
 
-def draw(record: Record) -> Figure | None:
-    if not (run := next((run for run in record.runs if run.tiles), None)) or not run.tiles:
+def draw(result: LabelledResult) -> Figure | None:
+    if not (run := next((run for run in result.runs if run.tiles), None)) or not run.tiles:
         return None
-    figure = canvas.titled(f"The tiles of {run.name}, SM by SM", record.conditions, HEIGHT)
+    figure = canvas.titled(f"The tiles of {run.name}, SM by SM", result.conditions, HEIGHT)
     axes = canvas.plot_area(figure, LEFT, canvas.MARGIN, BOTTOM)
     workers = max(tile.worker for tile in run.tiles) + 1
 

@@ -6,20 +6,20 @@ from matplotlib.figure import Figure
 
 from gpt2block.report.charts import lanes
 from gpt2block.report.charts.lanes import Bar, Lane
-from gpt2block.report.record import Record
-from gpt2block.result import Timeline
+from gpt2block.report.load import LabelledResult
+from gpt2block.results.run import Timeline
 
 SOURCES = {"nsys": "Nsight Systems", "torch": "PyTorch's profiler"}
 EARLY_US = 0.05  # a shorter overlap is the timer's rounding
 
 
-def draw(record: Record) -> Figure | None:
-    if not record.timelines:
+def draw(result: LabelledResult) -> Figure | None:
+    if not result.timelines:
         return None
-    drawn = [lane(name, timeline) for name, timeline in record.timelines.items()]
-    sources = " and ".join(dict.fromkeys(SOURCES[timeline.source] for timeline in record.timelines.values()))
+    drawn = [lane(name, timeline) for name, timeline in result.timelines.items()]
+    sources = " and ".join(dict.fromkeys(SOURCES[timeline.source] for timeline in result.timelines.values()))
     axis = f"µs into the block, traced by {sources}"
-    return lanes.draw("Where one GPT-2 block spends its time", record, axis, drawn)
+    return lanes.draw("Where one GPT-2 block spends its time", result, axis, drawn)
 
 
 def lane(name: str, timeline: Timeline) -> Lane:

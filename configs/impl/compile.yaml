@@ -1,2 +1,0 @@
-name: compile
-summary: torch.compile

@@ -1,2 +1,0 @@
-name: cuda
-summary: hand-written CUDA, one stage at a time

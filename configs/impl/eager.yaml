@@ -1,2 +1,0 @@
-name: eager
-summary: plain PyTorch

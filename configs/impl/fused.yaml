@@ -1,2 +1,0 @@
-name: fused
-summary: hand-written across stage boundaries

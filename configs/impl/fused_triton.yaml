@@ -1,3 +1,0 @@
-name: fused_triton
-summary: fused's fusions in Triton
-variant: true

@@ -1,2 +1,0 @@
-name: hf
-summary: the stock Hugging Face block

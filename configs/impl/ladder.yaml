@@ -1,3 +1,0 @@
-name: ladder
-summary: teaching kernels, named as in qkv=ladder.naive
-variant: true

@@ -1,2 +1,0 @@
-name: libs
-summary: cuBLASLt epilogues and cuDNN or flash attention

@@ -1,2 +1,0 @@
-name: triton
-summary: Triton, one stage at a time

@@ -1,2 +1,0 @@
-name: ncu
-summary: what bounds each kernel, from Nsight Compute

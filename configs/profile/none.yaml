@@ -1,2 +1,0 @@
-name: none
-summary: no profiler

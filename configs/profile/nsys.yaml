@@ -1,2 +1,0 @@
-name: nsys
-summary: a timeline of kernels, from Nsight Systems

@@ -1,2 +1,0 @@
-name: tiles
-summary: which SM ran which tile of fused's single launch, and when

@@ -1,2 +1,0 @@
-name: ablate
-summary: swap each stage alone into eager, then all in turn

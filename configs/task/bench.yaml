@@ -1,2 +1,0 @@
-name: bench
-summary: verify, then time

@@ -1,2 +1,0 @@
-name: build
-summary: compile a card's kernels; needs no GPU

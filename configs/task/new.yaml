@@ -1,3 +1,0 @@
-name: new
-summary: write a kernel to start from
-module: gpt2block.cli.new

@@ -1,2 +1,0 @@
-name: report
-summary: write report.html for runs=DIR; needs no GPU

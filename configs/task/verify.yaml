@@ -1,2 +1,0 @@
-name: verify
-summary: verify more widely, and do not time

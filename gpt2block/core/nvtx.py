@@ -1,0 +1,54 @@
+"""Named ranges around stages, for profilers. Where none is listening, a function is handed back as it came."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from gpt2block.core.family import joined
+from gpt2block.core.span import Span
+from gpt2block.core.spec import OpenRange, Spec
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+
+NVTX_LISTENER = "NVTX_INJECTION64_PATH"  # how a tool asks NVTX to load it
+
+
+def if_listening() -> OpenRange | None:
+    if not os.environ.get(NVTX_LISTENER):
+        return None
+    import nvtx
+
+    annotate: OpenRange = nvtx.annotate
+    return annotate
+
+
+def in_range(
+    stages: Iterable[str], function: Callable[Arguments, Returned], spec: Spec
+) -> Callable[Arguments, Returned]:
+    """`function` in a range named after its stages, as in `layernorm+qkv`. A kernel belongs to the innermost one."""
+    if not (open_range := spec.open_range):
+        return function
+    name = joined(stages)
+
+    def marked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
+        if torch.compiler.is_compiling():  # Dynamo cannot trace a range, and would break the graph at it
+            return function(*args, **kwargs)
+        with open_range(name):
+            return function(*args, **kwargs)
+
+    return marked
+
+
+def annotated(span: Span, spec: Spec) -> Span:
+    if not spec.open_range:
+        return span
+    return replace(
+        span,
+        run=in_range(span.stages, span.run, spec),
+        plain_call=span.plain_call and in_range(span.stages, span.plain_call, spec),
+        parts=tuple(annotated(part, spec) for part in span.parts),
+    )

@@ -1,0 +1,107 @@
+"""Turns a choice of implementation for each stage into the spans that run."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from gpt2block.core import nvtx
+from gpt2block.core.binding import bind
+from gpt2block.core.errors import Unsupported, UsageError
+from gpt2block.core.family import BLOCK, STEPS, stage_of
+from gpt2block.core.impl import Impl
+from gpt2block.core.span import ForwardContext, Span
+from gpt2block.core.spec import Spec, Weights
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    weights: Weights
+    spans: tuple[Span, ...]
+    attention: Span  # the one that holds that step
+    caches: tuple[str, ...]  # the layouts that its attention takes
+    masked_attention: str | None  # what runs attention for padding and caches, if another implementation does
+
+    def require_metadata(self, cache: str | None) -> None:
+        """Raises Unsupported unless attention serves padding, and a cache of this layout if one is named."""
+        span = self.attention
+        if not span.takes_metadata and span.steps == STEPS:
+            raise Unsupported(
+                f"{span.name} runs the whole block, so it cannot run with padding or a cache. "
+                "Run it without them, as in context=0, or swap your kernels in as single stages, as in mlp=FILE."
+            )
+        if not span.takes_metadata:
+            raise Unsupported(
+                f"The attention of {span.name} takes no sequence lengths, so it cannot run with padding or a cache. "
+                "Give an attention function the keywords start=None and length=None, or use attention=eager."
+            )
+        if cache is not None and cache not in self.caches:
+            raise Unsupported(f"The attention of {span.name} takes no {cache} cache. Use another implementation's.")
+
+    def spans_for(self, context: ForwardContext) -> tuple[Span, ...]:
+        """The spans as they run one call: without parts that it bypasses, and under the names of what really runs."""
+
+        def as_run(span: Span) -> Span:
+            if span.steps == ("attention",):
+                return replace(span, name=self.masked_attention or span.name)
+            bypassed = span.bypasses_parts and span.bypasses_parts(context)
+            return replace(span, parts=() if bypassed else tuple(map(as_run, span.parts)))
+
+        return self.spans if context.metadata is None else tuple(map(as_run, self.spans))
+
+
+def assign(choices: Mapping[str, Impl], spec: Spec) -> dict[str, Impl]:
+    """The implementation that serves each stage on this card and in this case."""
+    if spec.tunables(BLOCK) and not any(impl.whole_block for impl in choices.values()):
+        raise UsageError("params.block tunes a file that runs the whole block, and there is none. Name a stage.")
+    owners = {stage: owner(impl, stage, spec) for stage, impl in choices.items()}
+    if spec.launch == "single" and not any(impl.single_launch for impl in owners.values()):
+        raise Unsupported("launch=single belongs to fused, which runs no stage here. Use impl=fused, or launch=auto.")
+    return owners
+
+
+def owner(impl: Impl, stage: str, spec: Spec) -> Impl:
+    """`impl`, or the backend that it dispatches to. Raises Unsupported if that does not cover the case."""
+    if backend := impl.dispatch(stage, spec):
+        return owner(backend, stage, spec)
+    if spec.family.name not in impl.families:
+        raise Unsupported(f"{impl.name} has no kernels for {spec.family.name} blocks. Use another for {stage}.")
+    if spec.precision not in impl.precisions:
+        raise Unsupported(f"{impl.name} does not run in {spec.precision}. Use another for {stage}.")
+    impl.check(stage, spec)
+    return impl
+
+
+def plan(owners: Mapping[str, Impl], weights: Weights, spec: Spec) -> Plan:
+    runs = groupby(STEPS, key=lambda step: owners[stage_of(step)])
+    pieces = [piece for impl, steps in runs for piece in cover(impl, tuple(steps), weights, spec)]
+    impl, attention = next(piece for piece in pieces if "attention" in piece[1].steps)
+    return Plan(
+        spec=spec,
+        weights=weights,
+        spans=tuple(nvtx.annotated(span, spec) for _, span in pieces),
+        attention=attention,
+        caches=tuple(impl.caches),
+        masked_attention=impl.masked_attention.name if impl.masked_attention else None,
+    )
+
+
+def cover(impl: Impl, steps: tuple[str, ...], weights: Weights, spec: Spec) -> Iterator[tuple[Impl, Span]]:
+    """Covers `steps` from left to right, each time with the widest span that `impl` has."""
+    while steps:
+        ran_by, span = widest(impl, steps, weights, spec)
+        yield ran_by, span
+        steps = steps[len(span.steps) :]
+
+
+def widest(impl: Impl, steps: tuple[str, ...], weights: Weights, spec: Spec) -> tuple[Impl, Span]:
+    for count in range(len(steps), 0, -1):
+        if span := impl.fuse(steps[:count], weights, spec):
+            return impl, span
+    stage = stage_of(steps[0])
+    if function := impl.functions.get(spec.family.signatures[stage].function):
+        run = bind(steps[0], function, weights, spec)
+        return impl, Span(steps[:1], impl.name, run, takes_metadata=function.takes_lengths, from_file=impl.from_file)
+    if impl.fallback is None:
+        raise Unsupported(f"{impl.name} has no kernel for {stage}. Name another, as in {stage}=eager.")
+    return widest(owner(impl.fallback, stage, spec), steps[:1], weights, spec)

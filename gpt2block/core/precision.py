@@ -1,0 +1,78 @@
+"""Number formats, and the pairs of them that a block runs in. Importing this does not import PyTorch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from gpt2block.core.errors import Unsupported, UsageError, require_choice
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Format(NamedTuple):
+    name: str  # as in dtype= and matmul=. In upper case behind GPT2_, it is the macro of gpt2block.h
+    torch_name: str  # of the type that holds it
+    bytes: int
+    rounding: float  # the relative error that the verdict counts as one unit
+    peak: str  # which of a card's peak rates its GEMMs can reach
+
+
+BF16 = Format("bf16", torch_name="bfloat16", bytes=2, rounding=2**-8, peak="half")
+FP16 = Format("fp16", torch_name="float16", bytes=2, rounding=2**-9, peak="half")
+FP32 = Format("fp32", torch_name="float32", bytes=4, rounding=2**-18, peak="fp32")
+TF32 = Format("tf32", torch_name="float32", bytes=4, rounding=2**-9, peak="tf32")
+
+
+class Precision(NamedTuple):
+    storage: Format  # of the weights, the activations and the cache
+    operand: Format  # what GEMMs multiply. They accumulate in fp32
+    stock: Format  # the type in which Hugging Face's own error is taken, to set the tolerance
+
+    def __str__(self) -> str:
+        name = self.storage.name
+        return name if self.operand == self.storage else f"{name} with matmul={self.operand.name}"
+
+
+FLOAT_PRECISIONS = (
+    Precision(storage=BF16, operand=BF16, stock=BF16),
+    Precision(storage=FP16, operand=FP16, stock=FP16),
+    Precision(storage=FP32, operand=FP32, stock=FP32),
+    Precision(storage=FP32, operand=TF32, stock=FP16),  # TF32 has fp16's mantissa
+    Precision(storage=FP32, operand=FP16, stock=FP16),
+)
+PRECISIONS = [*FLOAT_PRECISIONS]  # an implementation runs only those that it declares
+
+
+def matmuls(dtype: str) -> list[str]:
+    """The operand types that go with a storage type."""
+    require_choice("dtype", dtype, dict.fromkeys(known.storage.name for known in PRECISIONS))
+    return [known.operand.name for known in PRECISIONS if known.storage.name == dtype]
+
+
+def find_precision(dtype: str, matmul: str | None = None) -> Precision:
+    for known in PRECISIONS:
+        if known.storage.name == dtype and known.operand.name == (matmul or dtype):
+            return known
+    choices = ", ".join(matmuls(dtype))
+    others = " or ".join(f"dtype={known.storage.name}" for known in PRECISIONS if known.operand.name == matmul)
+    if not others:
+        raise UsageError(f"matmul={matmul} is not known. Choose from {choices}.")
+    raise UsageError(f"matmul={matmul} does not go with dtype={dtype}. Choose from {choices}, or use {others}.")
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    """The type that holds a format."""
+    import torch
+
+    formats = {known.operand.name: known.operand for known in PRECISIONS}
+    require_choice("matmul", name, formats)
+    dtype: torch.dtype = getattr(torch, formats[name].torch_name)
+    return dtype
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    names = {f"torch.{known.storage.torch_name}": known.storage.name for known in PRECISIONS}
+    if str(dtype) not in names:
+        raise Unsupported(f"gpt2block runs in {', '.join(names)}, not {dtype}. Convert the model with .to().")
+    return names[str(dtype)]

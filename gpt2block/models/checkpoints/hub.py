@@ -1,0 +1,112 @@
+"""Gets a model's files from Hugging Face's cache, or else from the hub."""
+
+import logging
+import threading
+from pathlib import Path
+
+from gpt2block.core.errors import UsageError
+from gpt2block.models.checkpoints.config import read_config
+from gpt2block.models.checkpoints.files import BPE_FILES, CONFIG, STANDARD, TOKENIZER, shards, standard_file
+
+log = logging.getLogger(__name__)
+
+PRETRAINED = "openai-community/gpt2"
+PATIENCE = 3.0  # seconds to wait for the hub's first answer
+
+
+def fetch(name: str) -> Path:
+    """The model's folder in Hugging Face's cache. A model that is already there costs no network call."""
+    import huggingface_hub as hub
+
+    try:
+        folder = cached_weights(name)
+        # The cache also remembers a file that the hub does not have.
+        if folder and hub.try_to_load_from_cache(name, TOKENIZER) is not None:
+            return folder
+        if (problem := unreachable(name)) is None:
+            return download(name)
+        if folder:
+            return folder
+    except UsageError:
+        raise
+    except Exception as error:  # the hub's client raises its HTTP library's errors, which differ by version
+        problem = first_line(error)
+    raise UsageError(
+        f"model={name} is not a folder, is not cached and cannot be downloaded ({problem}). "
+        "Check the name, or give a folder, or model=random."
+    )
+
+
+def pretrained_tokenizer() -> Path | None:
+    """GPT-2's own, if it is cached or can be downloaded."""
+    import huggingface_hub as hub
+
+    if isinstance(cached := hub.try_to_load_from_cache(PRETRAINED, TOKENIZER), str):
+        return Path(cached)
+    try:
+        return None if unreachable(PRETRAINED) else download_if_there(PRETRAINED, TOKENIZER)
+    except Exception as error:  # as in fetch
+        log.warning("GPT-2's tokenizer cannot be downloaded (%s).", first_line(error))
+        return None
+
+
+def cached_weights(name: str) -> Path | None:
+    import huggingface_hub as hub
+
+    if not isinstance(config := hub.try_to_load_from_cache(name, CONFIG), str):
+        return None
+    weights = standard_file(Path(config).parent)
+    return weights.parent if weights and all(file.is_file() for file in shards(weights)) else None
+
+
+def download(name: str) -> Path:
+    import huggingface_hub as hub
+
+    log.info("Downloading %s", name)
+    folder = Path(hub.hf_hub_download(name, CONFIG)).parent
+    read_config(name, folder)  # before gigabytes of some other kind of model
+    weights = standard_file(folder) or next(filter(None, (download_if_there(name, file) for file in STANDARD)), None)
+    if weights is None:
+        raise UsageError(
+            f"model={name} has none of {', '.join(STANDARD)} on the hub. Download its weights, and give that file."
+        )
+    for shard in shards(weights):
+        if not shard.is_file():
+            hub.hf_hub_download(name, shard.name)
+    if not download_if_there(name, TOKENIZER):
+        for file in BPE_FILES:
+            download_if_there(name, file)
+    return folder
+
+
+def download_if_there(name: str, file: str) -> Path | None:
+    import huggingface_hub as hub
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    try:
+        return Path(hub.hf_hub_download(name, file))
+    except RemoteEntryNotFoundError:
+        return None
+
+
+def unreachable(name: str) -> str | None:
+    """Why the hub does not offer `name`, if it does not. Asks from a thread, since a name look-up has no timeout."""
+    import huggingface_hub as hub
+
+    answers: list[str | None] = []
+
+    def ask() -> None:
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, CONFIG), timeout=PATIENCE)
+            answers.append(None)
+        except Exception as error:
+            answers.append(first_line(error))
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(PATIENCE)
+    return answers[0] if answers else f"no answer in {PATIENCE:g} s"
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -1,0 +1,132 @@
+"""Turns `model=` into a path and an architecture. Only a pickle that no config describes makes it import PyTorch."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpt2block.core.errors import UsageError
+from gpt2block.families.gpt2 import GPT2Architecture
+from gpt2block.models.checkpoints.config import read_config, with_model_args
+from gpt2block.models.checkpoints.files import CONFIG, STANDARD, SUFFIXES, chosen_file, folder_of
+from gpt2block.models.checkpoints.hub import PRETRAINED, fetch
+from gpt2block.results.job import Model
+
+if TYPE_CHECKING:
+    from gpt2block.models.checkpoints.reader import CheckpointReader
+
+log = logging.getLogger(__name__)
+
+DEFAULT_LAYER = 5
+HEAD_SIZE = 64  # in every GPT-2 that OpenAI released
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def random_model(width: int, heads: int | None) -> Model:
+    if heads is None and width % HEAD_SIZE:
+        raise UsageError(f"width={width} is not a multiple of {HEAD_SIZE}, the default head size. Give heads= as well.")
+    heads = heads or width // HEAD_SIZE
+    if width % heads:
+        raise UsageError(f"heads={heads} does not divide width={width}. Choose a divisor, or leave heads out.")
+    return Model("random", GPT2Architecture(width, heads))
+
+
+def pretrained_or_random(layer: int | None) -> Model:
+    try:
+        folder = fetch(PRETRAINED)
+    except UsageError:
+        log.warning("GPT-2 is not cached and cannot be downloaded, so the weights are random.")
+        return Model("random", GPT2Architecture())
+    return describe(PRETRAINED, folder, layer)
+
+
+def named(name: str, layer: int | None) -> Model:
+    """A folder, a weights file or a hub name. It never falls back to another model."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    try:
+        if path.is_dir() or (path.name == CONFIG and path.is_file()):
+            folder = folder_of(path).resolve()
+            return describe(folder.name, folder, layer)
+        if path.is_file():  # a link, as in Hugging Face's cache, keeps its own name and neighbours
+            return describe(path.name, path.parent.resolve() / path.name, layer)
+    except OSError as error:
+        raise UsageError(
+            f"model={name} cannot be read ({error.strerror}). Check the path and its permissions."
+        ) from error
+    if path.suffix in SUFFIXES:
+        raise UsageError(f"model={name} does not exist. Check the path, which starts from {Path.cwd()} if relative.")
+    if not HUB_NAME.fullmatch(name):
+        raise UsageError(f"model={name} is neither a folder nor a hub name. Try model={PRETRAINED} or model=random.")
+    return describe(name, fetch(name), layer)
+
+
+def describe(name: str, path: Path, layer: int | None) -> Model:
+    """Leaves the weights unopened if they have a standard name and a full config."""
+    config = read_config(name, folder_of(path))
+    layers: Sequence[int]
+    substituted = False
+    if chosen_file(name, path).name in STANDARD and config.keys() >= {"n_layer", "n_embd", "n_head"}:
+        layers = range(config["n_layer"])
+    else:
+        from gpt2block.models.checkpoints.reader import CheckpointReader
+
+        checkpoint = CheckpointReader(name, path)
+        config, layers = completed(config, checkpoint), checkpoint.layers
+        if substituted := bool(checkpoint.model_args) and "activation_function" not in config:
+            log.warning(
+                "%s is from nanoGPT, which uses the erf GELU. Kernels and reference here use GPT-2's tanh GELU, "
+                "which is within 0.0005 of it.",
+                name,
+            )
+    architecture = GPT2Architecture(
+        **{field.name: config[field.name] for field in fields(GPT2Architecture) if field.name in config}
+    )
+    if architecture.n_embd % architecture.n_head:
+        raise UsageError(
+            f"model={name} has n_head={architecture.n_head}, which does not divide n_embd={architecture.n_embd}. "
+            f"Set n_head in its {CONFIG}."
+        )
+    if config.get("reorder_and_upcast_attn"):
+        log.warning("%s sets reorder_and_upcast_attn, which changes only rounding. Here dtype= decides that.", name)
+    layer = chosen_layer(name, layers, layer)
+    return Model(name, architecture, layer, folder=path, gelu_substituted=substituted, depth=len(layers))
+
+
+def completed(config: dict[str, Any], checkpoint: "CheckpointReader") -> dict[str, Any]:
+    """Adds what the checkpoint itself shows, and says what had to be assumed."""
+    name, width, inner = checkpoint.name, checkpoint.width, checkpoint.inner
+    if checkpoint.model_args:
+        config = with_model_args(name, config, checkpoint.model_args)
+    if checkpoint.is_one_block and config.get("scale_attn_by_inverse_layer_idx"):
+        raise UsageError(
+            f"model={name} is one block with no index, and scale_attn_by_inverse_layer_idx needs that. "
+            "Save its keys with h.<index>. in front."
+        )
+    if "n_head" not in config and "model_type" not in config:  # with a model_type, Hugging Face's default holds
+        advice = f'put a {CONFIG} beside the weights, as in {{"n_head": 4}}'
+        if width % HEAD_SIZE:
+            raise UsageError(
+                f"model={name} has width {width}, and nothing gives its number of heads. To say it, {advice}."
+            )
+        config = config | {"n_head": width // HEAD_SIZE}
+        log.warning(
+            "%s does not give its number of heads. Assuming n_head=%d, and GPT-2's GELU, eps and attention scale "
+            "unless set. To change that, %s.",
+            name,
+            config["n_head"],
+            advice,
+        )
+    return {"n_embd": width, "n_inner": None if inner == 4 * width else inner} | config
+
+
+def chosen_layer(name: str, layers: Sequence[int], layer: int | None) -> int:
+    if layer is None:
+        return DEFAULT_LAYER if DEFAULT_LAYER in layers else layers[-1]
+    if layer not in layers:
+        first, last = layers[0], layers[-1]
+        choices = f"{first} to {last}" if last - first + 1 == len(layers) > 1 else ", ".join(map(str, layers))
+        raise UsageError(f"layer={layer} is not a block of {name}, which has {len(layers)}. Choose from {choices}.")
+    return layer

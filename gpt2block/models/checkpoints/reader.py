@@ -1,0 +1,124 @@
+"""Reads a checkpoint's tensors on demand, with the names and the layout that `GPT2Model` gives them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpt2block.core.errors import UsageError
+from gpt2block.models.checkpoints.files import weight_files
+from gpt2block.models.checkpoints.formats import Stored, open_file
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # anywhere in a key
+LINEAR = r"(?:attn\.c_attn|attn\.c_proj|mlp\.c_fc|mlp\.c_proj)"
+PARAMETER = rf"(?:ln_1|ln_2|{LINEAR})\.(?:weight|bias)"
+MASKS = r"attn\.(?:bias|masked_bias)"  # the causal mask, which older code saves with the weights
+BLOCK_KEY = re.compile(rf"((?:[^.]*\.)*?)(h\.\d+\.)?{PARAMETER}")
+EMBEDDINGS = ("wte.weight", "wpe.weight")
+KEYS_SHOWN = 3
+
+
+class CheckpointReader:
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        contents = [open_file(file) for file in weight_files(name, path)]
+        self.model_args = next((part.model_args for part in contents if part.model_args), None)
+        tensors = unwrapped(name, (item for part in contents for item in part.tensors.items()))
+        prefix, self.is_one_block = find_blocks(name, tensors)
+        start = "h.0." if self.is_one_block else ""
+        self._tensors = {start + k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+        self.has_embeddings = any(key in self._tensors for key in EMBEDDINGS)
+        self._refuse_foreign_tensors()
+
+        parameters = [key for key in self._tensors if BLOCK_KEY.fullmatch(key)]
+        self.layers = sorted({int(key.split(".")[1]) for key in parameters})
+        self.has_biases = any(key.endswith(".bias") for key in parameters)
+        # The square c_proj fits either layout, so c_attn decides for every matrix.
+        key = f"h.{self.layers[0]}.attn.c_attn.weight"
+        shape = self._stored(key).shape
+        if len(shape) != 2 or not 0 < 3 * min(shape) == max(shape):
+            raise UsageError(
+                f"model={name} has {key} of shape {shape}, and GPT-2's is (width, 3 × width) or its transpose. "
+                "Give a GPT-2 checkpoint."
+            )
+        self.width, self._out_in = min(shape), shape[0] > shape[1]
+
+    @property
+    def inner(self) -> int:
+        return self._checked(f"h.{self.layers[0]}.mlp.c_fc.weight", (self.width, None))[1]
+
+    def tensor(self, key: str, shape: tuple[int | None, ...]) -> Tensor:
+        """None in `shape` stands for any size."""
+        self._checked(key, shape)
+        tensor = self._stored(key).read()
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise UsageError(
+                f"model={self.name} has {key} in {tensor.dtype}, and floats of 16 bits or more are needed. "
+                "Give the checkpoint from before it was quantised."
+            )
+        return tensor.T if self._is_transposed(key) else tensor
+
+    def _is_transposed(self, key: str) -> bool:
+        return self._out_in and re.search(rf"{LINEAR}\.weight$", key) is not None
+
+    def _stored(self, key: str) -> Stored:
+        if key not in self._tensors:
+            raise UsageError(f"model={self.name} has no tensor {key}. Give a whole GPT-2 checkpoint.")
+        return self._tensors[key]
+
+    def _checked(self, key: str, shape: tuple[int | None, ...]) -> tuple[int, ...]:
+        """The tensor's shape as Hugging Face has it, if that is `shape`."""
+        order = -1 if self._is_transposed(key) else 1
+        found, wanted = self._stored(key).shape, shape[::order]
+        if len(found) != len(wanted) or any(want not in (None, got) for got, want in zip(found, wanted, strict=True)):
+            expected = str(wanted).replace("None", "any")
+            raise UsageError(
+                f"model={self.name} has {key} of shape {found}, and its architecture calls for {expected}. "
+                "Check that the weights, and any config.json beside them, belong together."
+            )
+        return found[::order]
+
+    def _refuse_foreign_tensors(self) -> None:
+        """Task heads are harmless, but without wte and wpe an unknown tensor may be another model's embeddings."""
+        outside = r"(?!h\.).*" if self.has_embeddings else r"(?:ln_f|lm_head)\.\w+"
+        known = re.compile(rf"h\.\d+\.(?:{PARAMETER}|{MASKS})|{outside}")
+        if foreign := [key for key in self._tensors if not known.fullmatch(key)]:
+            raise UsageError(
+                f"model={self.name} has {some(foreign)}, which GPT-2 does not have. "
+                "Give a plain GPT-2 checkpoint, with any adapters merged into it."
+            )
+
+
+def unwrapped(name: str, tensors: Iterable[tuple[str, Stored]]) -> dict[str, Stored]:
+    plain: dict[str, Stored] = {}
+    for saved, stored in tensors:
+        key = ".".join(part for part in saved.split(".") if part not in WRAPPERS)
+        if key in plain:
+            raise UsageError(f"model={name} has {key} twice. Give the weights of one model.")
+        plain[key] = stored
+    return plain
+
+
+def find_blocks(name: str, keys: Iterable[str]) -> tuple[str, bool]:
+    """What comes before GPT-2's own names, and whether they are those of a bare `GPT2Block`."""
+    keys = list(keys)
+    found = sorted({(match[1], not match[2]) for key in keys if (match := BLOCK_KEY.fullmatch(key))})
+    if not found:
+        raise UsageError(
+            f"model={name} is not GPT-2: it holds {some(keys) or 'no named tensors'}, "
+            "and nothing like h.0.attn.c_attn.weight. Give a GPT-2 checkpoint, or model=random."
+        )
+    if len(found) > 1:
+        places = some([f"{prefix}*" for prefix, _ in found])
+        raise UsageError(f"model={name} has blocks under {places}. Save one GPT-2 alone, with its blocks under h.*.")
+    return found[0]
+
+
+def some(names: list[str]) -> str:
+    rest = len(names) - KEYS_SHOWN
+    return ", ".join(names[:KEYS_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

@@ -1,0 +1,1 @@
+"""Greedy generation with a whole GPT-2."""

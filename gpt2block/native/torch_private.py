@@ -1,0 +1,80 @@
+"""Every private name of PyTorch that the project uses. Each saves host time, or has no public counterpart.
+
+It imports nothing of the project, so every layer may use it. Its test shows what a new PyTorch has changed.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+addmm_activation = torch._addmm_activation  # cuBLASLt's GEMM with a bias and GELU in its epilogue
+choose_attention_backend = torch._fused_sdp_choice
+spin = torch.cuda._sleep  # keeps the current stream busy for so many cycles
+
+if torch.backends.cuda.is_built():
+    current_device = torch._C._cuda_getDevice
+    current_stream = torch._C._cuda_getCurrentRawStream  # of a device's index, as a cudaStream_t
+    # From PyTorch's allocator, which orders any reuse on the stream, but without the cost of making a tensor.
+    allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
+    free = torch._C._cuda_cudaCachingAllocator_raw_delete
+    empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]  # twice torch.empty's speed
+
+
+def flash_attention(*arguments: Any, scale: float, seqused_k: Tensor) -> Tensor:
+    """FlashAttention-2's variable-length form."""
+    out: Tensor = torch.ops.aten._flash_attention_forward(*arguments, scale=scale, seqused_k=seqused_k)[0]
+    return out
+
+
+class WatchedModule(nn.Module):
+    """Is told when its parameters may have been replaced or rewritten."""
+
+    def after_conversion(self) -> None:
+        """After `.to()`, `.half()`, `.cuda()` and the like."""
+
+    def before_loading(self) -> None:
+        """Before `load_state_dict` reaches it."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self.after_conversion()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.before_loading()
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+class LeanModule(WatchedModule):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Skips Module's own, a tenth of a plain call's host time, unless it has something to do."""
+        hooked = self._forward_hooks or self._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
+        if hooked or self._compiled_call_impl:
+            return super().__call__(*args, **kwargs)
+        return self.forward(*args, **kwargs)
+
+
+def submodules(module: nn.Module) -> Iterator[nn.Module]:
+    """`modules()` without `module` itself, in a fraction of the time."""
+    for child in module._modules.values():
+        if child is not None:
+            yield child
+            yield from submodules(child)
+
+
+def parameter_versions(modules: list[nn.Module]) -> list[tuple[int, int]]:
+    """Each parameter's address, and how often it has been written to. One made in inference mode keeps no count."""
+    parameters = (p for module in modules for p in module._parameters.values() if p is not None)
+    return [(p.data_ptr(), p.is_inference() or p._version) for p in parameters]
+
+
+def has_hooks(module: nn.Module, ignored_source: str) -> bool:
+    """Whether a call would run a forward hook that is not from the Python module `ignored_source`."""
+    if module._forward_pre_hooks:
+        return True
+    hooks = module._forward_hooks
+    return bool(hooks) and any(getattr(hook, "__module__", None) != ignored_source for hook in hooks.values())

@@ -1,0 +1,49 @@
+"""Runs one launch in Triton's interpreter, and leaves the process able to compile.
+
+Triton's own switch, TRITON_INTERPRET, acts when a function is decorated, so it must be set before the first import and
+then holds for good. This does the same for the length of a launch, with or without the switch. Like the interpreter
+itself, it patches `triton.language` meanwhile, so no other thread may use Triton during the launch.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from gpt2block.native.triton_launch import replaced
+
+_patch_tensor = interpreter._patch_lang_tensor
+
+
+def interpret(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    with (
+        replaced(triton.JITFunction, "__call__", _call),
+        replaced(interpreter.InterpretedFunction, "__call__", _call),
+        replaced(interpreter, "_patch_lang_tensor", _patch_tensor_and_index),
+        np.errstate(all="ignore"),  # a GPU overflows to infinity without a warning, and the kernels count on it
+    ):
+        # Library functions such as `tl.sum` reach the builtins through `triton.language.core`, which a launch leaves
+        # unpatched.
+        library = interpreter._patch_lang(tl.sum.fn)
+        try:
+            interpreter.InterpretedFunction(kernel.fn)[grid](*args, **keywords)
+        finally:
+            library.restore()
+
+
+def _call(function: Any, *args: Any, **keywords: Any) -> Any:
+    return _rewritten(function.fn)(*args, **keywords)
+
+
+@functools.cache
+def _rewritten(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+    """Triton 3.6 reads a loop bound with `int(array)`, which NumPy 2.4 refuses for an array of shape (1,)."""
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))

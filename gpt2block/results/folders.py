@@ -1,0 +1,80 @@
+"""Gives each job a folder of its own, and writes its result there whole or not at all."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpt2block.core.errors import UsageError
+
+RUNS = Path("profiles/runs")
+RESULT = "result.json"
+DRAFT = "result.json.part"  # creating it claims the folder, and renaming it publishes the result
+
+
+@contextlib.contextmanager
+def claimed(out: str | None, jobs: int, sweep: bool) -> Iterator[list[Path]]:
+    """A folder for each job. Those that it made and that get no result are removed again."""
+    drafts: list[Path] = []
+    made: list[Path] = []
+    try:
+        try:
+            root = Path(out).expanduser() if out else new_folder()
+            if any(root.glob(f"{RESULT}*")) or any(root.glob(f"0/{RESULT}*")):
+                raise FileExistsError
+            folders = [root / str(number) for number in range(jobs)] if sweep else [root]
+            made = [folder for folder in (*folders, root) if not out or not folder.exists()]
+            for folder in folders:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / DRAFT).touch(exist_ok=False)
+                drafts.append(folder / DRAFT)
+        except FileExistsError as error:
+            raise UsageError(
+                f"out={out} is a file or holds another run. Name a new folder, or remove that one."
+            ) from error
+        except OSError as error:
+            raise unwritable(out or RUNS, error) from error
+        yield folders
+    finally:
+        for draft in drafts:
+            draft.unlink(missing_ok=True)
+        for folder in made:
+            with contextlib.suppress(OSError):  # it holds a result
+                folder.rmdir()
+
+
+@contextlib.contextmanager
+def reusable(out: str | None, jobs: int, sweep: bool) -> Iterator[list[Path]]:
+    """For a task that writes no result, and so may write where a run lies."""
+    folder = None
+    try:
+        folder = Path(out).expanduser() if out else new_folder()
+        yield [folder]
+    except OSError as error:
+        raise unwritable(folder or RUNS, error) from error
+    finally:
+        if folder and not out:
+            with contextlib.suppress(OSError):  # it holds what was written
+                folder.rmdir()
+
+
+def unwritable(place: Path | str, error: OSError) -> UsageError:
+    return UsageError(f"{place} cannot be written ({error.strerror}). Name another folder in out=.")
+
+
+def new_folder() -> Path:
+    RUNS.mkdir(parents=True, exist_ok=True)
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        folder = RUNS / (stamp if number == 1 else f"{stamp}-{number}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+def publish(folder: Path, text: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)  # a launched job can outlive the command that claimed its folder
+    (folder / DRAFT).write_text(text, encoding="utf-8")
+    return (folder / DRAFT).replace(folder / RESULT)

@@ -1,0 +1,78 @@
+"""The least work that a run of steps must do, and the least time that a card needs for it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpt2block.core.family import STEPS, Hyperparameters, stage_of
+from gpt2block.results.job import Case, Model, Peak
+from gpt2block.results.run import Rates
+
+BOOST = 1.15  # how far a card's clock can rise above the one that its data sheet assumes
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: int  # of the GEMMs; under a causal mask, only the pairs that it lets through
+    weight_bytes: int
+    activation_bytes: int  # what enters and leaves, and nothing in between
+    cache_bytes: int = 0  # the cached keys and values, read once, and the new ones, written once
+
+    @property
+    def streamed_bytes(self) -> int:
+        """What each block of a model has of its own, and so reads from device memory."""
+        return self.weight_bytes + self.cache_bytes
+
+    @property
+    def bytes(self) -> int:
+        return self.streamed_bytes + self.activation_bytes
+
+    def roofline_us(self, peak: Peak) -> float:
+        return microseconds(self.flops, self.bytes, peak)
+
+    def rates(self, us: float, peak: Peak | None) -> Rates:
+        best = self.roofline_us(peak) if peak else None
+        return Rates(self.flops / us / 1e6, self.bytes / us / 1e3, roofline_us=best, roofline_share=best and best / us)
+
+    def floor_us(self, peak: Peak) -> float:
+        """No honest time is below this. It leaves activations out, since they can stay in the L2 cache."""
+        return microseconds(self.flops, self.streamed_bytes, peak) / BOOST
+
+
+def microseconds(flops: int, traffic: int, peak: Peak) -> float:
+    return max(flops / (peak.tflops * 1e6), traffic / (peak.gb_per_s * 1e3))
+
+
+def work(steps: Sequence[str], case: Case, model: Model) -> Work:
+    """From the shapes in the family's signatures: every matrix is one GEMM over all the rows."""
+    family, hparams, precision = model.family, model.hparams, case.precision
+    rows = case.batch * case.seq
+    shapes = [shape for step in steps for shape in family.weight_shapes(step, hparams)]
+    flops = 2 * rows * sum(math.prod(shape) for shape in shapes if len(shape) == 2)
+    cached = 0
+    if "attention" in steps:
+        pairs = case.seq * case.context + (case.seq * (case.seq + 1) // 2 if case.causal else case.seq**2)
+        flops += 4 * case.batch * pairs * hparams.attention_width
+        cached = cache_bytes(case, hparams)
+
+    following = STEPS[(STEPS.index(steps[-1]) + 1) % len(STEPS)]
+    features = family.input_features(steps[0], hparams) + family.input_features(following, hparams)
+    adds = any(family.signatures[stage_of(step)].adds_residual for step in steps)
+    if adds and stage_of(steps[0]) != "layernorm":  # the residual comes in beside the value
+        features += hparams.width
+    if adds and steps[-1] == "ln_2":  # and leaves beside it
+        features += hparams.width
+
+    reads_originals = case.repack and tuple(steps) == STEPS  # otherwise they can be repacked into the operand type
+    weight_format = precision.storage if reads_originals else precision.operand
+    return Work(
+        flops=flops,
+        weight_bytes=sum(map(math.prod, shapes)) * weight_format.bytes,
+        activation_bytes=rows * features * precision.storage.bytes,
+        cache_bytes=cached,
+    )
+
+
+def cache_bytes(case: Case, hparams: Hyperparameters) -> int:
+    positions = case.context and case.context + case.seq
+    return 2 * case.batch * positions * hparams.kv_width * case.precision.storage.bytes

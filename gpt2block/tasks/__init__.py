@@ -1,0 +1,20 @@
+"""The values of `task=`. Importing them does not import PyTorch or matplotlib."""
+
+from typing import Any
+
+from gpt2block.tasks import bench, build, generate, ladder, new, report
+from gpt2block.tasks.common.task import Task
+from gpt2block.tasks.leetgpu import export, judge
+
+TASKS: dict[str, Task[Any, Any]] = {
+    "bench": bench.BENCH,
+    "verify": bench.VERIFY,
+    "ablate": bench.ABLATE,
+    "new": new.TASK,
+    "build": build.TASK,
+    "report": report.TASK,
+    "generate": generate.TASK,
+    "judge": judge.TASK,
+    "export": export.TASK,
+    "ladder": ladder.TASK,
+}

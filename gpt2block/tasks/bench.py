@@ -1,0 +1,129 @@
+"""task=bench, task=verify and task=ablate: one job on one block, and its tables."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gpt2block.core.errors import UsageError
+from gpt2block.native import tools
+from gpt2block.report.terminal import ablation, all_layers, profile, table
+from gpt2block.report.terminal.console import Terminal
+from gpt2block.results.job import Job
+from gpt2block.tasks.common.config import Config, key
+from gpt2block.tasks.common.execute import execute
+from gpt2block.tasks.common.hardware import choose_device
+from gpt2block.tasks.common.jobs import case_of, job_of
+from gpt2block.tasks.common.task import Outcome, Task
+from gpt2block.tasks.common.variants import ablate, variants_of
+from gpt2block.worker import sanitizer
+
+
+@dataclass
+class VerifyConfig(Config):
+    sanitize: bool = key(False, "true also runs it under compute-sanitizer")
+
+
+def prepare_bench(config: Config, program: str) -> Job:
+    device = choose_device(config.gpu, program)
+    return job_of(config, device, variants_of(config, device, default_baselines=True))
+
+
+def prepare_verify(config: VerifyConfig, program: str) -> Job:
+    whole_model = config.layer == "all"
+    if whole_model:
+        check_all_layers(config)
+    device = choose_device(config.gpu, program)
+    if config.sanitize:
+        if not device:
+            raise UsageError("sanitize=true needs an NVIDIA GPU, and this run is on the CPU. Leave it out.")
+        tools.find(sanitizer.TOOL)
+    variants = variants_of(config, device)
+    return job_of(
+        config,
+        device,
+        variants,
+        timed=False,
+        thorough=not whole_model,
+        sanitize=config.sanitize,
+        all_layers=whole_model,
+    )
+
+
+def check_all_layers(config: Config) -> None:
+    if config.profile.name != "none":
+        raise UsageError(
+            f"profile={config.profile.name} watches one block, and layer=all runs them all. Leave one out."
+        )
+    case = case_of(config, on_gpu=True)
+    needs = {
+        "batch=1": case.batch == 1,
+        "context=0": not case.context,
+        "causal=true": case.causal,
+        "seq=2 or more": case.seq > 1,
+    }
+    if missing := [setting for setting, holds in needs.items() if not holds]:
+        raise UsageError(f"layer=all predicts one text from its start, so it needs {' and '.join(missing)}.")
+
+
+def prepare_ablate(config: Config, program: str) -> Job:
+    device = choose_device(config.gpu, program)
+    variants = variants_of(config, device)
+    steps, names = ablate(variants[0])
+    named = {variant.name for variant in variants}
+    return job_of(config, device, [*variants, *(step for step in steps if step.name not in named)], ablation=names)
+
+
+def run(job: Job, folder: Path, terminal: Terminal) -> Outcome:
+    with terminal.progress():
+        outcome = execute(job, folder)
+    return shown(outcome, terminal)
+
+
+def shown(outcome: Outcome, terminal: Terminal) -> Outcome:
+    if result := outcome.result:
+        if result.ablation:
+            terminal.out.print(ablation.render(result, result.ablation, terminal.out.width))
+        elif result.checkpoint.layer == "all":
+            terminal.out.print(all_layers.render(result))
+        else:
+            terminal.out.print(table.render(result, terminal.out.width))
+        terminal.out.print(profile.render(result))
+    return outcome
+
+
+BENCH = Task(
+    summary="verify, then time",
+    config=Config,
+    prepare=prepare_bench,
+    run=run,
+    takes=("profile", "context"),
+    sweeps=True,
+    launches=True,
+    examples={
+        "": "the best block for this machine, against the libraries",
+        "impl=fused gpu=h100 vs=all": "against every implementation",
+        "impl=eager attention=cuda": "swap one stage, and see what the block gains",
+        "attention=mine/attention.py": "the same with a kernel of your own",
+        "-m impl=eager,cuda seq=128,1000": "sweep every combination",
+        "impl=fused vs=eager profile=nsys": "every kernel under its stage, and a report",
+        "workload=decode batch=8": "one new token a row, behind a cache",
+    },
+)
+VERIFY = Task(
+    summary="verify more widely, and do not time",
+    config=VerifyConfig,
+    prepare=prepare_verify,
+    run=run,
+    takes=("profile", "context", "layer=all"),
+    sweeps=True,
+    launches=True,
+    examples={
+        "task=verify layer=all": "every block, the logits and the perplexity",
+        "task=verify gpu=cpu impl=triton seq=33": "check Triton kernels without a GPU",
+    },
+)
+ABLATE = replace(
+    BENCH,
+    summary="swap each stage alone into eager, then all in turn",
+    prepare=prepare_ablate,
+    examples={"task=ablate impl=cuda": "what each stage buys the block"},
+)

@@ -1,0 +1,86 @@
+"""task=build: compiles the kernels that a card would run, and reads their machine code. Needs no GPU."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Group
+
+from gpt2block.core.arch import find_arch
+from gpt2block.core.errors import UsageError
+from gpt2block.core.spec import Spec
+from gpt2block.report.terminal.console import Terminal
+from gpt2block.results.job import Case, Variant
+from gpt2block.results.result import CORRECT, COULD_NOT_RUN, WRONG
+from gpt2block.tasks.build.table import render
+from gpt2block.tasks.common.config import Config
+from gpt2block.tasks.common.hardware import choose_device
+from gpt2block.tasks.common.jobs import case_of, model_of
+from gpt2block.tasks.common.task import Outcome, Task
+from gpt2block.tasks.common.variants import BASE, candidate_of
+from gpt2block.user_kernels.errors import explain
+from gpt2block.user_kernels.files import Choice
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Build:
+    impl: Choice | None  # None for every implementation that has kernels
+    variant: Variant
+    spec: Spec
+    case: Case
+
+
+def prepare(config: Config, program: str) -> Build:
+    arch = config.gpu.arch
+    if arch is None:
+        if not (device := choose_device(config.gpu, program)):
+            raise UsageError("task=build compiles for a GPU, and none is named or present. Add one, as in gpu=h100.")
+        arch = device.arch
+    find_arch(arch)
+    variant = candidate_of(config, usual_impl="")
+    case, model = case_of(config, on_gpu=True), model_of(config, needs_weights=False)
+    spec = Spec(
+        **vars(model.hparams),
+        family=model.family,
+        precision=case.precision,
+        causal=case.causal,
+        arch=arch,
+        launch=variant.launch,
+        params=variant.params,
+    )
+    return Build(variant.impl or (BASE if variant.files else None), variant, spec, case)  # BASE has no kernels
+
+
+def run(build: Build, folder: Path, terminal: Terminal) -> Outcome:
+    """The machine code of a user's kernels goes into `folder`."""
+    from gpt2block.tasks.build.survey import survey  # imports PyTorch
+
+    try:
+        with terminal.progress():
+            log.info("Compiling for sm_%d", build.spec.arch)
+            report = survey(build.impl, build.variant.swaps, build.spec, build.case)
+    except Exception as error:  # a user's file can raise any, and so can Triton's passes
+        return Outcome(COULD_NOT_RUN, faults=(explain(error, list(build.variant.files.values())),))
+    terminal.out.print(Group(*render(report)))
+    texts = {
+        folder / f"{key}.sass": [f"// {one.kernel}\n{one.text}" for one in own] for key, own in report.listings.items()
+    }
+    for file, kernels in texts.items():
+        file.write_text("\n".join(kernels), encoding="utf-8")
+    named = {str(choice) for choice in (build.impl, *build.variant.swaps.values())}
+    if any(found.impl in named for found in report.not_covered):
+        return Outcome(COULD_NOT_RUN, written=tuple(texts))
+    return Outcome(WRONG if report.faults else CORRECT, written=tuple(texts))
+
+
+TASK = Task(
+    summary="compile a card's kernels; needs no GPU",
+    config=Config,
+    prepare=prepare,
+    run=run,
+    takes=("context",),
+    sweeps=True,
+    examples={"task=build gpu=b200": "registers, spills and instructions of every kernel"},
+)

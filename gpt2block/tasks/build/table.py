@@ -1,0 +1,58 @@
+"""Renders a build's report."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from gpt2block.core.family import STAGES
+from gpt2block.native.sass import CompiledKernel
+from gpt2block.report.terminal.table import grid_of
+from gpt2block.tasks.build.findings import KB, BuildReport
+
+OPCODES_SHOWN = 8
+
+
+def render(report: BuildReport) -> Iterator[RenderableType]:
+    if report.rows:
+        yield Text(f"Compiled for sm_{report.spec.arch} in {report.spec.precision}, not run", "bold")
+        yield table(report)
+    for listing in chain.from_iterable(report.listings.values()):
+        commonest = ", ".join(f"{count} {opcode}" for opcode, count in listing.opcodes[:OPCODES_SHOWN])
+        total = sum(count for _, count in listing.opcodes)
+        yield Text(f"{listing.kernel} has {total:,} instructions, among them {commonest}.")
+    for impl, group in groupby(report.not_covered, key=lambda found: found.impl):
+        first, *others = group  # one reason is enough: the rest tend to differ only in the stage's name
+        stages = listed([stage for found in (first, *others) for stage in found.stages])
+        yield Text(f"Not covered by {impl} ({stages}): {first.reason}", "yellow")
+    yield from (Text(f"Fault: {fault}", "red") for fault in report.faults)
+    if report.rows and not report.faults:
+        fits = f"No kernel spills, and all fit the card's {report.shared_limit // KB} KB of shared memory"
+        unknown = any(row.kernel.dynamic_shared is None for row in report.rows)
+        yield Text(f"{fits}, without what + ? adds at launch." if unknown else f"{fits}.", "green")
+    if not report.rows and not report.not_covered:
+        yield Text("Nothing to build: these stages have no CUDA or Triton kernels of their own. Try impl=cuda.")
+
+
+def table(report: BuildReport) -> Table:
+    columns = "impl", "stage", "kernel", "registers", "shared", "spills", "instruction"
+    kernels = grid_of(columns, left=("impl", "stage", "kernel", "instruction"), wrapping=("stage", "kernel"))
+    kernels.columns[2].overflow = "fold"
+    for row in report.rows:
+        kernel = row.kernel
+        cells = (row.impl, listed(row.stages), kernel.name, str(kernel.registers), shared(kernel))
+        kernels.add_row(
+            *map(Text, (*cells, f"{kernel.spilled} B", kernel.instruction)),
+            style="red" if report.faults_of(kernel) else None,
+        )
+    return kernels
+
+
+def shared(kernel: CompiledKernel) -> str:
+    return f"{kernel.shared / KB:.1f} KB" + (" + ?" if kernel.dynamic_shared is None else "")
+
+
+def listed(stages: Sequence[str]) -> str:
+    return "whole block" if len(stages) == len(STAGES) else ", ".join(stages)

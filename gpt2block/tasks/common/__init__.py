@@ -1,0 +1,1 @@
+"""What tasks share: their keys, and how those become a job."""

@@ -1,0 +1,100 @@
+"""The keys that tasks share, and the types of `configs/`. A task adds its own keys in a subclass of `Config`."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from omegaconf import MISSING
+
+# How a value is typed: by Hydra's rules, as a name in any case, as it stands, as a name or a file, or as several paths.
+Syntax = Literal["hydra", "name", "text", "kernel", "paths"]
+STAGE = "an impl, or your .py or .cu file, for that stage"
+
+
+@dataclass(frozen=True)
+class Key:
+    help: str
+    syntax: Syntax = "hydra"
+    least: int | None = None  # of a whole number
+    section: str | None = None  # of --help, which starts at this key
+
+
+def key(default: Any, help: str, syntax: Syntax = "hydra", least: int | None = None, section: str | None = None) -> Any:
+    return field(default_factory=lambda: copy.copy(default), metadata={"key": Key(help, syntax, least, section)})
+
+
+@dataclass
+class Option:
+    """Of `task`, `profile` or `impl`."""
+
+    name: str = MISSING
+    summary: str = MISSING
+    variant: bool = False  # of an impl that another dispatches to, and that `vs=all` leaves out
+
+
+@dataclass
+class Peaks:
+    card: str = MISSING  # words of the name that the driver reports; the entry that matches with the most wins
+    half: float = MISSING
+    tf32: float = MISSING
+    fp32: float = MISSING
+    memory: float = MISSING
+
+
+@dataclass
+class Gpu:
+    name: str = MISSING
+    arch: int | None = None
+    peaks: list[Peaks] = field(default_factory=list)
+
+
+@dataclass
+class Workload:
+    name: str = MISSING
+    batch: int = MISSING
+    seq: int = MISSING
+    width: int = MISSING
+    dtype: str = MISSING
+    causal: bool = MISSING
+    context: int = 0
+    matmul: str | None = None  # where it goes with the storage type
+    repack: bool = False
+
+
+@dataclass
+class Config:
+    """A key left as None takes its value from the workload, the card or the model."""
+
+    impl: Option | None = key(None, "default: fused from sm_80 up, else eager", "name", section="What runs")
+    layernorm: str | None = key(None, STAGE, "kernel")
+    qkv: str | None = key(None, STAGE, "kernel")
+    attention: str | None = key(None, STAGE, "kernel")
+    proj: str | None = key(None, STAGE, "kernel")
+    mlp: str | None = key(None, STAGE, "kernel")
+    block: str | None = key(None, "your .py or .cu file for the whole block", "kernel")
+    params: dict[str, Any] = key({}, "a kernel's tunable, typed as params.STAGE.NAME=VALUE")
+    launch: str = key("auto", "auto, chain or single: whether fused runs a chain of kernels or one megakernel", "name")
+    vs: list[Any] | None = key(None, "the baselines: none, all, or impls and overrides, as in 'vs=[libs,{mlp:eager}]'")
+
+    gpu: Gpu = key(MISSING, "default: auto", "name", section="On what")
+    workload: Workload = key(MISSING, "default: prefill", "name")
+    batch: int | None = key(None, "overrides the workload", least=1)
+    seq: int | None = key(None, "overrides the workload", least=1)
+    causal: bool | None = key(None, "overrides the workload")
+    context: int | None = key(None, "how many cached positions come before the seq new tokens; 0 for no cache", least=0)
+    dtype: str | None = key(None, "the storage type: bf16, fp16 or fp32", "name")
+    matmul: str | None = key(None, "the GEMMs' operand type: dtype, or with fp32 also tf32 or fp16", "name")
+    model: str = key(MISSING, "auto, random, a hub name, a folder or a weights file", "text")
+    layer: int | str | None = key(None, "which block, or all with task=verify", "name", least=0)
+    width: int | None = key(None, "of a random model", least=1)
+    heads: int | None = key(None, "of a random model", least=1)
+
+    task: Option = key(MISSING, "default: bench", "name", section="How")
+    profile: Option = key(MISSING, "runs after the timing; default: none", "name")
+    seed: int = key(MISSING, "for random weights and inputs", least=0)
+    timeout: float = key(MISSING, "seconds before a kernel counts as hung")
+    out: str | None = key(None, "a new folder for result.json; default: one under profiles/runs/", "text")
+
+
+def keys_of(config: type[Config]) -> dict[str, Key]:
+    return {name: declared.metadata["key"] for name, declared in config.__dataclass_fields__.items()}

@@ -1,0 +1,112 @@
+"""Fills in a config's defaults, giving a job. Importing this does not import PyTorch."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from gpt2block.core import registry
+from gpt2block.core.errors import UsageError
+from gpt2block.core.precision import find_precision, matmuls
+from gpt2block.models.checkpoints import locate
+from gpt2block.native import tools
+from gpt2block.profiling.profilers import PROFILERS
+from gpt2block.results.job import Case, Device, Job, Model, Variant
+from gpt2block.tasks.common import hardware
+from gpt2block.tasks.common.config import Config
+from gpt2block.user_kernels.files import Choice, KernelFile, imports_triton
+from gpt2block.worker import memory
+
+log = logging.getLogger(__name__)
+
+PRETRAINED_WIDTH = 768
+QUICK_TOKENS = 128  # in Triton's interpreter
+
+
+def job_of(
+    config: Config, device: Device | None, variants: Sequence[Variant], timed: bool = True, **settings: Any
+) -> Job:
+    """`settings` are more of the job's fields."""
+    case = case_of(config, on_gpu=device is not None)
+    job = Job(
+        variants=tuple(variants),
+        case=case,
+        device=device,
+        peak=hardware.peak_of(device, case.precision) if device and timed else None,
+        profile=profile_of(config, device, traceable=any(has_megakernel(variant, case) for variant in variants)),
+        model=model_of(config, needs_weights=True),
+        seed=config.seed,
+        timeout=config.timeout,
+        timed=timed,
+        **settings,
+    )
+    memory.require_room(job)
+    if not device and (timed or case.batch * case.seq > QUICK_TOKENS):
+        warn_of_interpreter(variants)
+    return job
+
+
+def case_of(config: Config, on_gpu: bool) -> Case:
+    workload = config.workload
+    dtype = config.dtype or (workload.dtype if on_gpu else "fp32")
+    precision = find_precision(dtype, config.matmul or (workload.matmul if workload.matmul in matmuls(dtype) else None))
+    return Case(
+        batch=config.batch or workload.batch,
+        seq=config.seq or workload.seq,
+        causal=workload.causal if config.causal is None else config.causal,
+        dtype=dtype,
+        matmul=precision.operand.name,
+        context=workload.context if config.context is None else config.context,
+        repack=workload.repack,
+    )
+
+
+def model_of(config: Config, needs_weights: bool) -> Model:
+    layer = config.layer if isinstance(config.layer, int) else None
+    sized = config.width is not None or config.heads is not None
+    if config.model.lower() not in ("auto", "random"):
+        if sized:
+            raise UsageError(
+                f"width and heads size a random model, and model={config.model} has its own. Leave them out."
+            )
+        return locate.named(config.model, layer)
+    width = config.width or config.workload.width
+    if config.model.lower() == "auto" and needs_weights and not sized and width == PRETRAINED_WIDTH:
+        return locate.pretrained_or_random(layer)
+    return locate.random_model(width, config.heads)
+
+
+def profile_of(config: Config, device: Device | None, traceable: bool = False) -> str:
+    name = config.profile.name
+    if name in PROFILERS and PROFILERS[name].prefix:
+        if not device:
+            raise UsageError(f"profile={name} needs an NVIDIA GPU, and this run is on the CPU. Use profile=torch.")
+        tools.find(name)
+    if name == "tiles" and not (device and traceable):
+        raise UsageError(
+            "profile=tiles looks inside fused's megakernels, on Hopper. Use impl=fused launch=single with no "
+            "context, or impl=fused workload=decode with one new token."
+        )
+    return name
+
+
+def has_megakernel(variant: Variant, case: Case) -> bool:
+    registered = registry.IMPLS.get(str(variant.impl))
+    in_one_launch = case.seq == 1 and variant.launch != "chain" if case.context else variant.launch == "single"
+    return bool(registered and registered.traces_tiles and in_one_launch)
+
+
+def warn_of_interpreter(variants: Sequence[Variant]) -> None:
+    if any(is_interpreted(choice) for variant in variants for choice in (variant.impl, *variant.swaps.values())):
+        log.warning(
+            "On a CPU, Triton's kernels run in its interpreter. That can take many minutes, and its times say nothing "
+            "about a GPU. To check them quickly, use task=verify batch=1 seq=33."
+        )
+
+
+def is_interpreted(choice: Choice) -> bool:
+    if not isinstance(choice, KernelFile):
+        return choice in registry.IMPLS and registry.IMPLS[choice].triton_on_cpu
+    try:
+        return choice.path.suffix == ".py" and imports_triton(choice.path.read_bytes())
+    except (OSError, SyntaxError, ValueError):  # loading it will say so
+        return False

@@ -1,0 +1,134 @@
+"""The variants of a run: the candidate, the baselines that `vs` names, and the steps of an ablation."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gpt2block.core.errors import UsageError, require_choice
+from gpt2block.core.family import BLOCK, STAGES
+from gpt2block.core.registry import default_impl
+from gpt2block.core.spec import LAUNCHES
+from gpt2block.results.job import Ablation, Device, Variant, numbered
+from gpt2block.tasks.common import groups
+from gpt2block.tasks.common.config import Config
+from gpt2block.user_kernels import files
+from gpt2block.user_kernels.files import KernelFile
+
+BASE = "eager"  # of an ablation
+VS_EXAMPLE = "vs=eager,libs or 'vs=[libs,{attention:eager}]'"
+
+
+def candidate_of(config: Config, usual_impl: str) -> Variant:
+    swaps = {stage: name for stage in (BLOCK, *STAGES) if (name := getattr(config, stage)) is not None}
+    changes = {**swaps, "launch": config.launch, "params": config.params}
+    return changed(plain(config.impl.name if config.impl else usual_impl), changes)
+
+
+def variants_of(config: Config, device: Device | None, default_baselines: bool = False) -> tuple[Variant, ...]:
+    """The candidate and then its baselines, under unique names."""
+    impl = config.impl.name if config.impl else default_impl(device.arch if device else None)
+    candidate, others = candidate_of(config, impl), []
+    if config.vs is not None:
+        others = [variant for entry in config.vs for variant in baselines(entry, candidate)]
+    elif default_baselines:
+        others = [plain(name) for name in dict.fromkeys((impl, "libs" if device else "hf")) if name != candidate.name]
+    everyone = [candidate, *others]
+    names = numbered([variant.name for variant in everyone])
+    return tuple(replace(variant, name=name) for variant, name in zip(everyone, names, strict=True))
+
+
+def baselines(entry: Any, candidate: Variant) -> list[Variant]:
+    if isinstance(entry, Mapping):
+        return [changed(candidate, entry)]
+    if not isinstance(entry, str):
+        raise UsageError(
+            f"vs holds {entry}, which is neither a name nor a set of overrides. Type it as in {VS_EXAMPLE}."
+        )
+    if files.is_path(entry):
+        key = next(iter(candidate.files), "attention")
+        raise UsageError(f"vs needs to know what {entry} runs. Type it as in 'vs=[{{{key}:{entry}}}]'.")
+    name = entry.lower()
+    require_choice("vs", name, ["none", "all", *groups.impls()])
+    if name == "all":
+        main = sorted(impl.name for impl in groups.impls().values() if not impl.variant)
+        return [plain(name) for name in main if name != candidate.name]
+    return [] if name == "none" else [plain(name)]
+
+
+def ablate(candidate: Variant) -> tuple[tuple[Variant, ...], Ablation]:
+    """The base with each of the candidate's stages alone, and with more and more of them, up to all."""
+    if BLOCK in candidate.files:
+        raise UsageError(f"task=ablate swaps single stages, and block={candidate.impl} has none. Use task=bench.")
+    base, choices = plain(BASE), {stage: candidate.swaps.get(stage, candidate.impl) for stage in STAGES}
+    if set(choices.values()) == {BASE}:
+        raise UsageError(
+            f"task=ablate swaps the stages of impl into {BASE}, and here they are all {BASE} already. "
+            "Name another, as in impl=cuda or impl=compile."
+        )
+
+    def swapped(stages: Sequence[str]) -> Variant:
+        params = {stage: candidate.params[stage] for stage in stages if stage in candidate.params}
+        return changed(base, {**{stage: choices[stage] for stage in stages}, "params": params})
+
+    alone = {stage: swapped([stage]) for stage in STAGES}
+    cumulative = {stage: swapped(STAGES[: index + 1]) for index, stage in enumerate(STAGES)} | {STAGES[-1]: candidate}
+    steps = {step.name: step for step in (base, *alone.values(), *cumulative.values())}
+    names = ({stage: step.name for stage, step in series.items()} for series in (alone, cumulative))
+    return tuple(steps.values()), Ablation(base.name, *names)
+
+
+def plain(impl: str) -> Variant:
+    return Variant(impl, impl)
+
+
+def changed(base: Variant, changes: Mapping[str, Any]) -> Variant:
+    impl, launch, swaps = base.impl, base.launch, dict(base.swaps)
+    params = {stage: dict(tunables) for stage, tunables in base.params.items()}
+    flat = flatten(changes)
+    if BLOCK in flat:  # it takes the place of every stage
+        swaps, params = {}, {BLOCK: params[BLOCK]} if BLOCK in params else {}
+    elif "impl" in flat:
+        params.pop(BLOCK, None)
+    for key, value in flat.items():
+        match key.split("."):
+            case ["impl"]:
+                require_choice(key, value, groups.impls())
+                impl = value
+            case ["block"]:
+                impl = files.locate(key, str(value))
+            case ["launch"]:
+                require_choice(key, value, LAUNCHES)
+                launch = value
+            case [stage] if stage in STAGES:
+                swaps[stage] = files.choose(key, value)
+            case ["params", stage, name]:
+                if stage not in (*STAGES, BLOCK):
+                    raise UsageError(f"{key} names no stage. After params comes one of {', '.join(STAGES)}, block.")
+                if not isinstance(value, bool | int | float | str):
+                    raise UsageError(f"{key}={value} is not a single value. To try several, add -m and type {key}=A,B.")
+                params.setdefault(stage, {})[name] = value
+            case _:
+                raise UsageError(
+                    f"vs cannot override {key}. It takes impl, block, launch, params.STAGE.NAME and the stages."
+                )
+    is_file = isinstance(impl, KernelFile)
+    if is_file and swaps:
+        raise UsageError(
+            f"block={impl} runs every stage, so {next(iter(swaps))} cannot be swapped. Leave one of them out."
+        )
+    if stray := [stage for stage in params if (stage == BLOCK) != is_file]:
+        raise UsageError(
+            f"params.{stray[0]} tunes nothing here. Use params.block with block=FILE, and else a stage's name."
+        )
+    swaps = {stage: swaps[stage] for stage in STAGES if swaps.get(stage, impl) != impl}
+    settings = {**swaps, **({} if launch == "auto" else {"launch": launch}), **flatten(params)}
+    name = " ".join([f"block={impl}" if is_file else str(impl), *(f"{key}={value}" for key, value in settings.items())])
+    return Variant(name, impl, swaps, launch, params)
+
+
+def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        inner = flatten(value) if isinstance(value, Mapping) else None
+        flat |= {str(key): value} if inner is None else {f"{key}.{name}": leaf for name, leaf in inner.items()}
+    return flat

@@ -1,0 +1,102 @@
+"""task=generate: streams a greedy text from the whole model, then shows its speed beside Hugging Face's."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from rich.console import Group
+from rich.text import Text
+
+from gpt2block.core.errors import UsageError
+from gpt2block.report.format import figure
+from gpt2block.report.terminal.console import Terminal
+from gpt2block.report.terminal.table import error_cell, grid_of, legend_of
+from gpt2block.results.job import Job
+from gpt2block.results.result import CORRECT, FORMAT, WRONG
+from gpt2block.tasks.common.config import Config, key
+from gpt2block.tasks.common.hardware import choose_device
+from gpt2block.tasks.common.jobs import case_of, model_of, warn_of_interpreter
+from gpt2block.tasks.common.task import Outcome, Task
+from gpt2block.tasks.common.variants import variants_of
+from gpt2block.tasks.generate.request import GenerateRequest, Generation
+from gpt2block.worker import lock, memory
+from gpt2block.worker.supervisor import Supervisor
+
+FILE = "generation.json"
+PROMPT_TOKENS = 32  # of the bundled text, where there is no prompt
+TOKENS_ON_GPU, TOKENS_ON_CPU = 256, 32
+
+
+@dataclass
+class GenerateConfig(Config):
+    prompt: str | None = key(None, "the text to continue; default: seq tokens of a bundled one", "text")
+    tokens: int | None = key(None, "how many to add", least=1)
+
+
+def prepare(config: GenerateConfig, program: str) -> GenerateRequest:
+    if config.prompt is not None and config.seq is not None:
+        raise UsageError("seq= takes a prompt of that length from the bundled text, and prompt= is one. Leave one out.")
+    if any("\ud800" <= character <= "\udfff" for character in config.prompt or ""):
+        raise UsageError("prompt= holds bytes that are not UTF-8. Type it as text.")
+    device = choose_device(config.gpu, program)
+    job = Job(
+        variants=variants_of(config, device),
+        case=replace(case_of(config, on_gpu=device is not None), batch=1, seq=config.seq or PROMPT_TOKENS, causal=True),
+        model=model_of(config, needs_weights=True),
+        device=device,
+        seed=config.seed,
+        timeout=config.timeout,
+    )
+    memory.require_room_for_model(job.model, job.case, device)
+    if not device:
+        warn_of_interpreter(job.variants)
+    return GenerateRequest(job, config.prompt, config.tokens or (TOKENS_ON_GPU if device else TOKENS_ON_CPU))
+
+
+def run(request: GenerateRequest, folder: Path, terminal: Terminal) -> Outcome:
+    job, file = request.job, folder / FILE
+    if file.exists():
+        raise UsageError(f"out={folder} holds another run. Name a new folder, or remove that one.")
+    with terminal.progress(), lock.holding(job.device):
+        Supervisor(request, lambda finding: terminal.stream(finding) if isinstance(finding, str) else None).run()
+    generation: Generation = request.findings[-1]
+    name, device = job.variants[0].name, job.device.name if job.device else "CPU"
+    terminal.out.print(render(generation, name, f"{job.model.name} in {job.case.dtype} on the {device}"))
+    setting = {"format": FORMAT, "name": name, "model": job.model.name, "device": device, "seed": job.seed}
+    setting |= {"dtype": job.case.dtype, "matmul": job.case.matmul, "prompt": request.prompt}
+    file.write_text(json.dumps(setting | asdict(generation)), encoding="utf-8")
+    return Outcome(CORRECT if generation.ours else WRONG, written=(file,))
+
+
+def render(result: Generation, name: str, setting: str) -> Group:
+    count, ours, stock = len(result.tokens), result.ours, result.stock
+    grid = grid_of(("", "verdict", "error", "tokens/s", "first token ms", "speed-up"), left=("", "verdict"))
+    speeds = (figure(ours.tokens_per_s), figure(ours.first_token_ms)) if ours else ()
+    grid.add_row(Text(name), Text("pass", "green") if ours else Text("fail", "red"), error_cell(result.check), *speeds)
+    gain = f"{ours.tokens_per_s / stock.tokens_per_s:.2f}×" if ours else ""
+    grid.add_row("stock generate", "", "", figure(stock.tokens_per_s), figure(stock.first_token_ms), gain)
+    rounds = f"the median of {result.rounds} runs" if result.rounds > 1 else "one run"
+    legend = {
+        "stages": ", ".join(f"{stage}={impl}" for stage, impl in result.stages.items()),
+        "error": "rounding units by which the worst token's logit is below the best one in float64 / allowed",
+        "tokens/s": f"wall time, the prompt's included: {rounds} after a warm-up",
+    }
+    if not ours:
+        closing = Text(f"{name}: fail. It chose an unlikely {result.check.where}. Try task=verify.", "red")
+    elif result.agreed < count:
+        closing = Text(f"The first {result.agreed} tokens are Hugging Face's. Rounding then decided a near tie.")
+    else:
+        closing = Text("Every token is Hugging Face's.")
+    heading = Text(f"{setting}: {count} tokens after a prompt of {result.prompt_tokens}", "bold")
+    return Group(heading, grid, *legend_of(legend), closing)
+
+
+TASK = Task(
+    summary="continue a text with the whole model, against Hugging Face's generate",
+    config=GenerateConfig,
+    prepare=prepare,
+    run=run,
+    refuses=("batch", "causal", "layer", "vs"),
+    implied=("batch=1", "causal=true"),
+    because="runs one text through every block, against hf's generate",
+)

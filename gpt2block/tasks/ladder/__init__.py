@@ -1,0 +1,134 @@
+"""task=ladder: a job for each ladder, and then its table, its chart and its CSV file."""
+
+import contextlib
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gpt2block.core.errors import UsageError, require_choice
+from gpt2block.core.family import BLOCK, STAGES
+from gpt2block.profiling import ncu
+from gpt2block.report.terminal import profile
+from gpt2block.report.terminal.console import Terminal
+from gpt2block.results import folders
+from gpt2block.results.job import Job
+from gpt2block.results.result import CORRECT, COULD_NOT_RUN, WRONG
+from gpt2block.tasks.common.config import Config, key
+from gpt2block.tasks.common.execute import execute
+from gpt2block.tasks.common.hardware import choose_device
+from gpt2block.tasks.common.jobs import case_of, job_of
+from gpt2block.tasks.common.task import Outcome, Task
+from gpt2block.tasks.ladder import table
+from gpt2block.tasks.ladder.copying import CopyRequest
+from gpt2block.tasks.ladder.ladders import LADDERS, Ladder
+from gpt2block.tasks.ladder.panels import LadderResult, ladder_result
+from gpt2block.worker import lock
+from gpt2block.worker.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+CSV = "ladder.csv"
+
+
+@dataclass
+class LadderConfig(Config):
+    ladder: str | None = key(None, f"{', '.join(LADDERS)}; default: all", "name")
+
+
+def prepare(config: LadderConfig, program: str) -> dict[str, Job]:
+    """By ladder."""
+    dtypes = dtypes_of(config)
+    if (device := choose_device(config.gpu, program)) is None:
+        raise UsageError(
+            "task=ladder times CUDA kernels, and this run is on the CPU. Without a GPU a rung can still be compiled:"
+            f"\n  {program} task=build gpu=h100 impl=eager qkv=ladder.naive"
+        )
+    by_dtype = {dtype: job_of(replace(config, dtype=dtype, matmul=dtype), device, ()) for dtype in set(dtypes.values())}
+    return {name: replace(by_dtype[dtype], variants=LADDERS[name].variants) for name, dtype in dtypes.items()}
+
+
+def run(jobs: dict[str, Job], root: Path, terminal: Terminal) -> Outcome:
+    """The exit status is the highest of the ladders'. A rung that does not cover the card is listed, and no fault."""
+    statuses = []
+    with contextlib.ExitStack() as claims:
+        places = [claims.enter_context(folders.claimed(str(root / name), 1, sweep=False))[0] for name in jobs]
+        for (name, job), folder in zip(jobs.items(), places, strict=True):
+            with terminal.progress():
+                measured, outcome = measure(LADDERS[name], job, folder)
+            drawn = show(measured, folder, terminal) if measured else ()
+            terminal.error(*outcome.faults)
+            terminal.wrote(*outcome.written, *drawn)
+            statuses.append(status_of(measured, outcome))
+    if all(status is None for status in statuses):
+        raise UsageError("No rung covers this card and case. The reasons are above.")
+    return Outcome(max(status or CORRECT for status in statuses))
+
+
+def dtypes_of(config: LadderConfig) -> dict[str, str]:
+    """The ladders to run, each with its type. A `dtype` that the user gives leaves out those that lack it."""
+    names = list(LADDERS)
+    if config.ladder is not None:
+        require_choice("ladder", config.ladder, LADDERS)
+        names = [config.ladder]
+    case = case_of(config, on_gpu=True)
+    if case.context or case.repack:
+        raise UsageError(f"The rungs have no cache and repack once, so leave workload={config.workload.name} out.")
+    if config.matmul not in (None, case.dtype):
+        raise UsageError(f"The rungs multiply in the storage type, so leave matmul={config.matmul} out.")
+    choices = {name: LADDERS[name].dtypes for name in names}
+    if config.dtype is None and config.matmul is None:
+        return {name: case.dtype if case.dtype in own else own[0] for name, own in choices.items()}
+    if chosen := {name: case.dtype for name, own in choices.items() if case.dtype in own}:
+        return chosen
+    offer = " or dtype=".join(choices[names[0]])
+    raise UsageError(
+        f"ladder={names[0]} does not run in {case.dtype}. Leave dtype and matmul out, or use dtype={offer}."
+    )
+
+
+def measure(ladder: Ladder, job: Job, folder: Path) -> tuple[LadderResult | None, Outcome]:
+    log.info("Measuring the %s ladder", ladder.name)
+    outcome, copying = execute(job, folder), CopyRequest(job)
+    if not (result := outcome.result):
+        return None, outcome
+    if ladder.library is None and any(run.time for run in result.runs):
+        try:
+            with lock.holding(job.device):
+                Supervisor(copying).run()
+        except UsageError as error:
+            outcome = replace(outcome, faults=(*outcome.faults, str(error)))
+    counted = ncu.read(folder / ncu.EXPORT) if any(run.counters for run in result.runs) else []
+    return ladder_result(ladder, job, result, next(iter(copying.findings), None), counted), outcome
+
+
+def show(measured: LadderResult, folder: Path, terminal: Terminal) -> list[Path]:
+    """Gives the files that it wrote."""
+    from gpt2block.tasks.ladder import chart  # matplotlib is slow to import
+
+    terminal.out.print(table.render(measured, terminal.out.width))
+    if any(run.timeline for run in measured.result.runs):
+        terminal.out.print(profile.render(measured.result))
+    return [file for file in (table.write_csv(measured, folder / CSV), chart.write(measured, folder)) if file]
+
+
+def status_of(measured: LadderResult | None, outcome: Outcome) -> int | None:
+    """None if the ladder has no rung for this card and case."""
+    if measured is None:
+        return COULD_NOT_RUN
+    verdicts = {run.verdict for run in measured.result.runs}
+    if "fail" in verdicts:
+        return WRONG
+    if "error" in verdicts or outcome.faults:
+        return COULD_NOT_RUN
+    return CORRECT if any(rung.verdict == "pass" for rung in measured.panels[0].rungs) else None
+
+
+TASK = Task(
+    summary="time the rungs from a naive kernel to ours",
+    config=LadderConfig,
+    prepare=prepare,
+    run=run,
+    takes=("profile",),
+    refuses=("impl", *STAGES, BLOCK, "params", "launch", "vs"),
+    because="picks its own kernels (to try one rung in the block, leave task out and type qkv=ladder.naive)",
+)

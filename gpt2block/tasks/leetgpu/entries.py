@@ -1,0 +1,76 @@
+"""From a file as it would be submitted to something that a worker can load. Never touches CUDA."""
+
+import hashlib
+import logging
+import re
+from pathlib import Path
+
+from gpt2block.core.arch import nvcc_target
+from gpt2block.core.errors import UsageError
+from gpt2block.native import nvcc, tools
+from gpt2block.results.job import Device
+from gpt2block.tasks.leetgpu.request import Entry, Language
+from gpt2block.user_kernels.files import imports_triton
+
+log = logging.getLogger(__name__)
+
+LAST_ERROR = Path(__file__).with_name("last_error.h")
+TARGET = re.compile(r"(?:sm_?)?((\d{2,3})[af]?)")
+FLAGS = ("-O3", "-std=c++17", "-shared", "-Xcompiler=-fPIC,-fno-gnu-unique", "-Xlinker=-Bsymbolic,--no-undefined")
+
+
+def language_of(key: str, file: Path, device: Device | None) -> Language:
+    """`key` is the argument that named the file."""
+    if file.suffix not in (".cu", ".py"):
+        raise UsageError(f"{key}={file} is not an entry. Name a .cu file, or a .py file in Triton or PyTorch.")
+    try:
+        source = file.read_bytes()
+    except OSError as error:
+        raise UsageError(f"{key}={file} cannot be read ({error.strerror}). task=new stage=solve writes one.") from error
+    if file.suffix == ".cu":
+        if not device:
+            raise UsageError(
+                f"{key}={file} needs an NVIDIA GPU, and this run is on the CPU, which takes only .py entries."
+            )
+        return "cuda"
+    try:
+        return "triton" if imports_triton(source) else "torch"
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"{key}={file} is not valid Python: {error}.") from error
+
+
+def target_of(arch: str | None, card: Device) -> str:
+    """nvcc's -arch. Unless one is asked for, that is the card's own, with the instructions that only it has."""
+    own = f"sm_{nvcc_target(card.arch)}"
+    if arch is None:
+        return own
+    if not (found := TARGET.fullmatch(arch.lower())):
+        raise UsageError(f"arch={arch} is not an nvcc target. Type it as in arch={own}.")
+    if int(found[2]) > card.arch:
+        raise UsageError(f"Code for arch={arch} cannot run on the {card.name}. Use arch={own} or an older one.")
+    return f"sm_{found[1]}"
+
+
+def enter(name: str, file: Path, language: Language, target: str | None) -> Entry:
+    sha256 = hashlib.sha256(file.read_bytes()).hexdigest()
+    if language != "cuda":
+        return Entry(name, language, file.absolute(), sha256)
+    assert target
+    return Entry(name, language, build(file, target), sha256, target)
+
+
+def build(source: Path, target: str) -> Path:
+    """A library that is linked with the CUDA runtime and nothing else. A `main` in it is never called."""
+    compiler, flags = tools.find("nvcc"), (*FLAGS, f"-arch={target}")
+    contents = [path.read_bytes() for path in (*nvcc.dependencies(source), LAST_ERROR)]
+    key = nvcc.digest(contents + [text.encode() for text in (nvcc.version(compiler), *flags)])
+    library = nvcc.cache_folder() / f"entry-{key}.so"
+    if not library.exists():
+        log.info("Building %s for %s with nvcc", source.name, target)
+    places = f"--pre-include={LAST_ERROR}", nvcc.wheel_libraries()
+    try:
+        nvcc.produce(library, [*flags, *places, str(source.absolute())])
+    except tools.ToolError as error:
+        hint = "\nAn entry gets the CUDA runtime and no other library." if "undefined reference" in str(error) else ""
+        raise tools.ToolError(f"{source.name} does not build for {target}. {error}{hint}") from error
+    return library.absolute()

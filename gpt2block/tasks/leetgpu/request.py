@@ -1,0 +1,142 @@
+"""What task=judge asks of the worker, and how its findings become runs. Importing this does not import PyTorch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from gpt2block.core.family import STEPS
+from gpt2block.results import roofline
+from gpt2block.results.result import FOLDERS
+from gpt2block.results.run import Check, Margin, Run, Time
+from gpt2block.tasks.leetgpu.challenge import CHECKED_TOKENS, ChallengeCase
+from gpt2block.worker.messages import Progress, Request, Stopped
+from gpt2block.worker.profile import ProfileRequest
+
+if TYPE_CHECKING:
+    from gpt2block.profiling.target import Target
+    from gpt2block.worker.session import Session
+
+Language = Literal["cuda", "triton", "torch"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    language: Language
+    file: Path  # what the worker loads: the Python source, or the library built from the CUDA source
+    sha256: str  # of the source
+    target: str | None = None  # nvcc's -arch
+
+
+@dataclass(frozen=True)
+class Timing:
+    time: Time
+    plain_call: Time
+    sm_clock_mhz: int | None
+
+
+@dataclass(frozen=True)
+class Judged:
+    entry: str
+    margin: Margin
+    timing: Timing | None = None
+
+
+@dataclass
+class JudgeRequest(Request):
+    """Its job has a variant for each entry. Its findings are `Judged`, one for each entry and case."""
+
+    entries: tuple[Entry, ...]  # the candidate first
+    cases: tuple[ChallengeCase, ...]
+    timed: ChallengeCase
+    seeds: int
+
+    def serve(self, session: "Session") -> None:
+        from gpt2block.tasks.leetgpu.measure import judge
+
+        judge(self, session)
+
+    def record_crash(self, step: Progress, stopped: Stopped) -> bool:
+        """A crash is laid at one case, not at the whole entry, since only the challenge's own cases may fail that."""
+        if step.owner is None:
+            return super().record_crash(step, stopped)
+        reason = FOLDERS.sub("", stopped.reason or "")
+        self.record(Judged(step.owner, Margin(step.case.name, step.case.decides, None, reason, crashed=True)))
+        return any(self.pending()) or bool(self.to_time())
+
+    def margins(self, entry: Entry) -> Mapping[str, Margin]:
+        return {judged.margin.trial: judged.margin for judged in self.findings if judged.entry == entry.name}
+
+    def interprets(self, entry: Entry) -> bool:
+        return entry.language == "triton" and self.job.device is None
+
+    def seeds_of(self, entry: Entry) -> range:
+        """A baseline is checked only as far as its time needs."""
+        return range(self.job.seed, self.job.seed + (self.seeds if entry == self.entries[0] else 1))
+
+    def pending(self) -> Iterator[tuple[Entry, ChallengeCase]]:
+        """The cases that are left. It heeds findings that are recorded on the way."""
+        for entry in self.entries:
+            for case in self.cases:
+                if case.name not in self.margins(entry) and self._is_due(entry, case):
+                    yield entry, case
+
+    def to_time(self) -> list[Entry]:
+        """Those that have earned a time and have none yet."""
+        needed = {case.name for case in self.cases if case.decides or case.gates_timing}
+        return [
+            entry
+            for entry in self.entries
+            if needed <= {name for name, margin in self.margins(entry).items() if margin.passed}
+            and self.timed.name not in self.margins(entry)
+            and not self.interprets(entry)
+        ]
+
+    def run_of(self, entry: Entry) -> Run:
+        """Its `check` is the worst of the challenge's own cases, as a share of the tolerance."""
+        margins = tuple(self.margins(entry).values())
+        worst = max((m for m in margins if m.decides), key=lambda margin: (margin.crashed, margin.severity()))
+        run = Run(
+            name=entry.name,
+            verdict="pass" if worst.passed else "error" if worst.crashed else "fail",
+            reason=None if worst.passed else account(worst),
+            check=None if worst.crashed else Check(worst.trial, "element", worst.share, 1, worst.where),
+            cases=margins,
+            seeds=len(self.seeds_of(entry)),
+            sha256=entry.sha256,
+            target=entry.target,
+        )
+        if not (timing := next((j.timing for j in self.findings if j.entry == entry.name and j.timing), None)):
+            return run
+        work = roofline.work(STEPS, self.job.case, self.job.model)
+        return replace(
+            run,
+            timing="stream" if self.job.device else "cpu",
+            time=timing.time,
+            plain_call=timing.plain_call,
+            rates=work.rates(timing.time.median_us, peak=None),  # the operands' type is not known
+            sm_clock_mhz=timing.sm_clock_mhz,
+        )
+
+    def _is_due(self, entry: Entry, case: ChallengeCase) -> bool:
+        failures = [margin for margin in self.margins(entry).values() if margin.decides and not margin.passed]
+        if case.decides:
+            return not any(margin.crashed for margin in failures)
+        too_slow = self.interprets(entry) and case.tokens > max(CHECKED_TOKENS)
+        return not failures and not too_slow and (case.gates_timing or entry == self.entries[0])
+
+
+@dataclass
+class EntryProfileRequest(ProfileRequest):
+    entries: tuple[Entry, ...]
+    case: ChallengeCase
+
+    def targets(self, session: "Session") -> list["Target"]:
+        from gpt2block.tasks.leetgpu.measure import entry_targets
+
+        return entry_targets(self, session)
+
+
+def account(margin: Margin) -> str:
+    return f"{margin.trial}: {margin.where.rstrip('.')}."

@@ -1,0 +1,102 @@
+"""task=new: writes a kernel to start from, and prints the command that runs it."""
+
+import contextlib
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpt2block.core import registry
+from gpt2block.core.errors import UsageError, require_choice
+from gpt2block.core.family import BLOCK, STAGES
+from gpt2block.report.terminal.console import Terminal
+from gpt2block.results import folders
+from gpt2block.results.result import CORRECT
+from gpt2block.tasks.common.config import Config, key
+from gpt2block.tasks.common.task import Outcome, Task
+from gpt2block.tasks.leetgpu.challenge import STARTERS
+from gpt2block.user_kernels import starters
+from gpt2block.worker import devices
+
+SOLVE = "solve"
+CHOICES = (*STAGES, BLOCK, SOLVE)
+INTERPRETED = "width=128 seq=33"  # small enough for Triton's interpreter
+
+
+@dataclass
+class NewConfig(Config):
+    stage: str | None = key(None, "a stage, block, or solve for an entry to LeetGPU", "name")
+    lang: str | None = key(None, "triton, cuda or torch", "name")
+
+
+@dataclass(frozen=True)
+class Starter:
+    stage: str
+    lang: str
+    text: str
+    program: str
+
+
+def prepare(config: NewConfig, program: str) -> Starter:
+    if (stage := config.stage) is None:
+        raise UsageError(f"task=new needs stage=, as in stage=attention lang=triton. Choose from {', '.join(CHOICES)}.")
+    require_choice("stage", stage, CHOICES)
+    given = {name: str(choice) for name in (*STAGES, BLOCK) if (choice := getattr(config, name))}
+    for name, choice in given.items():
+        if name != stage or choice.partition(".")[0] not in registry.GROUPS:
+            raise UsageError(
+                f"task=new cannot start from {name}={choice}. Leave it out, or copy a rung of the ladder, "
+                "as in stage=qkv qkv=ladder.RUNG."
+            )
+    lang = config.lang or ("cuda" if given else "triton")
+    require_choice("lang", lang, starters.SOURCES)
+    if given:
+        if lang != "cuda":
+            raise UsageError(f"The ladder's kernels are CUDA, not {lang}. Leave lang= out.")
+        group, _, member = given[stage].partition(".")
+        text = registry.group(group).starter(member, stage)
+    elif stage == SOLVE:
+        text = (STARTERS / starters.SOURCES[lang]).read_text(encoding="utf-8")
+    else:
+        text = starters.starter(stage, lang)
+    return Starter(stage, lang, text, program)
+
+
+def run(starter: Starter, folder: Path, terminal: Terminal) -> Outcome:
+    name = "solution" if starter.stage == SOLVE else starter.stage
+    file = folder / f"{name}{Path(starters.SOURCES[starter.lang]).suffix}"
+    if os.path.lexists(file):
+        raise UsageError(
+            f"{file} exists, and task=new never overwrites. Name another folder in out=, or remove the file."
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with file.open("x", encoding="utf-8") as stream:
+            stream.write(starter.text)
+    except OSError as error:
+        raise folders.unwritable(file, error) from error
+    terminal.wrote(file)
+    terminal.line("\n".join(advice(starter.stage, starter.lang, file, starter.program)))
+    return Outcome(CORRECT)
+
+
+def advice(stage: str, lang: str, file: Path, program: str) -> tuple[str, str]:
+    """A command that works on this machine."""
+    if stage == SOLVE:
+        return "Judge it with:", f"  {program} task=judge solution={shlex.quote(str(file))}"
+    command = f"  {program} {stage}={shlex.quote(str(file))}"
+    if lang == "torch" or devices.visible():
+        return "Verify and time it with:", command
+    if lang == "cuda":
+        return "There is no GPU here to run it on. Compile it with:", f"{command} task=build gpu=h100"
+    return "There is no GPU here. Verify it in Triton's interpreter with:", f"{command} task=verify {INTERPRETED}"
+
+
+TASK = Task(
+    summary="write a kernel to start from",
+    config=NewConfig,
+    prepare=prepare,
+    run=run,
+    folder=lambda out, jobs, sweep: contextlib.nullcontext([Path(os.path.expanduser(out or "."))]),  # noqa: PTH111
+    examples={"task=new stage=attention lang=triton out=mine": "a kernel of your own to start from"},
+)

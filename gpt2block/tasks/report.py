@@ -1,0 +1,56 @@
+"""task=report: a page, charts and CSV files for stored results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpt2block.core.errors import UsageError
+from gpt2block.report import compare
+from gpt2block.report.load import LabelledResult, load
+from gpt2block.report.terminal.console import Terminal
+from gpt2block.results import folders
+from gpt2block.results.result import CORRECT
+from gpt2block.tasks.common.config import Config, key
+from gpt2block.tasks.common.task import Outcome, Task
+
+
+@dataclass
+class ReportConfig(Config):
+    runs: list[str] = key([], "runs or sweeps, separated by commas", "paths")
+
+
+def prepare(config: ReportConfig, program: str) -> tuple[list[LabelledResult], list[str]]:
+    """The results, and how those that share a case compare."""
+    if not config.runs:
+        raise UsageError("task=report needs runs=, as in runs=profiles/runs or runs=old,new.")
+    results = load([Path(run).expanduser() for run in config.runs])
+    lines = compare.comparisons(results)
+    if not lines and len(config.runs) == len(results) == 2:
+        lines = [compare.mismatch(*results)]
+    return results, lines
+
+
+def run(prepared: tuple[list[LabelledResult], list[str]], folder: Path, terminal: Terminal) -> Outcome:
+    results, lines = prepared
+    for line in lines:
+        terminal.line(line)
+    return Outcome(CORRECT, written=(write(results, folder),))
+
+
+def write(results: Sequence[LabelledResult], folder: Path) -> Path:
+    from gpt2block.report import page  # matplotlib is slow to import
+
+    try:
+        return page.write(results, folder)
+    except OSError as error:
+        raise folders.unwritable(folder, error) from error
+
+
+TASK = Task(
+    summary="write report.html for stored runs; needs no GPU",
+    config=ReportConfig,
+    prepare=prepare,
+    run=run,
+    folder=folders.reusable,
+    examples={"task=report runs=old,new": "faster, slower or no change"},
+)

@@ -1,0 +1,34 @@
+"""What a user's whole block is, in either language."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from gpt2block.core.errors import UsageError
+from gpt2block.core.family import BLOCK, STEPS
+from gpt2block.core.span import ForwardContext, Span
+from gpt2block.core.spec import Spec, Weights
+
+Forward = Callable[[Tensor], Tensor]  # takes and gives (batch, seq, width)
+
+
+def whole_block(
+    name: str,
+    prepare: Callable[[dict[str, Tensor], Spec], Forward],
+    steps: tuple[str, ...],
+    weights: Weights,
+    spec: Spec,
+) -> Span:
+    """With its first two arguments bound, an `Impl.fuse`. `prepare` gets the weights as the block's state dict."""
+    if steps != STEPS:
+        raise UsageError(f"{name} runs the whole block, so no stage can be swapped into it. Leave one of them out.")
+    if stage := next((stage for stage, given in spec.params.items() if given and stage != BLOCK), None):
+        raise UsageError(f"{name} runs the whole block, so its tunables are params.block.NAME, not params.{stage}.")
+    pairs = (pair for step in STEPS for pair in zip(spec.family.parameters[step], weights[step], strict=True))
+    forward = prepare(dict(pairs), spec)
+
+    def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        out = forward(value.contiguous().view(context.batch, context.seq, -1)).flatten(0, 1)
+        return out, out
+
+    return Span(STEPS, name, run, from_file=True)

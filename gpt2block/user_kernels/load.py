@@ -1,0 +1,25 @@
+"""From what a user chose for a stage to its implementation."""
+
+import functools
+
+from gpt2block.core import registry
+from gpt2block.core.errors import UsageError
+from gpt2block.core.impl import Impl
+from gpt2block.user_kernels import cuda, python
+from gpt2block.user_kernels.files import Choice, KernelFile, version_of
+
+
+@functools.cache  # each version of a file is loaded once
+def load(choice: Choice) -> Impl:
+    if not isinstance(choice, KernelFile):
+        return registry.load(choice) or added_module(choice)
+    if not choice.path.is_file() or version_of(choice.path) != choice.version:
+        raise UsageError(f"{choice} was changed after this run had started. Run it again.")
+    return cuda.from_file(choice) if choice.path.suffix == ".cu" else python.from_file(choice)
+
+
+def added_module(name: str) -> Impl:
+    """Plain stage functions in `impls/`. `FALLBACK` may name the implementation that runs the stages left out."""
+    namespace = vars(registry.module_of(name))
+    fallback = load(namespace["FALLBACK"]) if "FALLBACK" in namespace else None
+    return python.from_namespace(name, namespace, python.uses_triton(namespace), fallback=fallback)

@@ -1,0 +1,180 @@
+"""A user's `.py` file: its stage functions or its `block`. Their signatures declare what they take."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from gpt2block.core.errors import UsageError
+from gpt2block.core.family import BLOCK, STEPS, Signature
+from gpt2block.core.impl import Impl, StageFunction
+from gpt2block.core.span import ForwardContext
+from gpt2block.core.spec import Spec
+from gpt2block.families import FAMILIES
+from gpt2block.user_kernels.block import Forward, whole_block
+from gpt2block.user_kernels.files import KernelFile
+
+Namespace = Mapping[str, Any]
+SUPPLIED = ("matmul", "packed", "start", "length")  # keywords that belong to the contract, so never tunables
+
+
+class MalformedOutput(UsageError):
+    """A function returned something that the rest of the block cannot take."""
+
+
+def from_file(file: KernelFile) -> Impl:
+    namespace, in_triton = executed(file.path, file.version)
+    impl = from_namespace(file.name, namespace, in_triton)
+
+    def check(stage: str, spec: Spec) -> None:
+        require_function(file, namespace, spec.family.signatures, BLOCK if file.whole_block else stage)
+
+    def prepare(weights: dict[str, Tensor], spec: Spec) -> Forward:
+        signature = spec.family.signatures[BLOCK]
+        function = impl.functions[signature.function]
+        scalars = [getattr(spec, name) for name in signature.scalars]
+        keywords = function.keywords(BLOCK, spec)
+        if function.pack:
+            keywords["packed"] = function.pack(weights, **keywords)
+        return lambda x: function.call(x, weights, *scalars, **keywords)
+
+    def triton_kernels(stage: str, spec: Spec, context: ForwardContext) -> list[Any]:
+        if not in_triton:
+            return []
+        from gpt2block.native.triton_launch import compile_span
+
+        return compile_span(STEPS[0], lambda weights: fuse(STEPS, weights, spec).run, spec, context)
+
+    if not file.whole_block:
+        return replace(impl, check=check, from_file=True)
+    fuse = functools.partial(whole_block, file.name, prepare)
+    return replace(impl, check=check, from_file=True, fuse=fuse, whole_block=True, triton_kernels=triton_kernels)
+
+
+def from_namespace(name: str, namespace: Namespace, in_triton: bool, fallback: Impl | None = None) -> Impl:
+    """Its other names mean nothing here."""
+    functions = {
+        signature.function: stage_function(signature, namespace, in_triton)
+        for family in FAMILIES.values()
+        for signature in family.signatures.values()
+        if callable(namespace.get(signature.function)) and not is_triton(namespace[signature.function])
+    }
+
+    def triton_kernels(stage: str, spec: Spec, context: ForwardContext) -> list[Any]:
+        if not in_triton or not (function := functions.get(spec.family.signatures[stage].function)):
+            return []
+        from gpt2block.native.triton_launch import compile_stage
+
+        return compile_stage(stage, function, spec, context)
+
+    return Impl(
+        name=name, functions=functions, fallback=fallback, families=tuple(FAMILIES), triton_kernels=triton_kernels
+    )
+
+
+def stage_function(signature: Signature, namespace: Namespace, in_triton: bool) -> StageFunction:
+    function, pack = namespace[signature.function], namespace.get(f"pack_{signature.function}")
+    parameters = inspect.signature(function).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    tunables = [p.name for p in parameters.values() if p.default is not p.empty and p.name not in SUPPLIED]
+    call = adapted(function, in_triton)
+    keeps_shape = signature.result == next(iter(signature.tensors.values()))
+
+    def checked(x: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        """The block reshapes the result, which would hide a wrong layout or turn it into an obscure error."""
+        out = call(x, *args, **keywords)
+        if not isinstance(out, Tensor):
+            raise MalformedOutput(f"the function returned {type(out).__name__}, and must return a Tensor")
+        if keeps_shape and out.shape != x.shape:
+            raise MalformedOutput(f"the output has shape {tuple(out.shape)}, and must have {tuple(x.shape)}")
+        return out
+
+    return StageFunction(
+        checked,
+        pack=adapted(pack, in_triton, is_pack=True) if callable(pack) else None,
+        tunables=None if takes_any else tunables,
+        takes_lengths={"start", "length"} <= parameters.keys(),
+    )
+
+
+def adapted(function: Callable[..., Any], in_triton: bool, is_pack: bool = False) -> Callable[..., Any]:
+    """Drops `matmul`, or for a pack function any keyword, that it does not declare. Runs Triton without a GPU too."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+    def call(first: Any, *args: Any, **offered: Any) -> Any:
+        unwanted = offered if is_pack else ("matmul",)
+        keywords = {k: v for k, v in offered.items() if takes_any or k in parameters or k not in unwanted}
+        tensor = first if isinstance(first, Tensor) else next(iter(first.values()))
+        if tensor.is_cuda or not in_triton:
+            return function(first, *args, **keywords)
+        from gpt2block.native.triton_launch import redirected
+
+        with redirected(tensor.device):
+            return function(first, *args, **keywords)
+
+    return call
+
+
+def execute(path: Path, name: str) -> dict[str, Any]:
+    """As the module `name`, since a file may be called torch.py, and with no bytecode left beside it."""
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return vars(module)
+
+
+@functools.cache
+def executed(path: Path, version: str) -> tuple[Namespace, bool]:
+    """Runs the file, and tells whether it or a neighbour that it imported uses Triton.
+
+    The neighbours are then forgotten, since another version's folder may have its own of the same names.
+    """
+    before = set(sys.modules)
+    sys.path.append(str(path.parent))  # last, so that a file named triton.py can import Triton
+    try:
+        namespace = execute(path, f"gpt2block_file_{version}")
+    finally:
+        sys.path.remove(str(path.parent))
+        new = set(sys.modules) - before
+        neighbours = {name for name in new if "." not in name and lies_in(path.parent, name)}
+        imported = [vars(sys.modules.pop(name)) for name in new if name.partition(".")[0] in neighbours]
+    return namespace, any(map(uses_triton, (namespace, *imported)))
+
+
+def uses_triton(namespace: Namespace) -> bool:
+    return any(map(is_triton, namespace.values()))
+
+
+def is_triton(value: object) -> bool:
+    """Triton itself, a part of it, or one of its kernels."""
+    return (value.__name__ if isinstance(value, ModuleType) else type(value).__module__).partition(".")[0] == "triton"
+
+
+def lies_in(folder: Path, name: str) -> bool:
+    spec = getattr(sys.modules[name], "__spec__", None)
+    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    return any(place and Path(place).parent == folder for place in places)
+
+
+def require_function(file: KernelFile, namespace: Namespace, signatures: Mapping[str, Signature], key: str) -> None:
+    name, arguments = signatures[key].function, signatures[key].arguments
+    function, wanted = namespace.get(name), f"def {name}({', '.join(arguments)})"
+    if not callable(function):
+        others = [f"{k}={file}" for k, other in signatures.items() if inspect.isfunction(namespace.get(other.function))]
+        hint = f" As it is, it can be used in {' or '.join(others)}." if others else ""
+        raise UsageError(f"{file} has no function {name}. Add `{wanted}`.{hint}")
+    if is_triton(function):
+        raise UsageError(f"{file}'s {name} is a Triton kernel. Rename it, and launch it from a plain `{wanted}`.")
+    declared = inspect.signature(function)
+    supplied = {"matmul", "packed"} if f"pack_{name}" in namespace else {"matmul"}
+    try:
+        declared.bind(*arguments, **dict.fromkeys(supplied & declared.parameters.keys()))
+    except TypeError as error:
+        raise UsageError(f"{file}'s {name} must take `{wanted}`, and any more need defaults: {error}.") from None

@@ -1,0 +1,20 @@
+"""The kernels that `task=new` hands out.
+
+Each language has one file, which is a working block. A `--- STAGE ...` comment starts a section that goes into the
+files for those stages, `--- *` one that goes into all, and the block gets every section.
+"""
+
+import re
+from pathlib import Path
+
+from gpt2block.core.family import BLOCK
+
+SOURCES = {"triton": "triton.py", "cuda": "cuda.cu", "torch": "torch.py"}
+MARKER = re.compile(r"^(?:#|//) --- (.*)\n", re.MULTILINE)
+
+
+def starter(stage: str, lang: str) -> str:
+    _, *pieces = MARKER.split(Path(__file__).with_name(SOURCES[lang]).read_text(encoding="utf-8"))
+    sections = zip(pieces[::2], pieces[1::2], strict=True)
+    text = "".join(body for stages, body in sections if stage == BLOCK or {stage, "*"} & set(stages.split()))
+    return text.rstrip() + "\n"

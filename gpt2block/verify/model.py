@@ -1,0 +1,122 @@
+"""Verifies a whole model against Hugging Face in float64, by the rule that verifies one block."""
+
+import copy
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpt2block.core.errors import UsageError
+from gpt2block.core.family import STEPS
+from gpt2block.core.precision import Precision, torch_dtype
+from gpt2block.models.from_hf import arguments_of, build_block, options_of
+from gpt2block.models.patching import patch
+from gpt2block.models.whole_model import HFModel, load_model, load_vocabulary
+from gpt2block.results.job import Announce, Case, Model, Variant
+from gpt2block.results.run import Check, Closeness, ModelCheck, Run
+from gpt2block.verify import tolerance
+from gpt2block.verify.trials import Trial
+
+PERPLEXITY_TOLERANCE = 3  # in units of the mean of Hugging Face's own errors in a token's loss, plus one rounding
+
+
+@torch.no_grad()
+def check_model(
+    model: Model,
+    variant: Variant,
+    case: Case,
+    generator: torch.Generator,
+    announce: Announce = lambda doing, variant: None,
+) -> Run:
+    """Every block, the logits and the perplexity, on up to `case.seq` tokens of the bundled text.
+
+    Runs on the generator's device. Raises Unsupported for a case that the variant does not cover.
+    """
+    announce("Loading every block", None)
+    whole = load_model(model, generator).to(torch_dtype(case.dtype))
+    text = load_vocabulary(model, whole.config.vocab_size).bundled_text()[: min(case.seq, whole.config.n_positions)]
+    if len(text) < 2 or not case.causal:
+        raise UsageError("A whole model predicts each token from those before it. Use causal=true, and seq=2 or more.")
+    tokens = torch.tensor([text], device=generator.device)
+    announce("Computing the float64 reference", None)
+    exact, stock, hidden = reference_logits(whole, tokens, case.precision)
+    blocks, doing = [], f"Verifying {variant.name}"
+    for source, state in zip(whole.transformer.h, hidden, strict=False):
+        announce("Computing the float64 reference", None)
+        trial = Trial("bundled text", source, state.to(whole.dtype), tolerance.ACTIVATIONS, case)
+        wanted = trial.expect(STEPS).value_out
+        announce(doing, variant.name)
+        block = build_block(source, options_of(variant, case))
+        blocks.append(tolerance.compare(block(trial.x), wanted, trial.allowed, trial.name))
+    announce(doing, variant.name)
+    got = centred(patch(whole, **arguments_of(variant, case))(tokens, use_cache=False).logits)
+
+    losses = [
+        F.cross_entropy(logits[0, :-1], tokens[0, 1:], reduction="none").double() for logits in (got, stock, exact)
+    ]
+    got_loss, stock_loss, exact_loss = (loss.mean().item() for loss in losses)
+    unit = (losses[1] - losses[2]).abs().nan_to_num(0, 0).mean().item() + case.precision.operand.rounding * max(
+        exact_loss, 1
+    )
+    found = ModelCheck(
+        tokens=len(text),
+        blocks=tuple(blocks),
+        logits=tolerance.compare(
+            got, tolerance.answer(exact, stock, None, case.precision), tolerance.ACTIVATIONS, "bundled text"
+        ),
+        perplexity=Check(
+            "bundled text", "rms", finite(abs(got_loss - exact_loss) / unit), PERPLEXITY_TOLERANCE, "all tokens"
+        ),
+        ours=Closeness(finite(tolerance.rms((got - exact).flatten()).item()), perplexity(got_loss)),
+        stock=Closeness(finite(tolerance.rms((stock - exact).flatten()).item()), perplexity(stock_loss)),
+        exact_perplexity=perplexity(exact_loss),
+    )
+    worst = max((*blocks, found.logits, found.perplexity), key=lambda check: check.share)
+    reason = first_fault(found)
+    return Run(variant.name, "fail" if reason else "pass", reason, stages=block.stages, check=worst, all_layers=found)
+
+
+def first_fault(found: ModelCheck) -> str | None:
+    named = {f"Block {layer}": check for layer, check in enumerate(found.blocks)} | {"Logits": found.logits}
+    for name, check in named.items():
+        if check.share > 1:
+            return f"{name}: {tolerance.explain(check)}."
+    if found.perplexity.share > 1:
+        ours, exact = (value or math.inf for value in (found.ours.perplexity, found.exact_perplexity))
+        return f"The perplexity is {ours:.6g}, and {exact:.6g} in float64."
+    return None
+
+
+@torch.no_grad()
+def check_choices(whole: HFModel, prompt: Sequence[int], chosen: Sequence[int], precision: Precision) -> Check:
+    """How far the worst greedy token is below the best one in float64. Rounding decides near ties either way."""
+    tokens = torch.tensor([[*prompt, *chosen]], device=whole.device)
+    exact, stock = (logits[:, -len(chosen) :] for logits in reference_logits(whole, tokens[:, :-1], precision)[:2])
+    shortfall = exact.amax(-1) - exact.gather(-1, tokens[:, -len(chosen) :, None])[..., 0]
+    units = (shortfall / tolerance.answer(exact, stock, None, precision).unit)[0]
+    worst = int(units.argmax())
+    error = finite(float(units[worst]))
+    return Check("generated text", "element", error, tolerance.ACTIVATIONS.rms, f"token {worst}")
+
+
+def reference_logits(whole: HFModel, tokens: Tensor, precision: Precision) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
+    """The logits in float64, those at the operands' precision, and the float64 input of each block."""
+    exact = copy.deepcopy(whole).double()(tokens, use_cache=False, output_hidden_states=True)
+    stock = copy.deepcopy(whole).to(torch_dtype(precision.stock.name))(tokens, use_cache=False)
+    return centred(exact.logits), centred(stock.logits), exact.hidden_states
+
+
+def centred(logits: Tensor) -> Tensor:
+    """In fp32. GPT-2's logits share an offset near -100, which changes no probability but would widen the unit."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return (logits - logits.mean(-1, keepdim=True)).float()
+
+
+def perplexity(loss: float) -> float | None:
+    return finite(torch.tensor(loss, dtype=torch.float64).exp().item())  # math.exp would raise where this is infinite
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,100 @@
+"""Hugging Face's own modules, run for the whole block or for some of its steps."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, DynamicCache
+
+from gpt2block.core.cpu_fp16 import fp16_gemms
+from gpt2block.core.family import BLOCK, STEPS, HFBlock
+from gpt2block.families import family_of
+
+SCORES_AT_ONCE = 2**26  # half a gigabyte in float64
+TOKENS_AT_ONCE = 8192
+IN_BANDS = "gpt2block_reference"
+
+
+def attend_in_bands(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    """Hugging Face's written-out attention under an explicit mask, for as many queries at a time as fit."""
+    (batch, heads, seq, _), keys = query.shape, key.shape[2]
+    band, outputs = max(1, SCORES_AT_ONCE // (batch * heads * keys)), []
+    for first in range(0, seq, band):
+        queries = query[:, :, first : first + band]
+        hidden = torch.finfo(query.dtype).min if module.is_causal else 0
+        mask = query.new_full((queries.shape[2], keys), hidden).triu_(keys - seq + first + 1)
+        outputs.append(module.eager_attention(module, queries, key, value, mask[None, None], **options)[0])
+    return torch.cat(outputs, dim=1), None
+
+
+AttentionInterface.register(IN_BANDS, attend_in_bands)
+
+
+class Reference:
+    """A copy of a block in `dtype`, with the attention that is written out in PyTorch."""
+
+    def __init__(self, source: HFBlock, dtype: torch.dtype, causal: bool) -> None:
+        family = family_of(source)
+        block = copy.deepcopy(source).to(dtype)
+        attention = block.get_submodule(family.attention)
+        attention.config._attn_implementation = IN_BANDS
+        attention.is_causal = causal
+        attention.eager_attention = family.hf_classes().eager_attention
+        self._modules = family.reference(block)
+        self._layer, self._dtype = attention.layer_idx, dtype
+
+    def run(
+        self,
+        steps: Sequence[str],
+        value: Tensor,
+        residual: Tensor,
+        kv: Sequence[Tensor] = (),
+        pasts: Sequence[int] = (),
+    ) -> tuple[Tensor, Tensor]:
+        """Takes and gives `(batch, seq, features)`, a few rows at a time so that large batches fit.
+
+        `kv` has `(batch, capacity, kv_heads, head_dim)` keys and values, of which each row has filled its `pasts`.
+        The results are fp32, whose rounding is far below the smallest unit of the verdict.
+        """
+        values, residuals = [], []
+        for rows, past in groups(pasts or [0] * len(value), value.shape[1]):
+            cache = None
+            if past:
+                cache = DynamicCache()
+                k, v = (tensor[rows, :past].transpose(1, 2).to(self._dtype) for tensor in kv)
+                cache.update(k, v, self._layer)
+            inputs = value[rows].to(self._dtype), residual[rows].to(self._dtype)
+            with fp16_gemms(value.device, self._dtype == torch.float16):
+                part_value, part_residual = self._steps(steps, *inputs, cache)
+            values.append(part_value.float())
+            residuals.append(part_residual.float())
+        value = torch.cat(values)
+        return value, value if ends_on_residual(steps) else torch.cat(residuals)
+
+    def _steps(self, steps: Sequence[str], value: Tensor, residual: Tensor, cache: Any) -> tuple[Tensor, Tensor]:
+        if tuple(steps) == STEPS:
+            value = self._modules[BLOCK](value, cache)
+            return value, value
+        for step in steps:
+            value = self._modules[step](value, cache)
+            if ends_on_residual([step]):
+                value = residual = value + residual
+        return value, residual
+
+
+def groups(pasts: Sequence[int], seq: int) -> Iterator[tuple[slice, int]]:
+    """Neighbouring rows that have the same past, and that past."""
+    end = 0
+    for past, alike in itertools.groupby(pasts):
+        start, end = end, end + len(list(alike))
+        rows = max(1, TOKENS_AT_ONCE // (past + seq))
+        yield from ((slice(first, min(first + rows, end)), past) for first in range(start, end, rows))
+
+
+def ends_on_residual(steps: Sequence[str]) -> bool:
+    return steps[-1] in ("proj", "mlp")

@@ -1,0 +1,202 @@
+"""One call of a variant's block or span, and everything that can be wrong with it."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpt2block.core.block import Block
+from gpt2block.core.family import STEPS, HFBlock
+from gpt2block.core.kv_cache import KVCache
+from gpt2block.core.span import AttentionMetadata, ForwardContext, Span, SpanFn, narrowest
+from gpt2block.models.blocks import duplicate
+from gpt2block.models.from_hf import build_block, options_of
+from gpt2block.results.job import Announce, Case, Variant
+from gpt2block.results.run import Check, Diagnosis
+from gpt2block.user_kernels.python import MalformedOutput
+from gpt2block.verify import tolerance
+from gpt2block.verify.diagnosis import diagnose
+from gpt2block.verify.guards import guarded
+from gpt2block.verify.kv_cases import CacheContents, hparams_of
+from gpt2block.verify.trials import Trial
+
+
+@dataclass(frozen=True)
+class Finding:
+    steps: tuple[str, ...]
+    check: Check | None  # None if the fault makes further calls pointless or unsafe
+    fault: str | None
+    diagnosis: Diagnosis | None = None
+
+
+class Runner:
+    """A variant built on its own copy of the weights, so that what it overwrites harms no other."""
+
+    def __init__(self, variant: Variant, source: HFBlock, case: Case, announce: Announce) -> None:
+        self._name, self._source, self._announce = variant.name, source, announce
+        self._copy = duplicate(source)
+        announce(f"Building {variant.name}", variant.name)
+        self.block = build_block(self._copy, options_of(variant, case))
+        if case.context:
+            self.block.plan.require_metadata(case.cache)
+        self._buffers: dict[tuple[Any, ...], Tensor] = {}
+        self._caches: dict[torch.Size, KVCache] = {}
+        self.last_output: Tensor | None = None  # of the whole block, if it was right
+        self._last_copy: Tensor | None = None
+
+    def whole(self, trial: Trial) -> Finding:
+        earlier, copy = self.last_output, self._last_copy
+        finding, output = self._try(trial, STEPS, whole_block(self.block))
+        self.last_output = output
+        self._last_copy = None if output is None else output.clone()
+        if not finding.fault and earlier is not None and copy is not None and not same(earlier, copy):
+            return Finding(STEPS, finding.check, "a call overwrote the tensor that the call before it returned")
+        return finding
+
+    def spans(self, trial: Trial, only_files: bool = False) -> Iterator[Finding]:
+        """Each span alone. A user's has guards behind its tensors, and so gets this call even as a whole block."""
+        for span in narrowest(spans_for(self.block, trial)):
+            if span.from_file or not (only_files or span.steps == STEPS):
+                yield self._try(trial, span.steps, span.run, guard=span.from_file)[0]
+
+    def _try(
+        self, trial: Trial, steps: tuple[str, ...], run: SpanFn, guard: bool = False
+    ) -> tuple[Finding, Tensor | None]:
+        """Gives the output too, if it is right."""
+        self._announce("Computing the float64 reference", None)
+        expected = trial.expect(steps)
+        value = self._refill("value", expected.value)
+        residual = value if expected.residual is expected.value else self._refill("residual", expected.residual)
+        cache = self._refill_cache(trial, steps)
+        poison_free_memory(residual)
+        doing = f"Verifying {self._name}"
+        self._announce(doing, self._name)
+        try:
+            with guarded() if guard else contextlib.nullcontext() as guards:
+                outputs = run(value, residual, context_of(trial.x, cache))
+        except MalformedOutput as error:
+            return Finding(steps, None, str(error)), None
+        self._announce(doing, self._name)  # any build is over, so what remains has the usual time limit
+        if value.is_cuda:
+            torch.cuda.synchronize()
+        if guards and (overrun := guards.overrun()):
+            return Finding(steps, None, f"{overrun}, in the {trial.name}"), None
+        weights = zip(self._copy.parameters(), self._source.parameters(), strict=True)
+        overwritten = {
+            "its input": restore([(value, expected.value), (residual, expected.residual)]),
+            "a weight": restore(weights),
+        }
+        finding = inspect(outputs, trial, steps, cache)
+        for what, changed in overwritten.items():
+            if changed:
+                finding = replace(finding, fault=f"the kernel overwrote {what}", diagnosis=None)
+        return finding, None if finding.fault else outputs[0]
+
+    def _refill(self, role: str, contents: Tensor) -> Tensor:
+        """Inputs of one shape always arrive at one address, which exposes a result remembered by address."""
+        rows = contents.flatten(0, 1)
+        key = (role, *rows.shape)
+        if key not in self._buffers:
+            self._buffers[key] = torch.empty_like(rows)
+        return self._buffers[key].copy_(rows)
+
+    def _refill_cache(self, trial: Trial, steps: tuple[str, ...]) -> KVCache | None:
+        if not (cached := trial.cached_for(steps)):
+            return None
+        if cached.k.shape not in self._caches:
+            self._caches[cached.k.shape] = cached.new_cache(trial.case.cache)
+        return cached.fill(self._caches[cached.k.shape])
+
+
+def whole_block(block: Block) -> SpanFn:
+    """The block as its users call it, in the form of a span."""
+
+    def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        x = value.view(context.batch, context.seq, -1)
+        cache = context.metadata.cache if context.metadata else None
+        out = (block(x) if cache is None else block(x, **cache.arguments())).flatten(0, 1)
+        return out, out
+
+    return run
+
+
+def context_of(x: Tensor, cache: KVCache | None) -> ForwardContext:
+    return ForwardContext(x.shape[0], x.shape[1], None if cache is None else AttentionMetadata(cache))
+
+
+def spans_for(block: Block, trial: Trial) -> tuple[Span, ...]:
+    """The block's spans as they run the trial."""
+    cache = trial.cached.new_cache(trial.case.cache) if trial.cached else None
+    return block.plan.spans_for(context_of(trial.x, cache))
+
+
+def inspect(
+    outputs: tuple[Tensor, Tensor], trial: Trial, steps: tuple[str, ...], cache: KVCache | None = None
+) -> Finding:
+    """Judges what `steps` returned for the trial's input, and what they did to `cache`, a copy of its own."""
+    expected = trial.expect(steps)
+    pairs = [(outputs[0], expected.value_out)]
+    if outputs[1] is not outputs[0] or expected.residual_out is not expected.value_out:
+        pairs.append((outputs[1], expected.residual_out))
+    for got, wanted in pairs:
+        if type(got) is not Tensor:
+            return Finding(steps, None, f"the output is a {type(got).__name__}, and must be a plain Tensor")
+        needed = (tuple(wanted.exact.flatten(0, 1).shape), trial.x.dtype, trial.x.device)
+        if (found := (tuple(got.shape), got.dtype, got.device)) != needed:
+            return Finding(steps, None, "the output is {} {} on {}, and must be {} {} on {}".format(*found, *needed))
+    cached = trial.cached_for(steps)
+    if cached and (full := cached.full_rows):
+        if not outputs[0].unflatten(0, trial.x.shape[:2])[full].isnan().all():
+            return Finding(steps, None, f"row {full[0]} of the {trial.name} has no room in the cache, and must be NaN")
+        pairs = [(excusing(full, got, wanted), wanted) for got, wanted in pairs]
+    cache_fault = inspect_cache(cache, cached, trial, steps) if cached and cache else None
+    checks = [tolerance.compare(got, wanted, trial.allowed, trial.name) for got, wanted in pairs]
+    check = max(checks, key=lambda check: check.share)
+    if check.share <= 1:
+        return Finding(steps, check, cache_fault)
+    worst = checks.index(check)
+    step = "proj" if worst else steps[-1]  # the second output is the residual stream
+    diagnosis = diagnose(*pairs[worst], trial.allowed, trial.name, step, hparams_of(trial.source))
+    return Finding(steps, check, tolerance.explain(check), diagnosis)
+
+
+def inspect_cache(used: KVCache, cached: CacheContents, trial: Trial, steps: tuple[str, ...]) -> str | None:
+    if stray := cached.stray_write(used):
+        return f"{stray}, in the {trial.name}"
+    qkv = trial.expect(steps[: steps.index("attention")] or ("qkv",)).value_out
+    wanted = tolerance.Answer(qkv.exact[..., cached.hparams.attention_width :], qkv.unit)
+    written = excusing(cached.full_rows, cached.written(used), wanted)
+    check = tolerance.compare(written, wanted, trial.allowed, trial.name)
+    return f"the new keys and values in the cache are wrong: {tolerance.explain(check)}" if check.share > 1 else None
+
+
+def excusing(rows: list[int], got: Tensor, wanted: tolerance.Answer) -> Tensor:
+    """`got` with the right answer in these rows."""
+    got = got.reshape(wanted.exact.shape).to(torch.float32, copy=True)
+    got[rows] = wanted.exact[rows]
+    return got
+
+
+def same(first: Tensor, second: Tensor) -> bool:
+    """A row without room in its cache is rightly NaN."""
+    return torch.equal(first.nan_to_num(), second.nan_to_num())
+
+
+def restore(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:
+    """Makes each first tensor equal to its second again, and tells whether any differed."""
+    changed = False
+    for used, original in pairs:
+        if not torch.equal(used, original.view_as(used)):
+            used.copy_(original.view_as(used))
+            changed = True
+    return changed
+
+
+def poison_free_memory(residual: Tensor) -> None:
+    """Leaves NaN where the next outputs will be allocated, in place of what may be someone's right answer."""
+    rows, width = residual.shape
+    held = [residual.new_full((rows, widths * width), torch.nan) for widths in (1, 1, 1, 1, 1, 1, 3, 3, 4)]
+    del held

@@ -1,0 +1,87 @@
+"""The main request: verify each variant, and time those that passed. Importing this does not import PyTorch."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from gpt2block.results.job import Job, Variant
+from gpt2block.results.result import Input, Result
+from gpt2block.results.run import Run
+from gpt2block.worker.messages import Progress, Request, Stopped
+from gpt2block.worker.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from gpt2block.worker.session import Session
+
+log = logging.getLogger(__name__)
+
+
+def run_job(job: Job) -> Result:
+    """Raises UsageError if the job cannot run at all."""
+    request = BenchmarkRequest(job)
+    supervisor = Supervisor(request)
+    supervisor.run()
+    return supervisor.result((request.runs[variant.name] for variant in job.variants), request.input)
+
+
+@dataclass
+class BenchmarkRequest(Request):
+    """Its findings are what the input was made from, and each variant's final run."""
+
+    @property
+    def input(self) -> Input | None:
+        return next((finding for finding in self.findings if not isinstance(finding, Run)), None)
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        return {finding.name: finding for finding in self.findings if isinstance(finding, Run)}
+
+    @property
+    def left(self) -> tuple[Variant, ...]:
+        return tuple(variant for variant in self.job.variants if variant.name not in self.runs)
+
+    def serve(self, session: "Session") -> None:
+        from gpt2block.timing.benchmark import Benchmark
+        from gpt2block.verify.trials import prepare
+        from gpt2block.verify.verifier import Verifier
+
+        job = replace(self.job, variants=self.left)
+        if job.all_layers:
+            return verify_all_layers(job, session)
+        session.announce(f"Loading {job.model.name}" if job.model.folder else "Making random weights")
+        trials = prepare(job, session.device)
+        session.report(trials.input)
+        session.announce("Computing the float64 reference")
+        verifier = Verifier(job, trials, session.announce)
+        to_time = {}
+        for variant in job.variants:
+            run = session.outcome(variant, verifier.verdict)
+            if run.verdict == "pass" and job.timed:
+                to_time[run.name] = run
+            else:
+                session.report(run)
+        if to_time:
+            for run in Benchmark(job, trials, session.announce, session.read_clock).run(to_time).values():
+                session.report(run)
+
+    def record_crash(self, step: Progress, stopped: Stopped) -> bool:
+        if step.owner is None:
+            return super().record_crash(step, stopped)
+        if stopped.uncapturable:
+            log.warning("%s cannot run in a CUDA graph (%s), so its plain calls are timed.", step.owner, stopped.reason)
+            variants = (replace(v, capturable=False) if v.name == step.owner else v for v in self.job.variants)
+            self.job = replace(self.job, variants=tuple(variants))
+        else:
+            self.record(Run(step.owner, "error", stopped.reason))
+        return bool(self.left)
+
+
+def verify_all_layers(job: Job, session: "Session") -> None:
+    from gpt2block.verify.model import check_model  # imports more of transformers than a block needs
+
+    def verify(variant: Variant) -> Run:
+        return check_model(job.model, variant, job.case, session.generator(), session.announce)
+
+    session.report("text")
+    for variant in job.variants:
+        session.report(session.outcome(variant, verify))

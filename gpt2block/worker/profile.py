@@ -1,0 +1,90 @@
+"""Runs what passed under a profiler, and adds what that saw to the result. Importing this does not import PyTorch."""
+
+import logging
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpt2block.core.errors import UsageError
+from gpt2block.profiling import tiles
+from gpt2block.profiling.profilers import PROFILERS
+from gpt2block.results.job import Job
+from gpt2block.results.result import Result
+from gpt2block.worker.messages import Request
+from gpt2block.worker.process import Tool
+from gpt2block.worker.supervisor import TOOL_SECONDS, Supervisor
+
+if TYPE_CHECKING:
+    from gpt2block.profiling.target import Target
+    from gpt2block.worker.session import Session
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class ProfileRequest(Request):
+    """Its findings are a `Capture` for each variant."""
+
+    folder: Path
+
+    def targets(self, session: "Session") -> list["Target"]:
+        from gpt2block.profiling.target import block_targets
+
+        return block_targets(self.job, session.device)
+
+    def serve(self, session: "Session") -> None:
+        from gpt2block.profiling.target import record
+
+        session.announce(f"Profiling with {self.job.profile}")
+        targets = self.targets(session)
+        for target in targets:
+            session.report(target.capture)
+        record(targets, self.job, self.folder)
+
+
+@dataclass(frozen=True)
+class Profiled:
+    result: Result
+    report: Path | None  # for the profiler's own viewer
+    faults: tuple[str, ...]
+
+
+def timed_part(job: Job, result: Result) -> Job:
+    """With the variants that are worth profiling: those that passed, and have a time if the job takes any."""
+    variants = (
+        replace(variant, capturable=run.timing != "stream")
+        for variant, run in zip(job.variants, result.runs, strict=True)
+        if run.verdict == "pass" and (run.time or not job.timed)
+    )
+    return replace(job, variants=tuple(variants))
+
+
+def profile(request: ProfileRequest, result: Result) -> Profiled:
+    """Whatever goes wrong, the result keeps its times and the folder keeps what the profiler wrote."""
+    job, folder, profiler = request.job, request.folder, PROFILERS[request.job.profile]
+    if not job.variants:
+        return Profiled(result, None, ("Nothing passed, so there is nothing to profile.",))
+    runs = {run.name: run for run in result.runs}
+    faults = []
+    start, limit = time.monotonic(), TOOL_SECONDS + job.timeout * len(job.variants)
+    try:
+        ended = Supervisor(request).run_under(
+            Tool(job.profile, profiler.prefix(folder) if profiler.prefix else (), limit)
+        )
+        log.info("Reading the profile")
+        if ended.status:
+            faults.append(f"The run under profile={job.profile} did not finish. {ended}")
+        elif job.profile == "tiles" and not any(capture.tiles for capture in request.findings):
+            faults.append(f"Nothing ran as a megakernel, so there are no tiles to show. {tiles.ADVICE}")
+        add_to = profiler.read(folder, ended, limit)
+        for capture in request.findings:
+            try:
+                runs[capture.name] = add_to(runs[capture.name], capture)
+            except UsageError as error:
+                faults.append(str(error))
+    except UsageError as error:
+        faults.append(str(error))
+    seconds = {**result.seconds, "Profiling": time.monotonic() - start}
+    report = folder / profiler.report if profiler.report and (folder / profiler.report).exists() else None
+    return Profiled(replace(result, runs=tuple(runs.values()), seconds=seconds), report, tuple(faults))

@@ -1,0 +1,113 @@
+"""What a request has at hand in the worker: the device, and the line to the supervisor."""
+
+import importlib.metadata
+import platform
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import transformers
+
+from gpt2block.core.errors import Unsupported, UsageError
+from gpt2block.native import nvcc
+from gpt2block.results.job import Device, Variant
+from gpt2block.results.result import Machine
+from gpt2block.results.run import Run
+from gpt2block.timing.timers import CaptureError
+from gpt2block.user_kernels.errors import explain
+from gpt2block.worker import devices
+from gpt2block.worker.messages import Building, Found, Progress, Request, Stopped
+
+
+class Session:
+    def __init__(self, request: Request, send: Callable[[Any], None]) -> None:
+        self._request, self._send = request, send
+        self.announce("Opening the device")
+        device = request.job.device
+        self.device = open_device(device)
+        self.read_clock = devices.clock_reader(device) if device else lambda: None
+        send(machine(device))
+
+    def announce(self, text: str, owner: str | None = None, case: Any = None) -> None:
+        self._owner = owner
+        self._send(Progress(text, owner, case))
+
+    def report(self, finding: Any) -> None:
+        self._request.record(finding)
+        self._send(Found(finding))
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(self._request.job.seed)
+
+    def outcome(self, variant: Variant, verify: Callable[[Variant], Run]) -> Run:
+        """Makes an exception that variant's verdict, as long as this process can go on with the others."""
+        try:
+            return verify(variant)
+        except Unsupported as error:
+            return Run(variant.name, "unsupported", str(error))
+        except Exception as error:
+            if isinstance(error, UsageError) and self._owner is None:  # of the job, whoever takes part
+                raise
+            if self.device.type == "cuda" and not context_survives():
+                self.announce(f"Verifying {variant.name}", variant.name)
+                raise
+            return Run(variant.name, "error", reason_for(error, [variant]))
+
+
+def serve(request: Request, send: Callable[[Any], None]) -> None:
+    """A failure is sent while its traceback still holds the graphs, since freeing broken ones can abort."""
+    listening = nvcc.on_build.set(lambda text: send(Building(text)))
+    try:
+        with torch.no_grad():
+            request.serve(Session(request, send))
+    except CaptureError as error:
+        send(Stopped(str(error), uncapturable=True))
+    except Exception as error:
+        send(Stopped(reason_for(error, request.job.variants), bad_input=isinstance(error, UsageError)))
+    else:
+        send(Stopped())
+    finally:
+        nvcc.on_build.reset(listening)
+
+
+def reason_for(error: Exception, variants: Iterable[Variant]) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return f"{'. '.join(str(error).split('. ')[:2])}. Lower batch= or seq=, or name fewer baselines."
+    return explain(error, [file for variant in variants for file in variant.files.values()])
+
+
+def context_survives() -> bool:
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def open_device(device: Device | None) -> torch.device:
+    if device is None:
+        return torch.device("cpu")
+    if device.ordinal >= torch.cuda.device_count() or not torch.cuda.is_available():
+        raise UsageError(
+            f"There is an {device.name}, but PyTorch {torch.__version__} cannot use it. "
+            "Install a CUDA build of PyTorch that suits the driver, or run with gpu=cpu."
+        )
+    torch.cuda.set_device(device.ordinal)
+    torch.cuda.synchronize()
+    return torch.device("cuda", device.ordinal)
+
+
+def machine(device: Device | None) -> Machine:
+    versions = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+    }
+    for name in ("triton", "gpt2block"):
+        if found := next(iter(importlib.metadata.distributions(name=name)), None):
+            versions[name] = found.version
+    if device is None:
+        threads = torch.get_num_threads()
+        return Machine(f"CPU ({platform.machine()}, {threads} {'thread' if threads == 1 else 'threads'})", versions)
+    versions |= {"cuda": str(torch.version.cuda), "driver": devices.driver_version()}
+    return Machine(torch.cuda.get_device_name(), versions)
