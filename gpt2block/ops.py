@@ -15,10 +15,10 @@ from torch import Tensor
 from gpt2block.core.block import on_device
 from gpt2block.core.errors import UsageError
 from gpt2block.core.family import STAGES, Family, Signature
+from gpt2block.core.masking import check_counts, described, is_like
 from gpt2block.core.planner import owner
 from gpt2block.core.precision import dtype_name, find_precision
 from gpt2block.core.spec import Spec
-from gpt2block.core.tensors import check_counts, described, is_like
 from gpt2block.families import FAMILIES
 from gpt2block.native.stages import arch_of
 from gpt2block.user_kernels.load import load

@@ -5,11 +5,16 @@ from types import ModuleType
 import pytest
 import torch
 
-from gpt2block import cards, catalog
-from gpt2block.cli.hardware import peak_of
-from gpt2block.job import Architecture, Case, Contender, Job, Model
-from gpt2block.worker.contest import contest
-from gpt2block.worker.messages import Finished, Settled
+from gpt2block.core import registry
+from gpt2block.core.precision import find_precision
+from gpt2block.families.gpt2 import GPT2Architecture
+from gpt2block.results.job import Case, Job, Model, Variant
+from gpt2block.tasks.common.hardware import peak_of
+from gpt2block.user_kernels.load import load
+from gpt2block.worker import devices
+from gpt2block.worker.benchmark import BenchmarkRequest
+from gpt2block.worker.messages import Stopped
+from gpt2block.worker.session import serve
 
 
 def pytest_runtest_setup(item):
@@ -27,40 +32,55 @@ def pytest_runtest_teardown():
 
 @pytest.fixture
 def make_job():
-    """Makes small jobs. Each contender is a `Contender` or the name of an implementation."""
+    """Makes small jobs. Each variant is a `Variant` or the name of an implementation."""
 
-    def make(*contenders, dtype="fp32", matmul=None, batch=1, seq=24, causal=True, gpu=False, **changes):
-        entered = tuple(Contender(c, c) if isinstance(c, str) else c for c in contenders)
-        case, model = Case(batch, seq, causal, dtype, matmul or dtype), Model("random", Architecture(128, 2))
-        card = cards.visible()[0] if gpu else None
-        peak = peak_of(card, case.matmul) if card else None
-        return replace(Job(entered, case, model, card, peak, timed=False, seed=0, timeout=60), **changes)
+    def make(*variants, dtype="fp32", matmul=None, batch=1, seq=24, causal=True, gpu=False, **changes):
+        device = devices.visible()[0] if gpu else None
+        job = Job(
+            variants=tuple(Variant(v, v) if isinstance(v, str) else v for v in variants),
+            case=Case(batch, seq, causal, dtype, matmul or dtype),
+            model=Model("random", GPT2Architecture(128, 2)),
+            device=device,
+            peak=peak_of(device, find_precision(dtype, matmul)) if device else None,
+            timed=False,
+            seed=0,
+            timeout=60,
+        )
+        return replace(job, **changes)
 
     return make
 
 
 @pytest.fixture
-def run_here():
-    """Runs a job in this process, which is quicker than starting a worker, and gives its runs by name."""
+def serve_here():
+    """Serves a request in this process, which is quicker than starting a worker, and gives it back."""
 
-    def run(job):
+    def run(request):
         messages = []
-        contest(job, messages.append)
-        assert messages[-1] == Finished()
-        return {message.run.name: message.run for message in messages if isinstance(message, Settled)}
+        serve(request, messages.append)
+        assert messages[-1] == Stopped()
+        return request
 
     return run
 
 
 @pytest.fixture
+def run_here(serve_here):
+    """Runs a job in this process, and gives its runs by name."""
+    return lambda job: serve_here(BenchmarkRequest(job)).runs
+
+
+@pytest.fixture
 def own_kernels(monkeypatch):
-    """Registers stage functions as the implementation `own`, with `eager` for the other stages."""
+    """Adds stage functions to `impls/` as the module `own`, with `eager` for the other stages."""
 
     def register(**functions):
-        module = ModuleType(f"{catalog.PACKAGE}.own")
+        module = ModuleType(f"{registry.PACKAGE}.own")
         vars(module).update(functions, FALLBACK="eager")
-        names = catalog.names()
+        names = registry.names()
         monkeypatch.setitem(sys.modules, module.__name__, module)
-        monkeypatch.setattr(catalog, "names", lambda: [*names, "own"])
+        monkeypatch.setattr(registry, "names", lambda: [*names, "own"])
+        load.cache_clear()
 
-    return register
+    yield register
+    load.cache_clear()

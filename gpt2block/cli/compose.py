@@ -13,8 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from gpt2block.cli import schema
 from gpt2block.cli.arguments import Command
 from gpt2block.core.errors import UsageError, require_choice
-from gpt2block.tasks.common import groups
-from gpt2block.tasks.common.config import Config
+from gpt2block.tasks.common.config import PACKAGE, Config
 from gpt2block.tasks.common.variants import VS_EXAMPLE
 
 KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
@@ -28,7 +27,7 @@ class Point(NamedTuple):
 def points(command: Command) -> list[Point]:
     schema.register()
     axes = [choices(override, command.sweep) for override in command.overrides]
-    with hydra.initialize_config_module(groups.PACKAGE, version_base="1.3"):
+    with hydra.initialize_config_module(PACKAGE, version_base="1.3"):
         return [Point(compose(list(overrides)), swept(overrides, axes)) for overrides in itertools.product(*axes)]
 
 

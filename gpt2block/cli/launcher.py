@@ -25,9 +25,8 @@ from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.job import Job
 from gpt2block.results.result import COULD_NOT_RUN
 from gpt2block.tasks import TASKS
-from gpt2block.tasks.common import groups
-from gpt2block.tasks.common.config import Config
-from gpt2block.tasks.common.execute import execute
+from gpt2block.tasks.common.config import PACKAGE, Config
+from gpt2block.tasks.common.jobs import execute
 from gpt2block.tasks.common.task import Outcome
 from gpt2block.worker import devices, lock
 
@@ -68,7 +67,7 @@ def prepare(command: Command, configs: Sequence[Config], program: str) -> list[J
             f"{LAUNCHER}={command.launcher} needs Hydra's submitit plugin. Install gpt2block's `submitit` extra "
             "(in a checkout: pip install '.[submitit]')."
         )
-    with hydra.initialize_config_module(groups.PACKAGE, version_base="1.3"):
+    with hydra.initialize_config_module(PACKAGE, version_base="1.3"):
         settings(command)
     for config in configs:
         if not TASKS[config.task.name].launches:
@@ -96,7 +95,7 @@ def launch(command: Command, requests: Sequence[Job | Config], folders: Sequence
     task, root = LaunchedJobs(tuple(requests), tuple(folders), program, os.environ.get(VISIBLE)), folders[0].parent
     path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     with (
-        hydra.initialize_config_module(groups.PACKAGE, version_base="1.3"),
+        hydra.initialize_config_module(PACKAGE, version_base="1.3"),
         env_override({"PYTHONPATH": os.pathsep.join(path)}),  # a checkout need not be installed
     ):
         config = settings(command, f"hydra.sweep.dir={quoted(str(root / LOGS))}")

@@ -12,7 +12,7 @@ from gpt2block.cli import arguments, compose, schema
 from gpt2block.cli.usage import usage
 from gpt2block.core.errors import UsageError
 from gpt2block.report.load import load
-from gpt2block.report.terminal import sweep
+from gpt2block.report.terminal import comparisons
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.result import COULD_NOT_RUN
 from gpt2block.tasks import TASKS, bench, report
@@ -95,7 +95,7 @@ def go_through(
             reported.append(folder)
     if is_sweep and rows:
         terminal.out.rule("sweep", align="left")
-        terminal.out.print(sweep.render(rows))
+        terminal.out.print(comparisons.sweep_table(rows))
     if reported:
         terminal.wrote(report.write(load(reported), folders[0].parent if is_sweep else folders[0]))
     return max(statuses)

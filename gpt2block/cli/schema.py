@@ -12,8 +12,7 @@ from gpt2block.core.errors import UsageError
 from gpt2block.profiling.profilers import PROFILERS
 from gpt2block.report.format import spelled
 from gpt2block.tasks import TASKS
-from gpt2block.tasks.common import groups
-from gpt2block.tasks.common.config import Config, Gpu, Option, Workload, keys_of
+from gpt2block.tasks.common.config import Config, Gpu, Option, Workload, group_options, impl_options, keys_of
 from gpt2block.tasks.common.variants import candidate_of, flatten
 
 LARGEST = 2**31 - 1
@@ -32,9 +31,9 @@ def options() -> dict[str, Mapping[str, Any]]:
     return {
         "task": {name: Option(name, task.summary) for name, task in TASKS.items()},
         "profile": {name: Option(name, summary) for name, summary in profiles.items()},
-        "impl": groups.impls(),
-        "gpu": groups.in_files("gpu", Gpu),
-        "workload": groups.in_files("workload", Workload),
+        "impl": impl_options(),
+        "gpu": group_options("gpu", Gpu),
+        "workload": group_options("workload", Workload),
     }
 
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from gpt2block.core.errors import UsageError
 from gpt2block.core.family import STEPS
 from gpt2block.core.kv_cache import cache_in
+from gpt2block.core.masking import check_counts
 from gpt2block.core.planner import Plan
 from gpt2block.core.span import AttentionMetadata, ForwardContext, SpanFn, ran_by
-from gpt2block.core.tensors import check_counts
 from gpt2block.native import torch_private
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpt2block.core.errors import UsageError
 from gpt2block.core.family import Hyperparameters
-from gpt2block.core.tensors import check_counts, described, is_like
+from gpt2block.core.masking import check_counts, described, is_like
 
 
 @dataclass

@@ -1,10 +1,11 @@
-"""Attention over padded rows or a cache, on top of any attention kernel that takes `start` and `length`."""
+"""Attention over padded rows or a cache, on top of any kernel that takes `start` and `length`, and their checks."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from gpt2block.core.errors import UsageError
 from gpt2block.core.span import AttentionMetadata
 
 
@@ -59,3 +60,22 @@ def visible_keys(valid: Tensor, seq: int, first: Tensor | int, causal: bool) -> 
     keys, queries = (torch.arange(count, device=valid.device) for count in (valid.shape[1], seq))
     positions = queries[None] + (first[:, None] if isinstance(first, Tensor) else first)
     return (valid[:, None] & (keys <= positions[:, :, None]))[:, None]
+
+
+def is_like(tensor: object, shape: tuple[int | None, ...], dtype: torch.dtype, device: torch.device) -> bool:
+    return isinstance(tensor, Tensor) and tensor.shape == shape and tensor.dtype is dtype and tensor.device == device
+
+
+def described(thing: object) -> str:
+    if isinstance(thing, Tensor):
+        return f"{tuple(thing.shape)} {thing.dtype} on {thing.device}"
+    return f"a value of type {type(thing).__name__}"
+
+
+def check_counts(name: str, counts: Tensor | None, x: Tensor) -> None:
+    batch = x.shape[0]
+    if counts is not None and not is_like(counts, (batch,), torch.int32, x.device):
+        raise UsageError(
+            f"{name}= takes a ({batch},) torch.int32 tensor on {x.device}, and got {described(counts)}. "
+            f"Make one with torch.full(({batch},), n, dtype=torch.int32, device='{x.device}')."
+        )

@@ -11,12 +11,11 @@ from transformers.models.gpt2.configuration_gpt2 import GPT2Config
 from transformers.models.gpt2.modeling_gpt2 import GPT2LMHeadModel
 
 from gpt2block.core.errors import UsageError
-from gpt2block.models.blocks import random_block
+from gpt2block.models.blocks import random_block, read_block
 from gpt2block.models.checkpoints.config import read_config
 from gpt2block.models.checkpoints.files import folder_of
 from gpt2block.models.checkpoints.hub import pretrained_tokenizer
 from gpt2block.models.checkpoints.reader import EMBEDDINGS, CheckpointReader
-from gpt2block.models.load import read_block
 from gpt2block.models.tokens import GPT2_VOCABULARY, PADDED_VOCABULARY, Vocabulary, read_vocabulary, tokenizer_in
 from gpt2block.results.job import Model
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from gpt2block.native import tools
 from gpt2block.profiling.bottleneck import bottleneck
-from gpt2block.profiling.capture import Capture, ProfileError, label, literal, stages_in
-from gpt2block.profiling.names import short
+from gpt2block.profiling.capture import Capture, ProfileError, label, literal, short, stages_in
 from gpt2block.results.run import Counters
 
 Row = Mapping[str, str]

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from gpt2block.core.family import STAGES
-from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, ProfileError, label, stages_in
-from gpt2block.profiling.names import short
+from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, ProfileError, label, short, stages_in
 from gpt2block.results.run import Kernel, Timeline, Tracer
 
 

@@ -1,6 +1,7 @@
-"""Says whether a later result of a case is faster than the first, by the rule of a speed-up within a run."""
+"""Says whether one run is faster than another: a later result of a case than the first, or a swap than its base."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from gpt2block.report.format import assignments, change, figure
 from gpt2block.report.load import LabelledResult
@@ -48,3 +49,33 @@ def mismatch(first: LabelledResult, second: LabelledResult) -> str:
     keys = [key for key, value in first.settings.items() if value != second.settings[key]]
     one, other = (assignments({key: result.settings[key] for key in keys}) for result in (first, second))
     return f"{first.label} and {second.label} are not compared, since their cases differ: {one} against {other}."
+
+
+@dataclass(frozen=True)
+class Swap:
+    series: str  # "alone" or "cumulative"
+    stage: str
+    run: Run
+    before: Run  # the same block without this swap
+    outcome: str
+    saved_us: float | None = None
+    interval_us: tuple[float, float] | None = None
+
+
+def swaps_of(result: LabelledResult) -> list[Swap]:
+    if result.ablation is None:
+        return []
+    runs = {run.name: run for run in result.runs}
+    before = runs[result.ablation.base]
+    swaps = [swap("alone", stage, runs[name], before) for stage, name in result.ablation.alone.items()]
+    for stage, name in result.ablation.cumulative.items():
+        swaps.append(swap("cumulative", stage, runs[name], before))
+        before = runs[name]
+    return swaps
+
+
+def swap(series: str, stage: str, run: Run, before: Run) -> Swap:
+    if not (gain := speed_up(run, before)):
+        return Swap(series, stage, run, before, "not compared" if run.verdict == "pass" else run.verdict)
+    outcome = change(gain) if run.timing == before.timing else f"{change(gain)}, as plain calls"
+    return Swap(series, stage, run, before, outcome, gain.saved_us, gain.saved_interval_us)

@@ -9,8 +9,8 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from gpt2block.report import diagnosis, format, sweep, tables
-from gpt2block.report.charts import ablation, canvas, roofline, scaling, stages, tiles, timeline
+from gpt2block.report import format, sweep, tables
+from gpt2block.report.charts import ablation, canvas, roofline, scaling, tiles, timeline
 from gpt2block.report.compare import comparisons
 from gpt2block.report.load import LabelledResult
 
@@ -32,9 +32,9 @@ def write(results: Sequence[LabelledResult], out: Path) -> Path:
     out.mkdir(parents=True, exist_ok=True)
     tables.write_csv(results, out)
     few, sections, curves = len(results) <= FEW, [], []
-    drawers = {"timeline": timeline.draw, "tiles": tiles.draw, "ablation": ablation.draw}
+    drawers = {"timeline": timeline.draw_timeline, "tiles": tiles.draw, "ablation": ablation.draw}
     if few:
-        drawers |= {"stages": stages.draw, "roofline": roofline.draw}
+        drawers |= {"stages": timeline.draw_stages, "roofline": roofline.draw}
     with canvas.style():
         for result, anchor, varied in zip(results, anchors(results), sweep.varying(results), strict=True):
             prefix = f"{anchor}-" if len(results) > 1 else ""
@@ -74,6 +74,6 @@ def template() -> jinja2.Template:
     )
     environment.filters["figure"] = lambda value: "" if value is None else format.figure(value)
     environment.filters["fine"] = format.fine
-    environment.filters["diagnosis"] = diagnosis.plain
+    environment.filters["diagnosis"] = format.diagnosis_text
     environment.globals["colours"] = canvas.STAGE_COLOURS
     return environment.get_template("page.html")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt2block.core.family import stages_of
-from gpt2block.report.ablation import swaps_of
+from gpt2block.report.compare import swaps_of
 from gpt2block.report.format import stage_name
 from gpt2block.report.load import LabelledResult
 from gpt2block.results.run import Check, Counters, Kernel, Rates, Time

@@ -5,13 +5,12 @@ from pathlib import Path
 
 from gpt2block.core.errors import UsageError
 from gpt2block.native import tools
-from gpt2block.report.terminal import ablation, all_layers, profile, table
+from gpt2block.report.terminal import all_layers, comparisons, profile, table
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.job import Job
 from gpt2block.tasks.common.config import Config, key
-from gpt2block.tasks.common.execute import execute
 from gpt2block.tasks.common.hardware import choose_device
-from gpt2block.tasks.common.jobs import case_of, job_of
+from gpt2block.tasks.common.jobs import case_of, execute, job_of
 from gpt2block.tasks.common.task import Outcome, Task
 from gpt2block.tasks.common.variants import ablate, variants_of
 from gpt2block.worker import sanitizer
@@ -81,7 +80,7 @@ def run(job: Job, folder: Path, terminal: Terminal) -> Outcome:
 def shown(outcome: Outcome, terminal: Terminal) -> Outcome:
     if result := outcome.result:
         if result.ablation:
-            terminal.out.print(ablation.render(result, result.ablation, terminal.out.width))
+            terminal.out.print(comparisons.ablation_table(result, result.ablation, terminal.out.width))
         elif result.checkpoint.layer == "all":
             terminal.out.print(all_layers.render(result))
         else:

@@ -1,9 +1,11 @@
-"""Finds a user's kernel file and fixes its version. Runs none of its code, and does not import PyTorch."""
+"""A user's kernel file: finding it, fixing its version, and pointing an error at its lines. Runs none of its code."""
 
 import ast
 import hashlib
+import linecache
 import os
-from collections.abc import Iterable
+import traceback
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from gpt2block.native import nvcc
 
 SUFFIXES = (".py", ".cu")
 EXPANDED = '$`"\\'  # nvcc hands paths to a shell, inside double quotes
+FRAMES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -84,3 +87,48 @@ def shortened(text: str, files: Iterable[KernelFile]) -> str:
         if file.path.parent.name:
             text = text.replace(f"{file.path.parent}/", file.name.removesuffix(file.path.name))
     return text
+
+
+def explain(error: Exception, files: Sequence[KernelFile] = ()) -> str:
+    """Our own errors explain themselves. Any other needs its type and its place."""
+    if in_file := traced(error, files):
+        return shortened(in_file, files)
+    text = shortened(str(error).strip(), files)
+    if isinstance(error, UsageError):
+        return text
+    frames = traceback.extract_tb(error.__traceback__)[-FRAMES_SHOWN:]
+    places = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in reversed(frames))
+    return f"{type(error).__name__} at {places}: {text}"
+
+
+def traced(error: BaseException, files: Iterable[KernelFile]) -> str | None:
+    """The innermost of the user's lines, with the error raised there. None if the files had no part in it."""
+    by_path, found = {str(file.path): file for file in files}, None
+    for link in causes(error):
+        for path, line in places(link, by_path):
+            text = getattr(link, "error_message", None) or getattr(link, "msg", None) or str(link)
+            found = f"{by_path[path]}:{line}: {type(link).__name__}: {str(text).strip()}"
+            found += f"\n    {linecache.getline(path, line).strip()}"
+    return found
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def places(error: BaseException, paths: Collection[str]) -> Iterator[tuple[str, int]]:
+    """From the outermost in."""
+    for frame in traceback.extract_tb(error.__traceback__):
+        if frame.filename in paths and frame.lineno:
+            yield frame.filename, frame.lineno
+    if isinstance(error, SyntaxError) and error.filename in paths and error.lineno:
+        yield str(error.filename), error.lineno
+    # Triton's compiler counts lines from the kernel's `def`, and does not name the file.
+    source, line = getattr(error, "src", None), getattr(getattr(error, "node", None), "lineno", None)
+    if isinstance(source, str) and line:
+        for path in paths:
+            lines = [text.strip() for text in linecache.getlines(path)]
+            if (head := source.partition("\n")[0].strip()) in lines:
+                yield path, lines.index(head) + line

@@ -9,8 +9,7 @@ from torch import Tensor
 from gpt2block.core.errors import UsageError
 from gpt2block.core.family import STEPS, HFBlock
 from gpt2block.core.precision import torch_dtype
-from gpt2block.models.blocks import random_block, random_input
-from gpt2block.models.load import load
+from gpt2block.models.blocks import load, random_block, random_input
 from gpt2block.results.job import Case, Job
 from gpt2block.results.result import Input
 from gpt2block.verify import tolerance

@@ -14,7 +14,7 @@ from gpt2block.results.job import Device, Variant
 from gpt2block.results.result import Machine
 from gpt2block.results.run import Run
 from gpt2block.timing.timers import CaptureError
-from gpt2block.user_kernels.errors import explain
+from gpt2block.user_kernels.files import explain
 from gpt2block.worker import devices
 from gpt2block.worker.messages import Building, Found, Progress, Request, Stopped
 

@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gpt2block.report import format
-from gpt2block.report.ablation import Swap, swaps_of
 from gpt2block.report.charts import canvas
 from gpt2block.report.charts.canvas import INK, MARGIN, MUTED, SMALL, STAGE_COLOURS, UNSTAGED, WIDTH
+from gpt2block.report.compare import Swap, swaps_of
 from gpt2block.report.load import LabelledResult
 
 ROW, NAMES, HEADING, FOOTER = 0.45, 0.95, 0.3, 0.65  # inches

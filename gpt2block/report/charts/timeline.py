@@ -1,28 +1,30 @@
-"""The kernels of one block, as a profiler saw them."""
+"""Where a block's time goes: its kernels as a profiler saw them, or its spans timed alone and laid end to end."""
 
 import itertools
 
 from matplotlib.figure import Figure
 
+from gpt2block.core.family import STAGES, stages_of
 from gpt2block.report.charts import lanes
 from gpt2block.report.charts.lanes import Bar, Lane
+from gpt2block.report.format import figure
 from gpt2block.report.load import LabelledResult
-from gpt2block.results.run import Timeline
+from gpt2block.results.run import Run, Time, Timeline
 
 SOURCES = {"nsys": "Nsight Systems", "torch": "PyTorch's profiler"}
 EARLY_US = 0.05  # a shorter overlap is the timer's rounding
 
 
-def draw(result: LabelledResult) -> Figure | None:
+def draw_timeline(result: LabelledResult) -> Figure | None:
     if not result.timelines:
         return None
-    drawn = [lane(name, timeline) for name, timeline in result.timelines.items()]
+    drawn = [lane_of_kernels(name, timeline) for name, timeline in result.timelines.items()]
     sources = " and ".join(dict.fromkeys(SOURCES[timeline.source] for timeline in result.timelines.values()))
     axis = f"µs into the block, traced by {sources}"
     return lanes.draw("Where one GPT-2 block spends its time", result, axis, drawn)
 
 
-def lane(name: str, timeline: Timeline) -> Lane:
+def lane_of_kernels(name: str, timeline: Timeline) -> Lane:
     """A kernel's bar is the part of it that no earlier kernel overlaps, so no time is drawn twice."""
     total = sum(kernel.gap_us + kernel.own_us for kernel in timeline.kernels)
     origin = max(kernel.start_us + kernel.duration_us for kernel in timeline.kernels) - total  # the block before ends
@@ -39,3 +41,22 @@ def lane(name: str, timeline: Timeline) -> Lane:
     count = f"{len(bars)} {'operator' if timeline.mode == 'cpu' else 'kernel'}{'s' * (len(bars) > 1)}"
     note = f"{count}, no graph" if timeline.mode == "stream" else count
     return Lane(name, note, tuple(bars), total, tuple(captions))
+
+
+def draw_stages(result: LabelledResult) -> Figure | None:
+    drawn = [lane_of_spans(run, run.time) for run in result.main_runs if run.time]
+    if not drawn:
+        return None
+    axis = "µs. The stages need not add up to the block"
+    return lanes.draw("Each stage, timed alone", result, axis, drawn)
+
+
+def lane_of_spans(run: Run, block: Time) -> Lane:
+    parts = [(stages_of(span.steps), span.time.median_us) for span in run.spans if span.time]
+    bars, end = [], 0.0
+    for stages, time in parts or [(STAGES, block.median_us)]:
+        bars.append(Bar(stages, end, end + time))
+        end += time
+    notes = [f"sum {figure(end)} µs"] * (len(bars) > 1) + ["no graph"] * (run.timing == "stream")
+    captions = tuple((bar, bar.end - bar.start) for bar in bars)
+    return Lane(run.name, ", ".join(notes), tuple(bars), block.median_us, captions, mark=block.median_us)

@@ -22,8 +22,8 @@ def render(result: Result) -> Group:
     errors = grid_of(("",), left=("",))
     for run in runs:
         errors.add_column(Text(run.name), justify="right")
-    columns = [cells(run.all_layers) if run.all_layers else {} for run in runs]
-    for label in cells(first) if first else ():
+    columns = [check_cells(run.all_layers) if run.all_layers else {} for run in runs]
+    for label in check_cells(first) if first else ():
         errors.add_row(label, *(column.get(label, "") for column in columns))
     errors.add_row(Text("verdict", "bold"), *(Text(run.verdict, COLOURS[run.verdict]) for run in runs))
     reasons = [reason_line(run) for run in runs if run.reason]
@@ -40,7 +40,7 @@ def render(result: Result) -> Group:
     return Group(heading, errors, figures, *legend_of(LEGEND), *(Text(line, "dim") for line in stages), *reasons)
 
 
-def cells(found: ModelCheck) -> dict[str, Text]:
+def check_cells(found: ModelCheck) -> dict[str, Text]:
     checks = {f"block {layer}": check for layer, check in enumerate(found.blocks)}
     checks |= {"logits": found.logits, "perplexity": found.perplexity}
     return {label: error_cell(check) for label, check in checks.items()}

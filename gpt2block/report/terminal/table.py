@@ -8,8 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gpt2block.core.family import stages_of
-from gpt2block.report import diagnosis
-from gpt2block.report.format import figure, stage_name
+from gpt2block.report.format import diagnosis_lines, figure, stage_name
 from gpt2block.results.job import Peak
 from gpt2block.results.result import Result
 from gpt2block.results.run import Check, Rates, Run, Time
@@ -182,6 +181,6 @@ def notes(result: Result) -> Iterator[Text]:
         if run.reason:
             yield reason_line(run)
             if run.diagnosis and (run is candidate or not candidate.diagnosis):
-                yield from diagnosis.render(run.diagnosis)
+                yield from diagnosis_lines(run.diagnosis)
         elif run.timing == "stream":
             yield Text(f"{run.name}: {METHODS['stream']}. Its speed-up compares plain calls.", "yellow")

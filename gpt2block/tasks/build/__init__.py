@@ -12,14 +12,13 @@ from gpt2block.core.spec import Spec
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.job import Case, Variant
 from gpt2block.results.result import CORRECT, COULD_NOT_RUN, WRONG
-from gpt2block.tasks.build.table import render
+from gpt2block.tasks.build.report import render
 from gpt2block.tasks.common.config import Config
 from gpt2block.tasks.common.hardware import choose_device
 from gpt2block.tasks.common.jobs import case_of, model_of
 from gpt2block.tasks.common.task import Outcome, Task
 from gpt2block.tasks.common.variants import BASE, candidate_of
-from gpt2block.user_kernels.errors import explain
-from gpt2block.user_kernels.files import Choice
+from gpt2block.user_kernels.files import Choice, explain
 
 log = logging.getLogger(__name__)
 

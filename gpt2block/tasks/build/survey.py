@@ -20,7 +20,7 @@ from gpt2block.native import nvcc, sass
 from gpt2block.native.tools import ToolError
 from gpt2block.native.triton_launch import cross_compile, launch, meta_tensor
 from gpt2block.results.job import Case
-from gpt2block.tasks.build.findings import BuildReport, KernelRow, NotCovered
+from gpt2block.tasks.build.report import BuildReport, KernelRow, NotCovered
 from gpt2block.user_kernels.files import Choice
 from gpt2block.user_kernels.load import load
 

@@ -1,14 +1,20 @@
-"""The keys that tasks share, and the types of `configs/`. A task adds its own keys in a subclass of `Config`."""
+"""The keys that tasks share, and the groups of `configs/`. A task adds its own keys in a subclass of `Config`."""
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from importlib import resources
+from typing import Any, Literal, TypeVar, cast
 
-from omegaconf import MISSING
+from omegaconf import MISSING, OmegaConf
+
+from gpt2block.core import registry
 
 # How a value is typed: by Hydra's rules, as a name in any case, as it stands, as a name or a file, or as several paths.
 Syntax = Literal["hydra", "name", "text", "kernel", "paths"]
 STAGE = "an impl, or your .py or .cu file, for that stage"
+PACKAGE = "gpt2block.configs"
+
+Schema = TypeVar("Schema")
 
 
 @dataclass(frozen=True)
@@ -98,3 +104,18 @@ class Config:
 
 def keys_of(config: type[Config]) -> dict[str, Key]:
     return {name: declared.metadata["key"] for name, declared in config.__dataclass_fields__.items()}
+
+
+def group_options(group: str, schema: type[Schema]) -> dict[str, Schema]:
+    folder = resources.files(PACKAGE) / group
+    files = sorted((file for file in folder.iterdir() if file.name.endswith(".yaml")), key=lambda file: file.name)
+    texts = {file.name.removesuffix(".yaml"): file.read_text(encoding="utf-8") for file in files}
+    merged = {name: OmegaConf.merge(schema, OmegaConf.create(text)) for name, text in texts.items()}
+    return {name: cast(Schema, OmegaConf.to_object(option)) for name, option in merged.items()}
+
+
+def impl_options() -> dict[str, Option]:
+    """Those of the registry, and then the modules that a user has added, each with its file if it has one."""
+    registered = {name: Option(name, entry.summary, entry.backend) for name, entry in registry.IMPLS.items()}
+    added = {name: Option(name, "added to impls/") for name in registry.names() if name not in registered}
+    return registered | added | group_options("impl", Option)

@@ -6,8 +6,7 @@ import re
 from gpt2block.core.errors import UsageError
 from gpt2block.core.precision import Precision
 from gpt2block.results.job import Device, Peak
-from gpt2block.tasks.common import groups
-from gpt2block.tasks.common.config import Gpu, Peaks
+from gpt2block.tasks.common.config import Gpu, Peaks, group_options
 from gpt2block.worker import devices
 
 log = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ def choose_device(gpu: Gpu, program: str) -> Device | None:
 
 
 def peak_of(card: Device, precision: Precision) -> Peak | None:
-    known = [peaks for gpu in groups.in_files("gpu", Gpu).values() if gpu.arch == card.arch for peaks in gpu.peaks]
+    known = [peaks for gpu in group_options("gpu", Gpu).values() if gpu.arch == card.arch for peaks in gpu.peaks]
     if not (best := max(matching(card, known), key=lambda peaks: len(words(peaks.card)), default=None)):
         log.warning("The peak rates of the %s are not known, so there is no roofline.", card.name)
         return None

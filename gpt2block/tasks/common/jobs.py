@@ -1,7 +1,8 @@
-"""Fills in a config's defaults, giving a job. Importing this does not import PyTorch."""
+"""From a config to a job, and from the job's lock on its device to its files. A launcher runs the same steps."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from gpt2block.core import registry
@@ -10,11 +11,17 @@ from gpt2block.core.precision import find_precision, matmuls
 from gpt2block.models.checkpoints import locate
 from gpt2block.native import tools
 from gpt2block.profiling.profilers import PROFILERS
+from gpt2block.results import folders
 from gpt2block.results.job import Case, Device, Job, Model, Variant
+from gpt2block.results.result import COULD_NOT_RUN, Result
 from gpt2block.tasks.common import hardware
 from gpt2block.tasks.common.config import Config
+from gpt2block.tasks.common.task import Outcome
 from gpt2block.user_kernels.files import Choice, KernelFile, imports_triton
-from gpt2block.worker import memory
+from gpt2block.worker import lock, memory
+from gpt2block.worker.benchmark import run_job
+from gpt2block.worker.profile import ProfileRequest, profile, timed_part
+from gpt2block.worker.sanitizer import sanitize
 
 log = logging.getLogger(__name__)
 
@@ -110,3 +117,25 @@ def is_interpreted(choice: Choice) -> bool:
         return choice.path.suffix == ".py" and imports_triton(choice.path.read_bytes())
     except (OSError, SyntaxError, ValueError):  # loading it will say so
         return False
+
+
+def execute(job: Job, folder: Path) -> Outcome:
+    with lock.holding(job.device):
+        try:
+            result = run_job(job)
+        except UsageError as error:
+            return Outcome(COULD_NOT_RUN, faults=(str(error),))
+        return published(job, sanitize(job, result) if job.sanitize else result, folder)
+
+
+def published(
+    job: Job, result: Result, folder: Path, request: Callable[[Job, Path], ProfileRequest] = ProfileRequest
+) -> Outcome:
+    """The result is written before any profiler starts, and again with what that saw."""
+    file = folders.publish(folder, result.to_json())
+    if job.profile == "none":
+        return Outcome(result.exit_status, result, (file,))
+    profiled = profile(request(timed_part(job, result), folder), result)
+    folders.publish(folder, profiled.result.to_json())
+    status = result.exit_status or (COULD_NOT_RUN if profiled.faults else 0)
+    return Outcome(status, profiled.result, (file, profiled.report) if profiled.report else (file,), profiled.faults)

@@ -9,8 +9,7 @@ from gpt2block.core.family import BLOCK, STAGES
 from gpt2block.core.registry import default_impl
 from gpt2block.core.spec import LAUNCHES
 from gpt2block.results.job import Ablation, Device, Variant, numbered
-from gpt2block.tasks.common import groups
-from gpt2block.tasks.common.config import Config
+from gpt2block.tasks.common.config import Config, impl_options
 from gpt2block.user_kernels import files
 from gpt2block.user_kernels.files import KernelFile
 
@@ -48,9 +47,9 @@ def baselines(entry: Any, candidate: Variant) -> list[Variant]:
         key = next(iter(candidate.files), "attention")
         raise UsageError(f"vs needs to know what {entry} runs. Type it as in 'vs=[{{{key}:{entry}}}]'.")
     name = entry.lower()
-    require_choice("vs", name, ["none", "all", *groups.impls()])
+    require_choice("vs", name, ["none", "all", *impl_options()])
     if name == "all":
-        main = sorted(impl.name for impl in groups.impls().values() if not impl.variant)
+        main = sorted(impl.name for impl in impl_options().values() if not impl.variant)
         return [plain(name) for name in main if name != candidate.name]
     return [] if name == "none" else [plain(name)]
 
@@ -92,7 +91,7 @@ def changed(base: Variant, changes: Mapping[str, Any]) -> Variant:
     for key, value in flat.items():
         match key.split("."):
             case ["impl"]:
-                require_choice(key, value, groups.impls())
+                require_choice(key, value, impl_options())
                 impl = value
             case ["block"]:
                 impl = files.locate(key, str(value))

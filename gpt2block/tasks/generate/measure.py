@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gpt2block.core.errors import UsageError
 from gpt2block.core.precision import torch_dtype
+from gpt2block.models.decoder import Decoder
 from gpt2block.models.from_hf import arguments_of
-from gpt2block.models.generation.decoder import Decoder
 from gpt2block.models.tokens import Vocabulary
 from gpt2block.models.whole_model import load_model, load_vocabulary
 from gpt2block.tasks.generate.request import GenerateRequest, Generation, Speed

@@ -14,9 +14,8 @@ from gpt2block.results import folders
 from gpt2block.results.job import Job
 from gpt2block.results.result import CORRECT, COULD_NOT_RUN, WRONG
 from gpt2block.tasks.common.config import Config, key
-from gpt2block.tasks.common.execute import execute
 from gpt2block.tasks.common.hardware import choose_device
-from gpt2block.tasks.common.jobs import case_of, job_of
+from gpt2block.tasks.common.jobs import case_of, execute, job_of
 from gpt2block.tasks.common.task import Outcome, Task
 from gpt2block.tasks.ladder import table
 from gpt2block.tasks.ladder.copying import CopyRequest

@@ -10,7 +10,7 @@ from gpt2block.results.job import Job
 from gpt2block.results.result import Result
 from gpt2block.results.run import Run, Time, Verdict
 from gpt2block.results.stats import SpeedUp, between
-from gpt2block.tasks.ladder import counters
+from gpt2block.tasks.ladder import ladders
 from gpt2block.tasks.ladder.ladders import COPY, Ladder, LadderStep
 
 
@@ -18,7 +18,7 @@ from gpt2block.tasks.ladder.ladders import COPY, Ladder, LadderStep
 class CounterChange:
     """A step's counter, on the rung below and on its own. None where it was not collected."""
 
-    counter: counters.Counter
+    counter: ladders.Counter
     before: float | None
     after: float | None
 
@@ -95,7 +95,7 @@ def ladder_result(
     def moved(step: LadderStep, below: LadderStep | None, stage: str | None) -> CounterChange | None:
         if not (table and below and step.counter and runs[step.variant.name].verdict == "pass"):
             return None
-        before, after = (counters.total(step.counter, table, s.variant.name, stage) for s in (below, step))
+        before, after = (ladders.total(step.counter, table, s.variant.name, stage) for s in (below, step))
         return CounterChange(step.counter, before, after)
 
     return LadderResult(ladder, result, tuple(panel(stage) for stage in ladder.stages or (None,)))

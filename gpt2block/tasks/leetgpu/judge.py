@@ -14,9 +14,8 @@ from gpt2block.report.terminal import profile
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.job import Case, Job, Model, Variant, numbered
 from gpt2block.tasks.common.config import Config, key
-from gpt2block.tasks.common.execute import published
 from gpt2block.tasks.common.hardware import choose_device
-from gpt2block.tasks.common.jobs import profile_of
+from gpt2block.tasks.common.jobs import profile_of, published
 from gpt2block.tasks.common.task import Outcome, Task, shared_keys_but
 from gpt2block.tasks.leetgpu import challenge, entries, export, table
 from gpt2block.tasks.leetgpu.request import Entry, EntryProfileRequest, JudgeRequest

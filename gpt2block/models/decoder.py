@@ -1,19 +1,44 @@
-"""Greedy decoding of one text, with each step in a CUDA graph that needs nothing from the host."""
+"""Greedy decoding of one text with a whole GPT-2, each step in a CUDA graph that needs nothing from the host."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpt2block.core.dense_cache import runs_triton
 from gpt2block.core.errors import UsageError
 from gpt2block.models.from_hf import from_hf
-from gpt2block.models.generation import head
-from gpt2block.models.generation.head import Head, State
 from gpt2block.models.whole_model import HFModel
 
 STEPS_AT_ONCE = 16  # between two looks at the tokens
+
+
+class Head(NamedTuple):
+    words: Tensor  # (vocabulary, width): both the embeddings and the output layer
+    positions: Tensor  # (at least capacity, width)
+    norm_weight: Tensor
+    norm_bias: Tensor
+    eps: float
+
+
+class State(NamedTuple):
+    """A text in the making. It stays on the device, at fixed addresses."""
+
+    tokens: Tensor  # (capacity,) int64
+    past: Tensor  # (1,) int32: the position of the newest token
+    x: Tensor  # (1, 1, width): that token's embedding
+
+
+def advance(hidden: Tensor, head: Head, state: State) -> None:
+    """Appends the token that follows from `hidden`, the last block's `(width,)` output for the newest token."""
+    logits = F.linear(F.layer_norm(hidden, hidden.shape, head.norm_weight, head.norm_bias, head.eps), head.words)
+    token = logits.argmax(0, keepdim=True)
+    state.past.add_(1)
+    position = state.past.clamp(max=len(state.tokens) - 1).long()
+    state.tokens.index_copy_(0, position, token)
+    torch.add(head.words.index_select(0, token), head.positions.index_select(0, position), out=state.x[0])
 
 
 class Decoder:
@@ -32,11 +57,11 @@ class Decoder:
         self._caches = [(words.new_empty(shape), words.new_empty(shape)) for _ in self._blocks]
         tokens, past = words.new_zeros(capacity, dtype=torch.int64), words.new_zeros(1, dtype=torch.int32)
         self._state = State(tokens, past, words.new_zeros(1, 1, config.n_embd))
-        self._advance = head.advance
+        self._advance = advance
         if runs_triton(words.device):
-            from gpt2block.models.generation import head_kernels
+            from gpt2block.models import decoder_kernels
 
-            self._advance = head_kernels.advance
+            self._advance = decoder_kernels.advance
         self._graph: torch.cuda.CUDAGraph | None = None
         if words.is_cuda:
             self._step()  # builds the kernels, which a capture could not

@@ -1,4 +1,4 @@
-"""`head.advance` in two launches, of which the first is bound by reading the vocabulary once.
+"""`decoder.advance` in two launches, of which the first is bound by reading the vocabulary once.
 
 A program of `best_of_words` normalises the hidden state itself, scores a few words, and leaves only its best. The one
 program of `take_best` picks among those, and prepares the next step. Both round where PyTorch does, and break a tie
@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt2block.core.dense_cache_kernel import launch_on_gpu
-from gpt2block.models.generation.head import Head, State
+from gpt2block.models.decoder import Head, State
 
 TILE = 16384  # weights of a program: 64 for each thread, all in flight at once
 WARPS = 8

@@ -1,1 +1,0 @@
-"""Greedy generation with a whole GPT-2."""
