@@ -36,7 +36,7 @@ def picture(width: int, height: int, parts: Iterable[str]) -> str:
 def fragment() -> Iterator[str]:
     """Which lane holds each pair of elements of mma.sync's m16n8k16."""
     top, wide, high, marked = 66, 40, 18, 5
-    for left, pairs, title in ((44, 8, "Left operand, 16 × 16"), (440, 4, "Sums, 16 × 8")):
+    for left, pairs, title in ((44, 8, "Left operand, 16 × 16"), (440, 4, "Accumulator, 16 × 8")):
         yield text(left, 24, title, "h")
         yield text(left, 42, "A cell is two columns, and names its lane.", "n")
         yield from (text(left + (pair + 0.5) * wide, top - 5, f"{2 * pair},{2 * pair + 1}") for pair in range(pairs))
@@ -76,42 +76,43 @@ def swizzle() -> Iterator[str]:
 
 
 def online_softmax() -> Iterator[str]:
-    """One query's weights after each of three tiles of four keys."""
+    """One query's p after each of three tiles of four keys."""
     scores, size = (1.0, 2.0, 0.5, 1.5, 2.5, 1.0, 3.0, 2.0, 0.0, 2.5, 1.5, 2.0), 4
     left, wide, gap, tall, pitch = 100, 28, 12, 60, 92
 
     def x_of(key: int) -> int:
         return left + key * wide + key // size * gap
 
-    yield text(16, 24, "One query's weights, exp(score − top), as its keys arrive", "h")
+    yield text(16, 24, "One query's p = exp(score − row_max), as its keys arrive", "h")
     yield text(16, 52, "score", "n")
     yield from (text(x_of(key) + wide / 2 - 2, 52, f"{score:g}") for key, score in enumerate(scores))
-    top, total = -math.inf, 0.0
+    row_max, row_sum = -math.inf, 0.0
     for tile in range(len(scores) // size):
         first, end, floor = tile * size, (tile + 1) * size, 130 + tile * pitch
-        before, top = top, max(scores[:end])
-        shrink, added = math.exp(before - top), sum(math.exp(score - top) for score in scores[first:end])
+        before, row_max = row_max, max(scores[:end])
+        correction = math.exp(before - row_max)
+        added = sum(math.exp(score - row_max) for score in scores[first:end])
         yield text(16, floor - 24, f"after tile {tile + 1}", "n")
         yield box(left, floor, x_of(len(scores) - 1) + wide - 4 - left, 1, MUTED)
         for key, score in enumerate(scores[:end]):
-            if key < first and shrink < 1:
+            if key < first and correction < 1:
                 was = tall * math.exp(score - before)
                 yield box(x_of(key), floor - was, wide - 4, was, "none", f' stroke="{MUTED}" stroke-dasharray="3 2"')
-            height = tall * math.exp(score - top)
+            height = tall * math.exp(score - row_max)
             yield box(x_of(key), floor - height, wide - 4, height, BLUE if key < first else MARKED)
-        change = "" if not tile else f", so all before shrinks × {shrink:.2f}" if shrink < 1 else ", as it was"
-        carried = f"{total:.2f} × {shrink:.2f} + {added:.2f} = " if tile else ""
-        total = total * shrink + added
-        yield text(480, floor - 34, f"top = {top:g}{change}", "n")
-        yield text(480, floor - 14, f"sum = {carried}{total:.2f}", "n")
-    yield text(16, 344, f"Divided by {total:.2f}, the last row is the softmax. Orange is the tile in hand.", "n")
+        change = "" if not tile else f", so correction = {correction:.2f}" if correction < 1 else ", as it was"
+        carried = f"{row_sum:.2f} × {correction:.2f} + {added:.2f} = " if tile else ""
+        row_sum = row_sum * correction + added
+        yield text(480, floor - 34, f"row_max = {row_max:g}{change}", "n")
+        yield text(480, floor - 14, f"row_sum = {carried}{row_sum:.2f}", "n")
+    yield text(16, 344, f"Divided by {row_sum:.2f}, the last row is the softmax. Orange is the tile in hand.", "n")
 
 
 if __name__ == "__main__":
     pictures = {
         "fragment": picture(720, 416, fragment()),
         "swizzle": picture(720, 296, swizzle()),
-        "online-softmax": picture(720, 360, online_softmax()),
+        "online-softmax": picture(740, 360, online_softmax()),
     }
     for name, svg in pictures.items():
         Path(__file__).with_name(f"{name}.svg").write_text(svg, encoding="utf-8")
