@@ -67,6 +67,7 @@ class Block(torch_private.LeanModule):
         past: Tensor | None = None,
         start: Tensor | None = None,
         length: Tensor | None = None,
+        **cached: Any,  # the keywords of other cache layouts
     ) -> Tensor:
         """`past`, `start` and `length` are int32 `(batch,)` tensors on the device, and are left as they are.
 
@@ -74,12 +75,12 @@ class Block(torch_private.LeanModule):
         positions. The new tokens are written behind those; a row without room for them writes nothing and gives NaN.
         Only the keys from `start` up to `length`, counted from position 0, are attended to.
         """
-        unmasked = kv is None and past is None and start is None and length is None
+        unmasked = kv is None and past is None and start is None and length is None and not cached
         if not self._is_ready_for(x):
-            return self._edge_case(x, kv=kv, past=past, start=start, length=length)
+            return self._edge_case(x, kv=kv, past=past, start=start, length=length, **cached)
         if unmasked and (whole_block := self._plain_call):
             return whole_block(x)
-        metadata = None if unmasked else self._metadata(x, start, length, kv=kv, past=past)
+        metadata = None if unmasked else self._metadata(x, start, length, kv=kv, past=past, **cached)
         if metadata is not None and metadata.cache is not None and x.shape[1] > metadata.cache.capacity:
             return torch.full_like(x, torch.nan)  # no row has room, whatever its past
         run, context = self._steps, ForwardContext(x.shape[0], x.shape[1], metadata)

@@ -62,4 +62,6 @@ def cache_in(arguments: Mapping[str, Any], x: Tensor, hparams: Hyperparameters) 
     if not given:
         return None
     layouts = [layout for layout in CACHES.values() if all(keyword in layout.keywords for keyword in given)]
+    if not layouts:
+        raise TypeError(f"No cache layout takes {' with '.join(given)}. A dense one takes kv and past.")
     return layouts[0].from_arguments(x, hparams, **arguments)
