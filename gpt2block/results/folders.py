@@ -16,32 +16,25 @@ DRAFT = "result.json.part"  # creating it claims the folder, and renaming it pub
 @contextlib.contextmanager
 def claimed(out: str | None, jobs: int, sweep: bool) -> Iterator[list[Path]]:
     """A folder for each job. Those that it made and that get no result are removed again."""
-    drafts: list[Path] = []
-    made: list[Path] = []
-    try:
+    with contextlib.ExitStack() as cleanup:
         try:
             root = Path(out).expanduser() if out else new_folder()
             if any(root.glob(f"{RESULT}*")) or any(root.glob(f"0/{RESULT}*")):
                 raise FileExistsError
             folders = [root / str(number) for number in range(jobs)] if sweep else [root]
-            made = [folder for folder in (*folders, root) if not out or not folder.exists()]
+            for folder in (root, *folders):
+                if not out or not folder.exists():
+                    cleanup.callback(remove_if_empty, folder)
             for folder in folders:
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / DRAFT).touch(exist_ok=False)
-                drafts.append(folder / DRAFT)
+                cleanup.callback((folder / DRAFT).unlink, missing_ok=True)
         except FileExistsError as error:
-            raise UsageError(
-                f"out={out} is a file or holds another run. Name a new folder, or remove that one."
-            ) from error
+            advice = "Name a new folder, or remove that one."
+            raise UsageError(f"out={out} is a file or holds another run. {advice}") from error
         except OSError as error:
             raise unwritable(out or RUNS, error) from error
         yield folders
-    finally:
-        for draft in drafts:
-            draft.unlink(missing_ok=True)
-        for folder in made:
-            with contextlib.suppress(OSError):  # it holds a result
-                folder.rmdir()
 
 
 @contextlib.contextmanager
@@ -55,8 +48,12 @@ def reusable(out: str | None, jobs: int, sweep: bool) -> Iterator[list[Path]]:
         raise unwritable(folder or RUNS, error) from error
     finally:
         if folder and not out:
-            with contextlib.suppress(OSError):  # it holds what was written
-                folder.rmdir()
+            remove_if_empty(folder)
+
+
+def remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def unwritable(place: Path | str, error: OSError) -> UsageError:

@@ -1,6 +1,7 @@
 """A `result.json`, written and read back. The names of these fields, and of those in `run.py`, are the format."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -107,6 +108,10 @@ class Result:
             raise UsageError("The names in `$.runs` should be unique")
         if self.ablation and (unknown := self.ablation.names - set(names)):
             raise UsageError(f"`$.ablation` names {min(unknown)!r}, which is no run")
+        if not self.candidate.impl:
+            raise UsageError("`$.runs[0].impl` is missing")
+        if keys := [key for key, value in self.model.items() if isinstance(value, float) and not math.isfinite(value)]:
+            raise UsageError(f"`$.model.{keys[0]}` should be finite")
         self.case.title(self.hparams.width)  # finds the family, its architecture and the precision
 
     def to_json(self) -> str:

@@ -1,5 +1,6 @@
 """What was found of one variant. msgspec checks these annotations when a result is read back."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -13,9 +14,9 @@ Method = Literal["graph", "stream", "cpu"]
 Tracer = Literal["nsys", "torch"]
 MARKS = {"none": ".", "some": "+", "most": "#", "NaN": "N"}  # of a picture, by which of a cell's values are wrong
 
-Finite = Annotated[float, Meta(gt=-1e300, lt=1e300)]
+Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 Duration = Annotated[float, Meta(ge=0, lt=1e300)]
-Size = Annotated[int, Meta(gt=0)]
+Size = Annotated[int, Meta(gt=0, lt=2**62)]
 Index = Annotated[int, Meta(ge=0)]
 Names = Annotated[tuple[str, ...], Meta(min_length=1)]
 Marks = Annotated[str, Meta(pattern=r"^[.+#N]+\Z")]
@@ -27,8 +28,8 @@ class Check:
 
     trial: str
     measure: Literal["rms", "element"]
-    error: float | None  # None if the output is not finite
-    allowance: int | Positive
+    error: Finite | None  # None if the output is not finite
+    allowance: Size | Positive  # the tolerance
     where: str
 
     @property
@@ -43,7 +44,7 @@ class Diagnosis:
     trial: str
     shape: tuple[Size, Size, Size]
     worst: tuple[int, int, int]
-    got: float | None  # None if it is not finite
+    got: Finite | None  # None if it is not finite
     expected: Finite
     patterns: tuple[str, ...]
     cell: tuple[Size, Size]  # the tokens and features under one mark of the picture
@@ -75,7 +76,7 @@ class Rates:
 class SpanResult:
     steps: Names
     ran_by: str
-    check: Check | None  # the one closest to its allowance
+    check: Check | None  # the one closest to its tolerance
     time: Time | None = None
     rates: Rates | None = None
 
@@ -138,7 +139,7 @@ class Closeness:
     """Of one version of the model to float64, over the bundled text. A figure that is not finite is None."""
 
     logits_error: Finite | None  # rms, once each token's mean logit is taken out
-    perplexity: float | None
+    perplexity: Finite | None
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,7 @@ class ModelCheck:
     perplexity: Check
     ours: Closeness
     stock: Closeness  # Hugging Face at the same precision
-    exact_perplexity: float | None
+    exact_perplexity: Finite | None
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ class Margin:
 
     trial: str
     decides: bool
-    share: float | None  # of its tolerance; None if there is no number to give
+    share: Finite | None  # of its tolerance; None if there is no number to give
     where: str  # the element, or what went wrong
     crashed: bool = False
 
@@ -182,11 +183,11 @@ class Run:
 
     name: str
     verdict: Verdict
-    median_us: float | None = field(default=None, init=False)  # that of `time`, where jq finds it easily
+    median_us: Finite | None = field(default=None, init=False)  # that of `time`, where jq finds it easily
     reason: str | None = None
     failed_stage: str | None = None
     stages: dict[str, str] = field(default_factory=dict)
-    check: Check | None = None  # of the whole block, the one closest to its allowance
+    check: Check | None = None  # of the whole block, the one closest to its tolerance
     spans: tuple[SpanResult, ...] = ()
     diagnosis: Diagnosis | None = None
     sanitized: bool = False
