@@ -93,7 +93,8 @@ def ranges_of(row: Row) -> list[str]:
 
 
 def describe(row: Row, capture: Capture) -> Counters:
-    name, tensor, dram, l2 = short(row[NAME]), number(row, TENSOR), number(row, DRAM), number(row, L2)
+    name = short(row[NAME])
+    tensor, dram, l2, l1, sm = (number(row, metric) for metric in (TENSOR, DRAM, L2, L1, SM))
     if (nanoseconds := number(row, DURATION)) is None:
         raise ProfileError(f"ncu could not measure {name} of {capture.name}. Open {REPORT} in the Nsight Compute GUI.")
     stalls = {found[1]: number(row, column) or 0 for column in row if (found := STALL.fullmatch(column or ""))}
@@ -110,7 +111,7 @@ def describe(row: Row, capture: Capture) -> Counters:
         occupancy_pct=number(row, OCCUPANCY),
         bank_conflicts=None if conflicts is None else round(conflicts),
         stall=stall,
-        bound=bottleneck(tensor=tensor, dram=dram, l2=l2, l1=number(row, L1), sm=number(row, SM), stall=stall),
+        bound=bottleneck(tensor=tensor, dram=dram, l2=l2, l1=l1, sm=sm, stall=stall),
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt2block.profiling.capture import ProfileError
-from gpt2block.profiling.timeline import Activity, Range, Trace
+from gpt2block.profiling.timeline import Activity, Trace
 
 Event = Mapping[str, Any]
 
@@ -31,12 +31,9 @@ def read(file: Path) -> Trace:
     def of(*categories: str) -> list[Event]:
         return [event for event in events if event.get("cat") in categories]
 
-    launches = {event["args"].get("correlation"): ends(event)[0] for event in of("cuda_runtime", "cuda_driver")}
-    on_device = [
-        Activity(event["name"], *ends(event), launches.get(event["args"].get("correlation"), ends(event)[0]))
-        for event in of(*ON_DEVICE)
-    ]
-    ranges = [Range(event["name"], *ends(event)) for event in of("user_annotation")]
+    launches = {event["args"].get("correlation"): activity(event).start for event in of("cuda_runtime", "cuda_driver")}
+    on_device = [activity(event, launches.get(event["args"].get("correlation"))) for event in of(*ON_DEVICE)]
+    ranges = [activity(event) for event in of("user_annotation")]
     return Trace("torch", ranges, on_device if on_device or launches else operators(of("cpu_op")))
 
 
@@ -45,14 +42,15 @@ def operators(events: Iterable[Event]) -> list[Activity]:
     outermost: list[Activity] = []
     working: dict[Activity, None] = {}
     for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
-        start, end = ends(event)
-        if not outermost or start >= outermost[-1].end:
-            outermost.append(Activity(event["name"], start, end, start))
+        operator = activity(event)
+        if not outermost or operator.start >= outermost[-1].end:
+            outermost.append(operator)
         if event["name"] not in VIEWS:
             working[outermost[-1]] = None
     return list(working)
 
 
-def ends(event: Event) -> tuple[int, int]:
+def activity(event: Event, launched: int | None = None) -> Activity:
+    """What runs on the host is launched when it starts."""
     start = round(event["ts"] * 1e3)
-    return start, start + round(event["dur"] * 1e3)
+    return Activity(event["name"], start, start + round(event["dur"] * 1e3), start if launched is None else launched)

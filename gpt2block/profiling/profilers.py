@@ -1,45 +1,43 @@
-"""The values of `profile=`. Importing this does not import PyTorch."""
+"""The values of `profile=`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gpt2block.native.tools import Exit
 from gpt2block.profiling import ncu, nsys, perfetto, tiles
 from gpt2block.profiling.capture import Capture
 from gpt2block.profiling.timeline import timeline
-from gpt2block.results.run import Run
 
-AddTo = Callable[[Run, Capture], Run]
+Findings = Callable[[Capture], dict[str, Any]]  # the fields that a variant's `Run` gains
 
 
 @dataclass(frozen=True)
 class Profiler:
     summary: str
-    read: Callable[[Path, Exit, float], AddTo]  # from its folder, how it ended, and a time limit
+    read: Callable[[Path, Exit, float], Findings]  # from its folder, how it ended, and a time limit
     report: str | None = None  # the file for its own viewer
     prefix: Callable[[Path], Sequence[str | Path]] | None = None  # of a tool that needs a GPU, and has the key's name
 
 
-def read_nsys(folder: Path, ended: Exit, limit: float) -> AddTo:
+def read_nsys(folder: Path, ended: Exit, limit: float) -> Findings:
     trace = nsys.read(nsys.export(folder, ended, limit))
-    return lambda run, capture: replace(run, timeline=timeline(trace, capture))
+    return lambda capture: {"timeline": timeline(trace, capture)}
 
 
-def read_ncu(folder: Path, ended: Exit, limit: float) -> AddTo:
+def read_ncu(folder: Path, ended: Exit, limit: float) -> Findings:
     rows = ncu.read(ncu.export(folder, ended, limit))
-    return lambda run, capture: replace(run, counters=ncu.counters(rows, capture))
+    return lambda capture: {"counters": ncu.counters(rows, capture)}
 
 
-def read_torch(folder: Path, ended: Exit, limit: float) -> AddTo:
+def read_torch(folder: Path, ended: Exit, limit: float) -> Findings:
     trace = perfetto.read(folder / perfetto.REPORT)
-    return lambda run, capture: replace(run, timeline=timeline(trace, capture))
+    return lambda capture: {"timeline": timeline(trace, capture)}
 
 
-def read_tiles(folder: Path, ended: Exit, limit: float) -> AddTo:
-    return lambda run, capture: (
-        replace(run, tiles=tiles.middle_block(capture.tiles, capture.calls)) if capture.tiles else run
-    )
+def read_tiles(folder: Path, ended: Exit, limit: float) -> Findings:
+    return lambda capture: {"tiles": tiles.middle_block(capture.tiles, capture.calls) if capture.tiles else None}
 
 
 PROFILERS = {

@@ -44,26 +44,24 @@ def block_targets(job: Job, device: torch.device) -> list[Target]:
 
 
 def warm_up(variant: Variant, sources: Sequence[HFBlock], trial: Trial, job: Job) -> Target:
-    options = replace(
-        options_of(variant, job.case), open_range=RANGES.get(job.profile), trace_tiles=job.profile == "tiles"
-    )
+    options = options_of(variant, job.case)
+    options = replace(options, open_range=RANGES.get(job.profile), trace_tiles=job.profile == "tiles")
     blocks = [build_block(source, options) for source in sources]
-    spans, method = spans_for(blocks[0], trial), method_of(job, variant)
+    spans = spans_for(blocks[0], trial)
+    method = method_of(job, variant)
     once = chain([span.run for span in attributable(spans, cached=trial.cached is not None)])
     once = repacking(blocks[0], once) if job.case.repack else once
     by_stage = CallBatch([once], STEPS, trial, trial.x, trial.x).timer("stream")
-    steady = None
-    if job.profile != "ncu":
-        steady = CallBatch([block_call(block, job.case) for block in blocks], STEPS, trial, trial.x, trial.x).timer(
-            method
-        )
+    calls = [block_call(block, job.case) for block in blocks]
+    steady = None if job.profile == "ncu" else CallBatch(calls, STEPS, trial, trial.x, trial.x).timer(method)
     tiles: list[TileRun] = []
     if steady and (take := spans[0].tiles):
         take()  # those of the warm-up
         steady.run()
         tiles = take()
     stages = {name: own for span in (*spans, *narrowest(spans)) for name, own in span.kernel_stages.items()}
-    return Target(Capture(variant.name, method, BATCHES, len(blocks), stages, tuple(tiles)), by_stage, steady)
+    capture = Capture(variant.name, method, BATCHES, calls=len(calls), kernel_stages=stages, tiles=tuple(tiles))
+    return Target(capture, by_stage, steady)
 
 
 def attributable(spans: Sequence[Span], cached: bool) -> list[Span]:
@@ -97,9 +95,10 @@ def record(targets: Sequence[Target], job: Job, folder: Path) -> None:
 
 @contextlib.contextmanager
 def torch_trace(job: Job, folder: Path) -> Iterator[None]:
-    kinds, file = torch.profiler.ProfilerActivity, folder / perfetto.REPORT
+    kinds = torch.profiler.ProfilerActivity
     with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if job.device else [kinds.CPU]) as profiler:
         yield
+    file = folder / perfetto.REPORT
     profiler.export_chrome_trace(str(file))
     trace = json.loads(file.read_bytes())
     file.write_text(json.dumps({key: value for key, value in trace.items() if key not in PRIVATE}), encoding="utf-8")

@@ -11,7 +11,7 @@ from gpt2block.results.run import Kernel, Timeline, Tracer
 
 @dataclass(frozen=True)
 class Range:
-    """On the host. Times here are in nanoseconds."""
+    """A named stretch of time, in nanoseconds."""
 
     name: str
     start: int
@@ -19,24 +19,22 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Activity:
+class Activity(Range):
     """A kernel, a copy or a fill on the device, or an operator on a CPU."""
 
-    name: str
-    start: int
-    end: int
     launched: int  # when the host asked for it
 
 
 @dataclass(frozen=True)
 class Trace:
     source: Tracer
-    ranges: Sequence[Range]
+    ranges: Sequence[Range]  # on the host
     activities: Sequence[Activity]
 
 
 def timeline(trace: Trace, capture: Capture) -> Timeline:
-    steady, blocks = launched_in(trace, capture, STEADY), capture.batches * capture.calls
+    steady = launched_in(trace, capture, STEADY)
+    blocks = capture.batches * capture.calls
     size, rest = divmod(len(steady), blocks)
     if rest or not size:
         raise ProfileError(
@@ -49,12 +47,12 @@ def timeline(trace: Trace, capture: Capture) -> Timeline:
     # The first block of a batch also waits for the batch's launch.
     firsts = [block * size for block in range(1, blocks) if block % capture.calls or capture.calls == 1]
     first = sorted(firsts, key=lambda first: busy_until[first + size] - busy_until[first])[len(firsts) // 2]
-    block, origin = steady[first : first + size], steady[first].start
+    block = steady[first : first + size]
     kernels = [
         Kernel(
             short(activity.name),
             capture.kernel_stages.get(short(activity.name), stages),
-            start_us=(activity.start - origin) / 1e3,
+            start_us=(activity.start - block[0].start) / 1e3,
             duration_us=(activity.end - activity.start) / 1e3,
             own_us=max(activity.end - max(activity.start, busy), 0) / 1e3,
             gap_us=max(activity.start - busy, 0) / 1e3,
@@ -78,9 +76,9 @@ def attribute(block: Sequence[Activity], trace: Trace, capture: Capture) -> list
     known = launched_in(trace, capture, BY_STAGE)
     ranges = sorted(trace.ranges, key=lambda found: (found.start, -found.end))
     stages = [stages_in(r.name for r in ranges if r.start <= activity.launched <= r.end) for activity in known]
-    matcher = SequenceMatcher(None, [a.name for a in block], [a.name for a in known], autojunk=False)
-    if len(block) == len(known) and [short(a.name) for a in block] == [short(a.name) for a in known]:
+    if [short(a.name) for a in block] == [short(a.name) for a in known]:
         return stages
+    matcher = SequenceMatcher(None, [a.name for a in block], [a.name for a in known], autojunk=False)
     matched: list[tuple[str, ...]] = []
     for _, start, end, known_start, known_end in matcher.get_opcodes():
         if end - start == known_end - known_start:

@@ -1,32 +1,27 @@
 """Says whether one run is faster than another: a later result of a case than the first, or a swap than its base."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpt2block.report.format import assignments, change, figure
 from gpt2block.report.load import LabelledResult
+from gpt2block.results.result import Result
 from gpt2block.results.run import Run
-from gpt2block.results.stats import speed_up
+from gpt2block.results.stats import SpeedUp, speed_up
 
 
 def comparisons(results: Sequence[LabelledResult]) -> list[str]:
     cases: dict[str, list[LabelledResult]] = {}
     for result in results:
         cases.setdefault(assignments(result.settings), []).append(result)
-    return [
-        sentence(result, ours, first, theirs)
-        for first, *later in cases.values()
-        for result in later
-        for ours, theirs in pairs(result, first, baselines=len(later) == 1)
-    ]
-
-
-def pairs(result: LabelledResult, first: LabelledResult, baselines: bool) -> Iterator[tuple[Run, Run]]:
-    """The candidates, whatever their names. Baselines of one name show whether the conditions moved instead."""
-    yield result.candidate, first.candidate
-    if baselines:
-        earlier = {run.name: run for run in first.runs[1:]}
-        yield from ((run, earlier[run.name]) for run in result.runs[1:] if run.name in earlier)
+    lines = []
+    for first, *later in cases.values():
+        # The candidates, whatever their names. Between two results, a shared baseline shows whether conditions moved.
+        shared = {run.name: run for run in first.runs[1:]} if len(later) == 1 else {}
+        for result in later:
+            lines.append(sentence(result, result.candidate, first, first.candidate))
+            lines += [sentence(result, run, first, shared[run.name]) for run in result.runs[1:] if run.name in shared]
+    return lines
 
 
 def sentence(result: LabelledResult, ours: Run, first: LabelledResult, theirs: Run) -> str:
@@ -57,25 +52,25 @@ class Swap:
     stage: str
     run: Run
     before: Run  # the same block without this swap
-    outcome: str
-    saved_us: float | None = None
-    interval_us: tuple[float, float] | None = None
+
+    @property
+    def gain(self) -> SpeedUp | None:
+        return speed_up(self.run, self.before)
+
+    @property
+    def outcome(self) -> str:
+        if not self.gain:
+            return "not compared" if self.run.verdict == "pass" else self.run.verdict
+        return change(self.gain) if self.run.timing == self.before.timing else f"{change(self.gain)}, as plain calls"
 
 
-def swaps_of(result: LabelledResult) -> list[Swap]:
+def swaps_of(result: Result) -> list[Swap]:
     if result.ablation is None:
         return []
     runs = {run.name: run for run in result.runs}
     before = runs[result.ablation.base]
-    swaps = [swap("alone", stage, runs[name], before) for stage, name in result.ablation.alone.items()]
+    swaps = [Swap("alone", stage, runs[name], before) for stage, name in result.ablation.alone.items()]
     for stage, name in result.ablation.cumulative.items():
-        swaps.append(swap("cumulative", stage, runs[name], before))
+        swaps.append(Swap("cumulative", stage, runs[name], before))
         before = runs[name]
     return swaps
-
-
-def swap(series: str, stage: str, run: Run, before: Run) -> Swap:
-    if not (gain := speed_up(run, before)):
-        return Swap(series, stage, run, before, "not compared" if run.verdict == "pass" else run.verdict)
-    outcome = change(gain) if run.timing == before.timing else f"{change(gain)}, as plain calls"
-    return Swap(series, stage, run, before, outcome, gain.saved_us, gain.saved_interval_us)

@@ -42,15 +42,16 @@ def assignments(settings: Mapping[str, Any]) -> str:
 
 
 def diagnosis_lines(diagnosis: Diagnosis) -> Iterator[Text]:
-    (batch, seq, features), (row, token, feature) = diagnosis.shape, diagnosis.worst
+    batch, seq, features = diagnosis.shape
+    row, token, feature = diagnosis.worst
     got = "NaN or infinity" if diagnosis.got is None else f"{diagnosis.got:.7g}"
     place = f"row {row}, token {token}, feature {feature}"
     yield Text(f"  Worst element: {place}. Got {got}, expected {diagnosis.expected:.7g}.")
     yield from (Text(f"  {pattern}") for pattern in diagnosis.patterns)
     starts = (divmod(line * diagnosis.cell[0], seq) for line in range(len(diagnosis.picture)))
     labels = [f"row {row}, token {token}" if batch > 1 else f"token {token}" for row, token in starts]
-    margin, last = max(map(len, labels)) + 2, str(features - 1)
-    yield Text(f"\n{'feature':>{margin}} 0 {last:>{max(len(diagnosis.picture[0]) - 2, 0)}}", "dim")
+    margin = max(map(len, labels)) + 2
+    yield Text(f"\n{'feature':>{margin}} 0 {features - 1:>{max(len(diagnosis.picture[0]) - 2, 0)}}", "dim")
     for label, line in zip(labels, diagnosis.picture, strict=True):
         yield Text.assemble((f"{label:>{margin}} ", "dim"), *((mark, STYLES[mark]) for mark in line))
     yield Text(f"{'':{margin}} {LEGEND}\n", "dim")

@@ -13,6 +13,7 @@ from gpt2block.results.result import FOLDERS, Result
 from gpt2block.results.run import Run, Timeline
 
 HINT = f"Name a run's folder, a sweep's folder or a {RESULT} in runs=."
+MEASURED = ("timing", "time", "plain_call", "rates", "sm_clock_mhz", "timeline", "counters", "tiles")  # of a `Run`
 HEAD_DIM = 64  # the default, so `heads` is a setting only where it departs from this
 
 
@@ -53,8 +54,6 @@ class LabelledResult(Result):
 
 
 def load(paths: Sequence[Path]) -> list[LabelledResult]:
-    if not paths:
-        raise UsageError(f"There are no runs to report on. {HINT}")
     files = [file for path in paths for file in find(path)]
     return [read(file, label) for file, label in zip(files, labels(files), strict=True)]
 
@@ -92,15 +91,12 @@ def read(file: Path, label: str) -> LabelledResult:
         raise UsageError(f"{file} cannot be read ({error.strerror}).") from error
     except UsageError as error:
         raise UsageError(f"{file} {error} Repeat the run, or leave it out of runs=.") from error
-    return replace(
-        result, label=label, runs=tuple(run if run.verdict == "pass" else untimed(run) for run in result.runs)
-    )
+    runs = tuple(run if run.verdict == "pass" else untimed(run) for run in result.runs)
+    return replace(result, label=label, runs=runs)
 
 
 def untimed(run: Run) -> Run:
     """A run that did not pass shows no figure, whatever its file says."""
-    figures: dict[str, Any] = dict.fromkeys(
-        ("timing", "time", "plain_call", "rates", "sm_clock_mhz", "timeline", "counters", "tiles")
-    )
+    figures: dict[str, Any] = dict.fromkeys(MEASURED)
     spans = tuple(replace(span, time=None, rates=None) for span in run.spans)
     return replace(run, reason=run.reason and FOLDERS.sub("", run.reason), spans=spans, **figures)

@@ -2,8 +2,7 @@
 
 import base64
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
@@ -19,29 +18,21 @@ FEW = 4  # beyond this many results, sections start folded and lose the charts t
 SLUG_LENGTH = 60
 
 
-@dataclass(frozen=True)
-class Section:
-    result: LabelledResult
-    anchor: str
-    varied: str  # the settings that set it apart from the other results
-    charts: Mapping[str, str]  # data URIs
-    tables: Mapping[str, list[tables.Row]]
-
-
 def write(results: Sequence[LabelledResult], out: Path) -> Path:
     out.mkdir(parents=True, exist_ok=True)
     tables.write_csv(results, out)
-    few, sections, curves = len(results) <= FEW, [], []
+    few = len(results) <= FEW
     drawers = {"timeline": timeline.draw_timeline, "tiles": tiles.draw, "ablation": ablation.draw}
     if few:
         drawers |= {"stages": timeline.draw_stages, "roofline": roofline.draw}
+    sections, curves = [], []
     with canvas.style():
         for result, anchor, varied in zip(results, anchors(results), sweep.varying(results), strict=True):
             prefix = f"{anchor}-" if len(results) > 1 else ""
             figures = {name: figure for name, draw in drawers.items() if (figure := draw(result))}
             charts = {name: saved(figure, out, prefix + name) for name, figure in figures.items()}
             rows = {name: list(table(result)) for name, table in tables.TABLES.items()}
-            sections.append(Section(result, anchor, format.assignments(varied), charts, rows))
+            sections.append({"result": result, "anchor": anchor, "varied": varied, "charts": charts, "tables": rows})
         for number, found in enumerate(sweep.scalings(results), 1):
             name = "scaling" if number == 1 else f"scaling-{number}"
             curves.append((found.key, saved(scaling.draw(found), out, name)))
@@ -73,6 +64,7 @@ def template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters["figure"] = lambda value: "" if value is None else format.figure(value)
+    environment.filters["assignments"] = format.assignments
     environment.filters["fine"] = format.fine
     environment.filters["diagnosis"] = format.diagnosis_text
     environment.globals["colours"] = canvas.STAGE_COLOURS

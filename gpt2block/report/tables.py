@@ -1,7 +1,7 @@
 """The report's numbers as rows. The CSV files hold them in full, and the page shows them rounded."""
 
 import csv
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -61,23 +61,21 @@ def tiles(result: LabelledResult) -> Iterator[Row]:
 
 def ablation(result: LabelledResult) -> Iterator[Row]:
     for swap in swaps_of(result):
-        low, high = swap.interval_us or (None, None)
+        low, high = swap.gain.saved_interval_us if swap.gain else (None, None)
         yield {
             "series": swap.series,
             "stage": swap.stage,
             "name": swap.run.name,
             "against": swap.before.name,
             **time_cells(swap.run.time),
-            "saved_us": swap.saved_us,
+            "saved_us": swap.gain and swap.gain.saved_us,
             "saved_low_us": low,
             "saved_high_us": high,
             "outcome": swap.outcome,
         }
 
 
-TABLES: Mapping[str, Callable[[LabelledResult], Iterator[Row]]] = {
-    table.__name__: table for table in (times, stages, kernels, counters, tiles, ablation)
-}
+TABLES = {table.__name__: table for table in (times, stages, kernels, counters, tiles, ablation)}
 
 
 def time_cells(time: Time | None) -> Row:

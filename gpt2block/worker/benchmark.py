@@ -1,4 +1,4 @@
-"""The main request: verify each variant, and time those that passed. Importing this does not import PyTorch."""
+"""The main request: verify each variant, and time those that passed."""
 
 import logging
 from dataclasses import dataclass, replace

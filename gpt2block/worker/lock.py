@@ -27,9 +27,7 @@ def exclusive(key: str, name: str) -> Iterator[None]:
                 log.info("Waiting for another job to leave the %s", name)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
         except OSError as error:
-            log.warning(
-                "The %s cannot be locked in %s (%s), so another job may share it.", name, FOLDER, error.strerror
-            )
+            log.warning(f"The {name} cannot be locked in {FOLDER} ({error.strerror}), so another job may share it.")
         yield
 
 

@@ -8,24 +8,17 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from logging.handlers import QueueHandler
 from multiprocessing.connection import Client
+from types import SimpleNamespace
 from typing import Any
 
 from gpt2block.core.family import Family
-from gpt2block.worker.messages import Logged, Progress, Stopped
+from gpt2block.worker.messages import Progress, Stopped
 
 PR_SET_PDEATHSIG = 1
 # transformers imports these if they are installed, which takes seconds, and a block uses none of them.
 UNUSED = ("accelerate", "deepspeed", "pandas", "scipy", "sklearn", "torchao", "torchaudio", "torchvision")
-
-
-class Forward(logging.Handler):
-    def __init__(self, send: Callable[[Any], None]) -> None:
-        super().__init__()
-        self._send = send
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._send(Logged(record.levelno, record.getMessage()))
 
 
 def main(address: str) -> None:
@@ -37,7 +30,7 @@ def main(address: str) -> None:
     else:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     logger = logging.getLogger("gpt2block")
-    logger.addHandler(Forward(supervisor.send))
+    logger.addHandler(QueueHandler(SimpleNamespace(put_nowait=supervisor.send)))
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:

@@ -1,4 +1,4 @@
-"""Refuses a job that cannot fit before anything is allocated. Importing this does not import PyTorch."""
+"""Refuses a job that cannot fit before anything is allocated."""
 
 import contextlib
 import math
@@ -29,7 +29,8 @@ def weights_of(model: Model) -> int:
 
 def needed(job: Job) -> int:
     """Bytes that the harness holds at once. What a kernel allocates for itself comes on top."""
-    case, hparams, size = job.case, job.model.hparams, job.case.precision.storage.bytes
+    case, hparams = job.case, job.model.hparams
+    size = case.precision.storage.bytes
     weight_copies, cache_copies = STORED_COPIES, STORED_CACHES
     if job.timed and job.device:
         weight_copies += TIMED_COPIES

@@ -1,4 +1,4 @@
-"""What a worker is asked, and what it tells its supervisor. Importing this does not import PyTorch."""
+"""What a worker is asked, and what it tells its supervisor besides its log records and its `Machine`."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -24,12 +24,6 @@ class Progress:
 class Building:
     """nvcc has started, so the step may take longer."""
 
-    text: str
-
-
-@dataclass(frozen=True)
-class Logged:
-    level: int
     text: str
 
 
@@ -65,5 +59,5 @@ class Request(ABC):
         self.findings.append(finding)
 
     def record_crash(self, step: Progress, stopped: Stopped) -> bool:
-        """Lays the crash at the step's owner, and tells whether work is left for a new worker."""
+        """Blames the crash on the step's owner, and tells whether work is left for a new worker."""
         raise UsageError(f"The run stopped at the step '{step.text}'. {stopped.reason}")

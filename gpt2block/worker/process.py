@@ -35,43 +35,38 @@ class Tool:
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass
 class Worker:
     """It calls back on a socket, since a tool may have a daemon start it, which passes on no file descriptor."""
 
-    def __init__(self, process: subprocess.Popen[bytes], server: socket.socket, greeting: object) -> None:
-        self.process, self._server, self._greeting = process, server, greeting
-        self.connection: Connection | None = None
+    process: subprocess.Popen[bytes]
+    server: socket.socket
+    greeting: object  # sent once it has called
+    connection: Connection | None = None
 
     def receive(self, deadline: float) -> Any:
-        """Its next message, or `Stopped` if it dies first. Raises TimeoutError at `deadline`."""
+        """Its next message, or `Stopped` if it dies first. Raises TimeoutExpired at `deadline`."""
         while time.monotonic() < deadline:
             has_exited = self.process.poll() is not None  # a child of its own may still hold the socket
-            if not wait([self.connection or self._server], 0 if has_exited else POLL_SECONDS):
-                if has_exited:
-                    return Stopped(cause_of_death(self.process.returncode))
-                continue
-            try:
-                if self.connection:
-                    return self.connection.recv()
-                self._accept()
-            except (EOFError, OSError):
-                return Stopped(cause_of_death(self.wait(deadline)))
-        raise TimeoutError
-
-    def wait(self, deadline: float) -> int:
-        try:
-            return self.process.wait(None if deadline == math.inf else deadline - time.monotonic())
-        except subprocess.TimeoutExpired:
-            raise TimeoutError from None
+            if wait([self.connection or self.server], 0 if has_exited else POLL_SECONDS):
+                try:
+                    if self.connection:
+                        return self.connection.recv()
+                    self._accept()
+                except (EOFError, OSError):
+                    return Stopped(cause_of_death(self.process.wait(deadline - time.monotonic())))
+            elif has_exited:
+                return Stopped(cause_of_death(self.process.returncode))
+        raise subprocess.TimeoutExpired(self.process.args, timeout=0)
 
     def _accept(self) -> None:
         """Messages are pickles, so only this user's processes are heard, and root's for a tool run through sudo."""
-        caller, _ = self._server.accept()
+        caller, _ = self.server.accept()
         with caller:
             _, user, _ = struct.unpack("iII", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             if user in (os.geteuid(), 0):
                 self.connection = Connection(caller.detach())
-                self.connection.send(self._greeting)
+                self.connection.send(self.greeting)
 
 
 @contextlib.contextmanager

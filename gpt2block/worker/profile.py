@@ -1,4 +1,4 @@
-"""Runs what passed under a profiler, and adds what that saw to the result. Importing this does not import PyTorch."""
+"""Runs what passed under a profiler, and adds what that saw to the result."""
 
 import logging
 import time
@@ -62,25 +62,26 @@ def timed_part(job: Job, result: Result) -> Job:
 
 def profile(request: ProfileRequest, result: Result) -> Profiled:
     """Whatever goes wrong, the result keeps its times and the folder keeps what the profiler wrote."""
-    job, folder, profiler = request.job, request.folder, PROFILERS[request.job.profile]
+    job, folder = request.job, request.folder
+    profiler = PROFILERS[job.profile]
     if not job.variants:
         return Profiled(result, None, ("Nothing passed, so there is nothing to profile.",))
     runs = {run.name: run for run in result.runs}
     faults = []
-    start, limit = time.monotonic(), TOOL_SECONDS + job.timeout * len(job.variants)
+    start = time.monotonic()
+    limit = TOOL_SECONDS + job.timeout * len(job.variants)
     try:
-        ended = Supervisor(request).run_under(
-            Tool(job.profile, profiler.prefix(folder) if profiler.prefix else (), limit)
-        )
+        prefix = profiler.prefix(folder) if profiler.prefix else ()
+        ended = Supervisor(request).run_under(Tool(job.profile, prefix, limit))
         log.info("Reading the profile")
         if ended.status:
             faults.append(f"The run under profile={job.profile} did not finish. {ended}")
         elif job.profile == "tiles" and not any(capture.tiles for capture in request.findings):
             faults.append(f"Nothing ran as a megakernel, so there are no tiles to show. {tiles.ADVICE}")
-        add_to = profiler.read(folder, ended, limit)
+        found_for = profiler.read(folder, ended, limit)
         for capture in request.findings:
             try:
-                runs[capture.name] = add_to(runs[capture.name], capture)
+                runs[capture.name] = replace(runs[capture.name], **found_for(capture))
             except UsageError as error:
                 faults.append(str(error))
     except UsageError as error:

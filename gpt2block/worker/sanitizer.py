@@ -40,9 +40,11 @@ class SanitizeRequest(Request):
         from gpt2block.models.blocks import random_block, random_input
         from gpt2block.models.from_hf import build_block, options_of
 
-        (variant,), case, model = self.job.variants, self.job.case, self.job.model
+        (variant,) = self.job.variants
+        case, model = self.job.case, self.job.model
         session.announce(f"Running {variant.name} under {TOOL}")
-        generator, dtype = session.generator(), torch_dtype(case.dtype)
+        generator = session.generator()
+        dtype = torch_dtype(case.dtype)
         block = build_block(random_block(model, generator, output_gain=1).to(dtype), options_of(variant, case))
         for batch, seq in ((case.batch, case.seq), *SHAPES):
             x = random_input(model, batch, seq, generator).to(dtype)
@@ -54,29 +56,27 @@ class SanitizeRequest(Request):
 def sanitize(job: Job, result: Result) -> Result:
     start = time.monotonic()
     runs = tuple(
-        run if run.verdict == "unsupported" else examined(run, variant, job)
+        run if run.verdict == "unsupported" else sanitized(run, variant, job)
         for run, variant in zip(result.runs, job.variants, strict=True)
     )
     return replace(result, runs=runs, seconds={**result.seconds, "Sanitizing": time.monotonic() - start})
 
 
-def examined(run: Run, variant: Variant, job: Job) -> Run:
+def sanitized(run: Run, variant: Variant, job: Job) -> Run:
     """A report adds the line at fault to a wrong result or a crash. A pass stands only if the tool ran to the end."""
-    request = SanitizeRequest(replace(job, variants=(variant,)))
     try:
-        ended = Supervisor(request).run_under(
-            Tool(TOOL, [tools.find(TOOL), *OPTIONS], TOOL_SECONDS + job.timeout, UNCACHED)
-        )
+        tool = Tool(TOOL, [tools.find(TOOL), *OPTIONS], limit=TOOL_SECONDS + job.timeout, environment=UNCACHED)
+        ended = Supervisor(SanitizeRequest(replace(job, variants=(variant,)))).run_under(tool)
     except tools.ToolError as error:
-        report, trouble = None, str(error)
+        trouble = str(error)
     else:
         if not ended.status:
             return replace(run, sanitized=True)
-        report, trouble = first_report(ended.output), str(ended)
-    if report:
-        reason = " ".join(filter(None, [run.reason, f"{TOOL} reports:\n  {report}"]))
-        verdict = "fail" if run.verdict == "pass" else run.verdict
-        return replace(run, verdict=verdict, reason=shortened(reason, variant.files.values()), sanitized=True)
+        if report := first_report(ended.output):
+            reason = " ".join(filter(None, [run.reason, f"{TOOL} reports:\n  {report}"]))
+            verdict = "fail" if run.verdict == "pass" else run.verdict
+            return replace(run, verdict=verdict, reason=shortened(reason, variant.files.values()), sanitized=True)
+        trouble = str(ended)
     if run.verdict != "pass":
         return run
     reason = f"Its results are right, but the run under {TOOL} did not finish. {trouble}"

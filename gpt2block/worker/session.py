@@ -21,7 +21,8 @@ from gpt2block.worker.messages import Building, Found, Progress, Request, Stoppe
 
 class Session:
     def __init__(self, request: Request, send: Callable[[Any], None]) -> None:
-        self._request, self._send = request, send
+        self._request = request
+        self._send = send
         self.announce("Opening the device")
         device = request.job.device
         self.device = open_device(device)
@@ -46,7 +47,7 @@ class Session:
         except Unsupported as error:
             return Run(variant.name, "unsupported", str(error))
         except Exception as error:
-            if isinstance(error, UsageError) and self._owner is None:  # of the job, whoever takes part
+            if isinstance(error, UsageError) and self._owner is None:  # the job's fault, not a variant's
                 raise
             if self.device.type == "cuda" and not context_survives():
                 self.announce(f"Verifying {variant.name}", variant.name)

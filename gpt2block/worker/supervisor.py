@@ -7,39 +7,44 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from subprocess import TimeoutExpired
 from typing import Any
 
 from gpt2block.core.errors import UsageError
 from gpt2block.native.tools import Exit, ToolError
 from gpt2block.results.result import Input, Machine, Result
 from gpt2block.results.run import Run
-from gpt2block.worker.messages import Building, Found, Logged, Progress, Request, Stopped
-from gpt2block.worker.process import EXIT_SECONDS, Tool, Worker, started
+from gpt2block.worker.messages import Building, Found, Progress, Request, Stopped
+from gpt2block.worker.process import EXIT_SECONDS, Tool, Worker, cause_of_death, started
 
 log = logging.getLogger(__name__)
 
 BUILD_SECONDS = 900  # a step's time limit once nvcc has started in it
 TOOL_SECONDS = 120  # for the worker's imports under a tool, and again for the tool to write its report
+IF_SLOW = "If it is just slow, raise timeout=."
 
 
 class Supervisor:
     """Progress goes to the log, and each finding to the request and to `on_finding`."""
 
     def __init__(self, request: Request, on_finding: Callable[[Any], None] = lambda finding: None) -> None:
-        self._request, self._on_finding = request, on_finding
+        self._request = request
+        self._on_finding = on_finding
         self._machine: Machine | None = None
         self._seconds: dict[str, float] = defaultdict(float)
-        self._step, self._since = Progress("Starting"), time.monotonic()
+        self._step = Progress("Starting")
+        self._since = time.monotonic()
 
     def run(self) -> None:
         """Raises UsageError for a failure that no variant is to blame for."""
         work_is_left = True
         while work_is_left:
             with started(self._request) as worker:
-                stopped, step = self._follow(worker), self._step
+                stopped = self._follow(worker)
+                step = self._step
                 self._begin(Progress("Finishing"))
-                with contextlib.suppress(TimeoutError):
-                    worker.wait(time.monotonic() + EXIT_SECONDS)
+                with contextlib.suppress(TimeoutExpired):
+                    worker.process.wait(EXIT_SECONDS)
             if stopped.bad_input and step.owner is None:
                 raise UsageError(stopped.reason)
             work_is_left = stopped.reason is not None and self._request.record_crash(step, stopped)
@@ -52,14 +57,14 @@ class Supervisor:
             try:
                 with started(self._request, tool, file) as worker:
                     stopped = self._follow(worker, deadline)
-                    status = worker.wait(deadline)
-            except TimeoutError as error:
-                raise ToolError(
-                    f"{tool.name} gave no answer in {tool.limit:g} s. If it is just slow, raise timeout=."
-                ) from error
+                    status = worker.process.wait(deadline - time.monotonic())
+            except TimeoutExpired as error:
+                raise ToolError(f"{tool.name} gave no answer in {tool.limit:g} s. {IF_SLOW}") from error
             file.seek(0)
             output = file.read().decode(errors="replace")
-        return Exit(status or 1, f"{output}\n{stopped.reason}") if stopped.reason else Exit(status, output)
+        if stopped.reason is None or (status and stopped.reason == cause_of_death(status)):  # the status says it all
+            return Exit(status, output)
+        return Exit(status or 1, f"{output}\n{stopped.reason}")
 
     def result(self, runs: Iterable[Run], input: Input | None = None) -> Result:
         assert self._machine
@@ -72,11 +77,11 @@ class Supervisor:
         while True:
             try:
                 message = worker.receive(deadline or self._since + limit)
-            except TimeoutError:
+            except TimeoutExpired:
                 if deadline:
                     raise
                 worker.process.kill()
-                return Stopped(f"It gave no answer in {limit:g} s and was stopped. If it is just slow, raise timeout=.")
+                return Stopped(f"It gave no answer in {limit:g} s and was stopped. {IF_SLOW}")
             match message:
                 case Progress():
                     self._begin(message)
@@ -84,8 +89,8 @@ class Supervisor:
                 case Building(text):
                     log.info("%s", text)
                     limit = max(limit, BUILD_SECONDS)
-                case Logged(level, text):
-                    log.log(level, "%s", text)
+                case logging.LogRecord():
+                    log.log(message.levelno, "%s", message.getMessage())
                 case Machine():
                     self._machine = message
                 case Found(finding):

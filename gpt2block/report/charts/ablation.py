@@ -17,16 +17,15 @@ CAPTION_ROOM = 0.55  # of the bars' range
 
 def draw(result: LabelledResult) -> Figure | None:
     swaps = swaps_of(result)
-    ends = [end for swap in swaps for end in swap.interval_us or ()]
+    ends = [end for swap in swaps if swap.gain for end in swap.gain.saved_interval_us]
     if result.ablation is None or not ends:
         return None
     base = canvas.fitted(result.ablation.base, 2, canvas.NORMAL)
     headings = {"alone": f"Swapped alone into {base}", "cumulative": "On top of the swaps above"}
     panels = {heading: [swap for swap in swaps if swap.series == series] for series, heading in headings.items()}
     rows = max(map(len, panels.values()))
-    figure = canvas.titled(
-        "What each swap buys the block", result.conditions, canvas.HEADER + HEADING + rows * ROW + FOOTER
-    )
+    height = canvas.HEADER + HEADING + rows * ROW + FOOTER
+    figure = canvas.titled("What each swap buys the block", result.conditions, height)
     low, high = min(0, *ends), max(0, *ends)
     reach = (high - low) or 1
     for index, (heading, own) in enumerate(panels.items()):
@@ -48,9 +47,9 @@ def draw_panel(axes: Axes, swaps: Sequence[Swap]) -> None:
     axes.spines["left"].set_visible(False)
     axes.axvline(0, color=MUTED, linewidth=0.8)
     for row, swap in enumerate(swaps):
-        caption, end = swap.outcome, 0.0
-        if swap.saved_us is not None and swap.interval_us:
-            axes.barh(row, swap.saved_us, 0.6, color=STAGE_COLOURS.get(swap.stage, UNSTAGED))
-            axes.plot(swap.interval_us, [row, row], color=INK, linewidth=1, marker="|", markersize=7)
-            caption, end = f"{format.figure(swap.saved_us)} µs\n{swap.outcome}", max(0, swap.interval_us[1])
+        if gain := swap.gain:
+            axes.barh(row, gain.saved_us, 0.6, color=STAGE_COLOURS.get(swap.stage, UNSTAGED))
+            axes.plot(gain.saved_interval_us, [row, row], color=INK, linewidth=1, marker="|", markersize=7)
+        caption = f"{format.figure(gain.saved_us)} µs\n{swap.outcome}" if gain else swap.outcome
+        end = max(0, gain.saved_interval_us[1]) if gain else 0
         axes.annotate(caption, (end, row), (6, 0), textcoords="offset points", va="center", size=SMALL)

@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping
 import matplotlib.style
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
+from matplotlib.ticker import LogLocator, NullLocator
 
 # Okabe and Ito's colours, which stay apart under the common colour-vision deficiencies.
 STAGE_COLOURS = {"layernorm": "#F0E442", "qkv": "#56B4E9", "attention": "#D55E00", "proj": "#CC79A7", "mlp": "#0072B2"}
@@ -53,7 +55,8 @@ def style() -> Iterator[None]:
 
 def titled(title: str, subtitle: str, height: float) -> Figure:
     figure = Figure(figsize=(WIDTH, height))
-    room, place = WIDTH - 2 * MARGIN, figure.dpi_scale_trans
+    room = WIDTH - 2 * MARGIN
+    place = figure.dpi_scale_trans
     figure.text(MARGIN, height - 0.38, fitted(title, room, LARGE), size=LARGE, weight="bold", transform=place)
     figure.text(MARGIN, height - 0.62, fitted(subtitle, room, 9), size=9, color=MUTED, transform=place)
     return figure
@@ -82,8 +85,11 @@ def legend(figure: Figure, entries: Mapping[str, Artist], left: float, top: floa
     )
 
 
-def line_style(index: int) -> tuple[str, str]:
-    return LINE_COLOURS[index % len(LINE_COLOURS)], MARKERS[index % len(MARKERS)]
+def log_ticks(axis: Axis, ratio: float) -> None:
+    """At 1, 2 and 5 times each power of ten, or at the powers alone if the axis's values span a large `ratio`."""
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if ratio < 1000 else (1,)))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(TICK)
 
 
 def inches(text: str, size: float) -> float:

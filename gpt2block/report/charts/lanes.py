@@ -1,4 +1,4 @@
-"""Contenders one above the other on one time axis, each a lane of bars coloured by stage."""
+"""Variants one above the other on one time axis, each a lane of bars coloured by stage."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -42,9 +42,9 @@ class Bar:
 class Lane:
     name: str
     note: str
-    bars: tuple[Bar, ...]
+    bars: Sequence[Bar]
     total: float  # written at the lane's end
-    captions: tuple[tuple[Bar, float], ...]  # a stretch of the lane, and the time to write above it
+    captions: Sequence[tuple[Bar, float]]  # a stretch of the lane, and the time to write above it
     mark: float | None = None
 
     @property
@@ -63,27 +63,22 @@ class Lane:
 def draw(title: str, result: LabelledResult, axis: str, lanes: Sequence[Lane]) -> Figure:
     """The candidate comes last. If its lane is short, its detail moves to a magnified copy on an axis of its own."""
     lanes = sorted(lanes, key=lambda lane: (lane.name == result.candidate.name, -lane.total))
-    last, magnified = lanes[-1], None
+    last = lanes[-1]
+    magnified = None
     if last.end < SHORT_LANE * lanes[0].end and len(last.bars) > 1:
         magnified = replace(last, note="magnified")
-        lanes[-1] = replace(last, captions=(), bars=tuple(Bar(bar.stages, bar.start, bar.end) for bar in last.bars))
+        lanes[-1] = replace(last, captions=(), bars=[Bar(bar.stages, bar.start, bar.end) for bar in last.bars])
     everyone = [*lanes, magnified] if magnified else lanes
     widest = max(max(BOLD * canvas.inches(lane.label, NORMAL), canvas.inches(lane.note, SMALL)) for lane in everyone)
-    left, bottom = MARGIN + widest + 0.2, KEY + AXIS + (magnified.height + AXIS if magnified else 0)
+    left = MARGIN + widest + 0.2
+    bottom = KEY + AXIS + (magnified.height + AXIS if magnified else 0)
     figure = canvas.titled(title, result.conditions, canvas.HEADER + sum(lane.height for lane in lanes) + bottom)
     scale = draw_panel(figure, lanes, left, bottom, axis)
     if magnified:
         zoom = draw_panel(figure, [magnified], left, KEY + AXIS, "µs, on a larger scale")
         near, far = left + scale * magnified.end, left + zoom * magnified.end
-        top = bottom + BELOW
-        corners = [
-            (left, top),
-            (near, top),
-            (near, bottom),
-            (far, bottom - AXIS),
-            (far, KEY + AXIS),
-            (left, KEY + AXIS),
-        ]
+        top, foot = bottom + BELOW, KEY + AXIS
+        corners = [(left, top), (near, top), (near, bottom), (far, bottom - AXIS), (far, foot), (left, foot)]
         figure.add_artist(Polygon(corners, color=canvas.TINT, zorder=-1, transform=figure.dpi_scale_trans))
     entries = key(everyone)
     canvas.legend(figure, entries, MARGIN, KEY - 0.04, len(entries))
@@ -110,14 +105,14 @@ def draw_panel(figure: Figure, lanes: Sequence[Lane], left: float, bottom: float
     axes.set_xlabel(axis, loc="right", size=9)
     axes.xaxis.set_major_formatter(canvas.TICK)
     axes.spines["left"].set_visible(False)
-    top, edge = LABELS, (MARGIN - left) / scale
+    edge = (MARGIN - left) / scale
+    top = LABELS
     for lane in lanes:
         middle = top + BAR / 2
         axes.text(edge, middle + 0.02, lane.label, weight="bold", va="bottom")
         axes.text(edge, middle + 0.06, lane.note, size=SMALL, color=MUTED, va="top")
-        axes.text(
-            lane.end + 0.1 / scale, middle, f"{format.figure(lane.total)} µs", weight="bold", va="center_baseline"
-        )
+        total = f"{format.figure(lane.total)} µs"
+        axes.text(lane.end + 0.1 / scale, middle, total, weight="bold", va="center_baseline")
         if lane.mark:
             axes.plot([lane.mark] * 2, [top - 0.01, top + BAR + 0.05], color=INK, linewidth=2, zorder=3)
         draw_bars(axes, lane.bars, top, scale)
@@ -135,7 +130,8 @@ def bands(stages: Sequence[str]) -> dict[str, float]:
 
 def draw_bars(axes: Axes, bars: Sequence[Bar], top: float, scale: float) -> None:
     for bar in bars:
-        extent, level = [(bar.start, bar.end - bar.start)], top
+        extent = [(bar.start, bar.end - bar.start)]
+        level = top
         for stage, share in bands(bar.stages).items():
             axes.broken_barh(extent, (level, share * BAR), facecolor=STAGE_COLOURS.get(stage, UNSTAGED), linewidth=0)
             level += share * BAR
@@ -147,14 +143,16 @@ def draw_bars(axes: Axes, bars: Sequence[Bar], top: float, scale: float) -> None
 def draw_name(axes: Axes, bar: Bar, top: float, scale: float) -> None:
     """In the bar's lowest band, if that is high enough."""
     stage, share = list(bands(bar.stages).items())[-1]
-    room, name = (bar.end - bar.start) * scale - CLEARANCE, canvas.printable(bar.name)
+    room = (bar.end - bar.start) * scale - CLEARANCE
+    name = canvas.printable(bar.name)
     if name and share > 1 / 3 and (room > NAMED or canvas.inches(name, TINY) < room):
-        place, colour = ((bar.start + bar.end) / 2, top + BAR * (1 - share / 2)), "white" if stage in DARK else INK
-        axes.text(*place, canvas.fitted(name, room, TINY), size=TINY, color=colour, ha="center", va="center_baseline")
+        x, y = (bar.start + bar.end) / 2, top + BAR * (1 - share / 2)
+        colour = "white" if stage in DARK else INK
+        axes.text(x, y, canvas.fitted(name, room, TINY), size=TINY, color=colour, ha="center", va="center_baseline")
 
 
 def tracks(bars: Sequence[Bar]) -> list[list[Bar]]:
-    """Deals the bars that were launched early into rows in which their waits do not overlap."""
+    """Puts the bars that were launched early into rows in which their waits do not overlap."""
     rows: list[list[Bar]] = []
     for bar in bars:
         if bar.launched is not None:
@@ -179,8 +177,8 @@ def draw_captions(axes: Axes, captions: Sequence[tuple[Bar, float]], top: float,
     taken: list[tuple[float, float]] = []
     for stretch, time in sorted(captions, key=lambda caption: caption[0].start - caption[0].end):
         centre, room = (stretch.start + stretch.end) / 2 * scale, (stretch.end - stretch.start) * scale
-        full, number = format.stage_name(stretch.stages), format.figure(time)
-        name = canvas.printable(full)
+        name = canvas.printable(format.stage_name(stretch.stages))
+        number = format.figure(time)
         if canvas.inches(name, SMALL) + CLEARANCE > room:
             name = "+".join(SHORT.get(stage, stage) for stage in name.split("+"))
         half = (canvas.inches(f"{name}\n{number}", SMALL) + CLEARANCE) / 2

@@ -2,7 +2,6 @@
 
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullLocator
 
 from gpt2block.core.family import stages_of
 from gpt2block.report.charts import canvas
@@ -18,8 +17,10 @@ MOST_BLOCKS = 8
 
 def draw(result: LabelledResult) -> Figure | None:
     peak, candidate = result.device.peak, result.candidate
-    # A LayerNorm has no matrix product, and so no place on a logarithmic axis.
-    blocks = [(run.name, run.rates, "white") for run in result.main_runs if run.rates and plottable(run.rates)]
+    # A LayerNorm has no GEMM, and so no place on a logarithmic axis.
+    blocks = [
+        (f"{run.name}: block", run.rates, "white") for run in result.main_runs if run.rates and plottable(run.rates)
+    ]
     spans = [
         (f"{candidate.name}: {stage_name(stages)}", span.rates, STAGE_COLOURS[main_stage(stages)])
         for span in candidate.spans
@@ -45,9 +46,7 @@ def draw(result: LabelledResult) -> Figure | None:
     axes.annotate(ceilings, (high, peak.tflops), (-4, 5), textcoords="offset points", ha="right", size=SMALL, c=MUTED)
     for axis in (axes.xaxis, axes.yaxis):
         start, end = axis.get_view_interval()
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if end / start < 1000 else (1,)))
-        axis.set_minor_locator(NullLocator())
-        axis.set_major_formatter(canvas.TICK)
+        canvas.log_ticks(axis, end / start)
     axes.grid()
 
     entries: dict[str, Artist] = {}
@@ -55,7 +54,6 @@ def draw(result: LabelledResult) -> Figure | None:
         marker = MARKERS[index % len(MARKERS)]
         (dot,) = axes.plot(intensity, rates.tflops, marker, markersize=8, color=colour, markeredgecolor=INK, mew=0.9)
         share = f", {rates.roofline_share:.0%}" if rates.roofline_share else ""
-        name = name if index < len(spans) else f"{name}: block"
         entries[canvas.wrapped(name, 30, 2) + share] = dot
     left, top = canvas.WIDTH - KEY, HEIGHT - canvas.HEADER
     figure.text(left, top, "Share of the roof above it", size=9, c=MUTED, va="top", transform=figure.dpi_scale_trans)

@@ -5,10 +5,10 @@ import math
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullLocator
+from matplotlib.ticker import NullLocator
 
 from gpt2block.report.charts import canvas
-from gpt2block.report.charts.canvas import MARGIN, WIDTH
+from gpt2block.report.charts.canvas import LINE_COLOURS, MARGIN, MARKERS, WIDTH
 from gpt2block.report.format import spelled
 from gpt2block.report.sweep import Scaling, numeric
 
@@ -29,7 +29,7 @@ def draw(scaling: Scaling) -> Figure:
     places = {spelled(value): value if ordered else index for index, value in enumerate(scaling.values)}
     entries: dict[str, Artist] = {}
     for index, (name, curve) in enumerate(zip(names, scaling.curves.values(), strict=True)):
-        colour, marker = canvas.line_style(index)
+        colour, marker = LINE_COLOURS[index % len(LINE_COLOURS)], MARKERS[index % len(MARKERS)]
         line = "-" if ordered else ""  # nothing lies between two names
         runs = [(place, curve.get(value)) for value, place in places.items()]
         medians = [run.time.median_us if run and run.time else math.nan for _, run in runs]  # NaN breaks the line
@@ -45,8 +45,7 @@ def draw(scaling: Scaling) -> Figure:
     found = [run.time.median_us for curve in scaling.curves.values() for run in curve.values() if run.time]
     if max(found) >= WIDE * min(found):
         times.set_yscale("log")
-        times.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(found) < 1000 * min(found) else (1,)))
-        times.yaxis.set_minor_locator(NullLocator())
+        canvas.log_ticks(times.yaxis, max(found) / min(found))
     else:
         times.set_ylim(0, 1.05 * times.get_ylim()[1])
     rates.set_ylim(0, 1.05 * rates.get_ylim()[1])

@@ -1,4 +1,4 @@
-"""The inside of a single launch: a lane for each SM, and a bar for each tile."""
+"""The inside of a megakernel: a lane for each SM, and a bar for each tile."""
 
 from collections.abc import Sequence
 

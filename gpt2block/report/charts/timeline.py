@@ -38,9 +38,10 @@ def lane_of_kernels(name: str, timeline: Timeline) -> Lane:
         own = list(group)
         stretch = Bar(stages, own[0].start, max(bar.end for bar in own))
         captions.append((stretch, sum(bar.end - bar.start for bar in own)))
-    count = f"{len(bars)} {'operator' if timeline.mode == 'cpu' else 'kernel'}{'s' * (len(bars) > 1)}"
+    noun = "operator" if timeline.mode == "cpu" else "kernel"
+    count = f"{len(bars)} {noun}s" if len(bars) > 1 else f"1 {noun}"
     note = f"{count}, no graph" if timeline.mode == "stream" else count
-    return Lane(name, note, tuple(bars), total, tuple(captions))
+    return Lane(name, note, bars, total=total, captions=captions)
 
 
 def draw_stages(result: LabelledResult) -> Figure | None:
@@ -53,10 +54,13 @@ def draw_stages(result: LabelledResult) -> Figure | None:
 
 def lane_of_spans(run: Run, block: Time) -> Lane:
     parts = [(stages_of(span.steps), span.time.median_us) for span in run.spans if span.time]
-    bars, end = [], 0.0
+    bars = []
+    end = 0.0
     for stages, time in parts or [(STAGES, block.median_us)]:
         bars.append(Bar(stages, end, end + time))
         end += time
-    notes = [f"sum {figure(end)} µs"] * (len(bars) > 1) + ["no graph"] * (run.timing == "stream")
-    captions = tuple((bar, bar.end - bar.start) for bar in bars)
-    return Lane(run.name, ", ".join(notes), tuple(bars), block.median_us, captions, mark=block.median_us)
+    notes = [f"sum {figure(end)} µs"] if len(bars) > 1 else []
+    if run.timing == "stream":
+        notes.append("no graph")
+    captions = [(bar, bar.end - bar.start) for bar in bars]
+    return Lane(run.name, ", ".join(notes), bars, total=block.median_us, captions=captions, mark=block.median_us)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from statistics import median
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from gpt2block.profiling.tiles import phases
 from gpt2block.report.format import figure, stage_name
 from gpt2block.report.terminal.table import grid_of, legend_of
 from gpt2block.results.result import Result
@@ -82,9 +82,14 @@ def counters(run: Run, seen: Sequence[Counters]) -> Iterator[RenderableType]:
 def tiles(run: Run, seen: Sequence[Tile]) -> Iterator[RenderableType]:
     yield Text.assemble("\n", (run.name, "bold"), ": the tiles of one launch")
     grid = grid_of(("", "tiles", "SMs", "start", "end", "wait", "work"), left=("",))
-    for phase in phases(seen):
-        times = phase.start, phase.end, phase.wait, phase.work
-        grid.add_row(stage_name(phase.stages), f"{phase.tiles:,}", str(phase.sms), *(f"{time:.2f}" for time in times))
+    by_stage: dict[tuple[str, ...], list[Tile]] = {}
+    for tile in sorted(seen, key=lambda tile: tile.started_us):
+        by_stage.setdefault(tile.stages, []).append(tile)
+    for stages, own in by_stage.items():
+        wait = median(tile.started_us - tile.asked_us for tile in own)
+        work = median(tile.ended_us - tile.started_us for tile in own)
+        times = (f"{time:.2f}" for time in (own[0].started_us, max(tile.ended_us for tile in own), wait, work))
+        grid.add_row(stage_name(stages), f"{len(own):,}", str(len({tile.sm for tile in own})), *times)
     yield grid
 
 

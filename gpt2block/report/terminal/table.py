@@ -80,15 +80,15 @@ def weights_and_device(result: Result) -> str:
 
 
 def rows_of(result: Result) -> list[Row]:
-    """The candidate, its spans, and then the others from the fastest down."""
-    candidate, *others = result.runs
-    others.sort(key=lambda run: run.time.median_us if run.time else float("inf"))
+    """The candidate, its spans, and then the baselines from the fastest down."""
+    candidate, *baselines = result.runs
+    baselines.sort(key=lambda run: run.time.median_us if run.time else float("inf"))
     rows = [run_row(candidate, None)]
     for span in candidate.spans:
         name = Text.assemble(f"  {stage_name(stages_of(span.steps))} ", (f"({span.ran_by})", "dim"))
         rows.append({"": name, "error": error_cell(span.check), **time_cells(span.time, span.rates)})
-    gap: list[Row] = [{}] if others and candidate.spans else []
-    return rows + gap + [run_row(run, candidate) for run in others]
+    gap: list[Row] = [{}] if baselines and candidate.spans else []
+    return rows + gap + [run_row(run, candidate) for run in baselines]
 
 
 def run_row(run: Run, candidate: Run | None) -> Row:
@@ -105,8 +105,8 @@ def run_row(run: Run, candidate: Run | None) -> Row:
     return row
 
 
-def gain_cell(candidate: Run, other: Run) -> Text:
-    if not (gain := speed_up(candidate, other)):
+def gain_cell(candidate: Run, baseline: Run) -> Text:
+    if not (gain := speed_up(candidate, baseline)):
         return Text()
     return Text(f"{gain.ratio:.2f}×", "green" if gain.ratio > 1 else "red") if gain.significant else Text("no change")
 
