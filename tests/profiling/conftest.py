@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from gpt2block.profiling import tools
+from gpt2block.native import tools
 
 
 @pytest.fixture
@@ -10,7 +10,7 @@ def install_tool(tmp_path, monkeypatch):
     """Hides the machine's profilers. Takes a path under `tmp_path` and Python code, and makes that a program."""
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.delenv("CUDA_HOME", raising=False)
-    monkeypatch.setattr(tools, "ROOTS", (tmp_path / "opt",))
+    monkeypatch.setattr(tools, "NSIGHT_ROOTS", (tmp_path / "opt",))
 
     def install(place, code=""):
         program = tmp_path / place

@@ -4,14 +4,15 @@ import json
 
 import pytest
 
-from gpt2block import cards, lock
-from gpt2block.cli import execute, reporting
 from gpt2block.cli.main import main
-from gpt2block.job import Card, Refusal
-from gpt2block.profiling import tools
-from gpt2block.profiling.script import ProfileError
-from gpt2block.result import Machine, Result, Run
-from gpt2block.timing.estimate import estimate
+from gpt2block.native import tools
+from gpt2block.report import page
+from gpt2block.results.job import Device
+from gpt2block.results.result import Machine, Result
+from gpt2block.results.run import Run
+from gpt2block.results.stats import estimate
+from gpt2block.tasks.common import jobs
+from gpt2block.worker import devices, lock
 
 BUNDLED = "nsight-compute/{}/host/target-linux-x64/nsys"
 LEAVE = (
@@ -27,7 +28,7 @@ def order_of(kernels):
 
 
 def test_nsys_is_found_inside_the_newest_nsight_compute_unless_it_is_on_path(install_tool):
-    with pytest.raises(Refusal, match="profile=torch"):
+    with pytest.raises(tools.ToolError, match="profile=torch"):
         tools.find("nsys")
     _, newest = (install_tool(f"opt/{BUNDLED.format(version)}") for version in ("2024.1.0", "2025.3.1"))
     assert tools.find("nsys") == newest
@@ -35,9 +36,10 @@ def test_nsys_is_found_inside_the_newest_nsight_compute_unless_it_is_on_path(ins
     assert tools.find("nsys") == on_path
 
 
-def test_a_profiler_that_hangs_is_stopped(install_tool):
-    with pytest.raises(ProfileError, match="raise timeout="):
-        tools.execute([install_tool("bin/nsys", "time.sleep(600)")], 0.1)
+def test_an_export_that_hangs_is_stopped(install_tool):
+    install_tool("bin/nsys", "time.sleep(600)")
+    with pytest.raises(tools.ToolError, match="raise timeout="):
+        tools.run("nsys", "export", limit=0.1)
 
 
 @pytest.mark.parametrize(
@@ -52,13 +54,14 @@ def test_a_profiler_that_hangs_is_stopped(install_tool):
 )
 def test_a_failed_profile_keeps_the_times(tool, code, advice, kept, install_tool, monkeypatch, tmp_path, capsys):
     def run_job(job):
-        return Result(job, Machine("H100", {}), (Run("fused", "pass", timing="graph", time=estimate([45.0] * 9)),), {})
+        run = Run("fused", "pass", timing="graph", time=estimate([45.0] * 9))
+        return Result.of(job, [run], Machine("H100", {}), seconds={})
 
     install_tool(f"bin/{tool}", code)
-    monkeypatch.setattr(cards, "visible", lambda: [Card("NVIDIA H100", 90, 0, "GPU-0")])
+    monkeypatch.setattr(devices, "visible", lambda: [Device("NVIDIA H100", 90, 0, "GPU-0")])
     monkeypatch.setattr(lock, "FOLDER", tmp_path)
-    monkeypatch.setattr(execute, "run_job", run_job)
-    monkeypatch.setattr(reporting, "write", lambda *arguments: None)
+    monkeypatch.setattr(jobs, "run_job", run_job)
+    monkeypatch.setattr(page, "write", lambda results, out: out / page.PAGE)
     out = tmp_path / "100%p"
     assert main(["model=random", "vs=none", f"profile={tool}", f"out={out}"]) == 2
     assert advice in capsys.readouterr().err
@@ -81,7 +84,7 @@ def test_pytorchs_profiler_on_a_cpu(tmp_path, capsys):
 @pytest.mark.gpu
 @pytest.mark.parametrize("profiler", ["nsys", "ncu", "torch"])
 def test_every_kernel_on_a_card_gets_its_stage(profiler, tmp_path):
-    if profiler != "torch" and not any(candidate.is_file() for candidate in tools.candidates(profiler)):
+    if profiler != "torch" and not any(tools.installed(profiler)):
         pytest.skip(f"needs {profiler}")
     assert main(["impl=eager", "model=random", "vs=none", f"profile={profiler}", f"out={tmp_path}"]) == 0
     (run,) = json.loads((tmp_path / "result.json").read_text())["runs"]

@@ -5,9 +5,9 @@ import csv
 import pytest
 
 from gpt2block.profiling import ncu
-from gpt2block.profiling.bound import bound
-from gpt2block.profiling.script import BY_STAGE, Act, ProfileError
-from gpt2block.result import Counters
+from gpt2block.profiling.bottleneck import bottleneck
+from gpt2block.profiling.capture import BY_STAGE, Capture, ProfileError
+from gpt2block.results.run import Counters
 
 RANGES = "thread Domain:Push/Pop_Range:PL_Type:PL_Value:CLR_Type:Color:Msg_Type:Msg"
 STALLS = {
@@ -33,15 +33,15 @@ def export(tmp_path):
             stream.write("==WARNING== A remark.\n")
             writer = csv.writer(stream, quoting=csv.QUOTE_ALL)
             writer.writerows([[RANGES, ncu.NAME, *VALUES], ["", "", "ns", *["%"] * (len(VALUES) - 1)]])
-            for contender, stages, name in kernels:
-                stack = (f'"<default domain>:{text}{":none" * 6}"' for text in (contender, BY_STAGE, stages))
+            for variant, stages, name in kernels:
+                stack = (f'"<default domain>:{text}{":none" * 6}"' for text in (variant, BY_STAGE, stages))
                 writer.writerow([f"77  {'  '.join(stack)} ", name, *VALUES.values()])
         return file
 
     return build
 
 
-def test_each_contender_gets_its_own_kernels(export):
+def test_each_variant_gets_its_own_kernels(export):
     rows = ncu.read(
         export(
             ("fused", "layernorm+mlp", "void kernels::norm_fc<(int)1>(T1)"),
@@ -49,12 +49,12 @@ def test_each_contender_gets_its_own_kernels(export):
             ("fused mlp=eager", "mlp", "nvjet"),
         )
     )
-    first, second = ncu.counters(rows, Act("fused", "graph", 1, 1, {"mlp_out": ("mlp",)}))
+    first, second = ncu.counters(rows, Capture("fused", "graph", 1, 1, {"mlp_out": ("mlp",)}))
     sentence = "Bound by the tensor cores, at 72% of peak."
     assert first == Counters("norm_fc", ("layernorm", "mlp"), 12.48, 71.5, 20, None, 14.1, 1024, "gmma", sentence)
     assert second.stages == ("mlp",)
     with pytest.raises(ProfileError, match="no kernel in the NVTX range of eager"):
-        ncu.counters(rows, Act("eager", "graph", 1, 1, {}))
+        ncu.counters(rows, Capture("eager", "graph", 1, 1, {}))
 
 
 def test_an_empty_export_gives_a_message(export):
@@ -76,4 +76,4 @@ def test_an_empty_export_gives_a_message(export):
     ],
 )
 def test_what_bounds_a_kernel(shares, words):
-    assert words in bound(**dict.fromkeys(("tensor", "dram", "l2", "l1", "sm")) | shares, stall="barrier")
+    assert words in bottleneck(**dict.fromkeys(("tensor", "dram", "l2", "l1", "sm")) | shares, stall="barrier")

@@ -5,10 +5,9 @@ import sqlite3
 
 import pytest
 
-from gpt2block.contract import STAGES
+from gpt2block.core.family import STAGES
 from gpt2block.profiling import nsys
-from gpt2block.profiling.names import short
-from gpt2block.profiling.script import BY_STAGE, STEADY, Act, ProfileError
+from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, ProfileError, short
 from gpt2block.profiling.timeline import timeline
 
 SCHEMA = """
@@ -20,7 +19,7 @@ CREATE TABLE CUPTI_ACTIVITY_KIND_KERNEL (start, end, correlationId, demangledNam
 QKV, ATTENTION, FC, OUT = (f"void gpt2::gemm<Tile<{rows}>>(Args)" for rows in (64, 128, 192, 256))
 CALL = [("layernorm+qkv", QKV), ("attention+proj", ATTENTION), ("layernorm+mlp", FC), ("layernorm+mlp", OUT)]
 BLOCK = [(QKV, 0, 10), (ATTENTION, 2, 18), (FC, 19, 30), (OUT, 20, 43)]  # µs, and the next block starts at 40
-ACT = Act("fused", "graph", laps=2, calls=3, kernels={})
+CAPTURE = Capture("fused", "graph", batches=2, calls=3)
 
 
 @pytest.fixture
@@ -32,10 +31,10 @@ def export(tmp_path):
             ranges.append((110 + 10 * index, 115 + 10 * index, stages))
             launches.append((112 + 10 * index, index))
             kernels.append((160 + 5 * index, 164 + 5 * index, index, name))
-        for lap in range(ACT.laps):
-            launches.append((1001 + lap, 100 + lap))
-            for origin in range(2000 + 500 * lap, 2000 + 500 * lap + 40 * ACT.calls, 40):
-                kernels += [(origin + start, origin + end, 100 + lap, name) for name, start, end in block]
+        for batch in range(CAPTURE.batches):
+            launches.append((1001 + batch, 100 + batch))
+            for origin in range(2000 + 500 * batch, 2000 + 500 * batch + 40 * CAPTURE.calls, 40):
+                kernels += [(origin + start, origin + end, 100 + batch, name) for name, start, end in block]
         ids = {text: number for number, text in enumerate({row[-1] for row in (*ranges, *kernels)})}
         tables = {
             "StringIds": [(number, text) for text, number in ids.items()],
@@ -54,7 +53,7 @@ def export(tmp_path):
 
 
 def test_a_replayed_kernel_gets_its_stage_and_an_overlap_counts_once(export):
-    kernels = timeline(nsys.read(export()), ACT).kernels
+    kernels = timeline(nsys.read(export()), CAPTURE).kernels
     assert ["+".join(kernel.stages) for kernel in kernels] == [stages for stages, _ in CALL]
     times = [(kernel.start_us, kernel.duration_us, kernel.own_us, kernel.gap_us) for kernel in kernels]
     assert times == [(0, 10, 7, 0), (2, 16, 8, 0), (19, 11, 11, 1), (20, 23, 13, 0)]
@@ -63,13 +62,13 @@ def test_a_replayed_kernel_gets_its_stage_and_an_overlap_counts_once(export):
 
 def test_a_kernel_that_only_the_replay_has_is_placed_by_its_name_or_its_neighbours(export):
     block = [("moments(int)", 0, 1), (QKV, 1, 10), (ATTENTION, 10, 18), ("other", 18, 19), *BLOCK[2:]]
-    act = Act("fused", "graph", ACT.laps, ACT.calls, {"moments": ("layernorm",)})
-    stages = ["+".join(kernel.stages) for kernel in timeline(nsys.read(export(block)), act).kernels]
+    capture = Capture("fused", "graph", CAPTURE.batches, CAPTURE.calls, {"moments": ("layernorm",)})
+    stages = ["+".join(kernel.stages) for kernel in timeline(nsys.read(export(block)), capture).kernels]
     assert stages[:4] == ["layernorm", "layernorm+qkv", "attention+proj", "attention+proj+layernorm+mlp"]
 
 
-def test_a_single_launch_covers_every_stage(export):
-    (kernel,) = timeline(nsys.read(export([("whole_block", 0, 39)])), ACT).kernels
+def test_a_megakernel_covers_every_stage(export):
+    (kernel,) = timeline(nsys.read(export([("whole_block", 0, 39)])), CAPTURE).kernels
     assert kernel.stages == STAGES
 
 
@@ -85,7 +84,7 @@ def test_a_single_launch_covers_every_stage(export):
 )
 def test_an_incomplete_export_gives_a_message(export, damage, message):
     with pytest.raises(ProfileError, match=message):
-        timeline(nsys.read(export(then=damage)), ACT)
+        timeline(nsys.read(export(then=damage)), CAPTURE)
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from gpt2block.impls.fused import KERNELS
+from gpt2block.impls.fused import KERNEL_STAGES
 from gpt2block.profiling import ncu, nsys
-from gpt2block.profiling.script import Act
+from gpt2block.profiling.capture import Capture
 from gpt2block.profiling.timeline import timeline
 
 EXPORTS = Path(__file__).with_name("exports")
-FUSED, LIBS = Act("fused", "graph", 1, 12, KERNELS), Act("libs", "graph", 1, 12, {})
+FUSED = Capture("fused", "graph", batches=1, calls=12, kernel_stages=KERNEL_STAGES)
+LIBS = Capture("libs", "graph", batches=1, calls=12)
 # Medians in µs that `nsys stats --report cuda_gpu_kern_sum` printed for the whole file.
 NSYS_STATS = {"norm_qkv": 21.248, "attention": 16.576, "proj": 7.424, "norm_fc": 14.496, "mlp_out": 22.304}
 
@@ -27,7 +28,7 @@ def trace(tmp_path):
 def test_chained_kernels_agree_with_nsys_stats_and_overlap_once(trace):
     kernels = timeline(trace, FUSED).kernels
     assert {kernel.name: kernel.duration_us for kernel in kernels} == pytest.approx(NSYS_STATS, rel=0.05)
-    assert [kernel.stages for kernel in kernels] == [KERNELS[name] for name in NSYS_STATS]
+    assert [kernel.stages for kernel in kernels] == [KERNEL_STAGES[name] for name in NSYS_STATS]
     assert sum(kernel.own_us + kernel.gap_us for kernel in kernels) == pytest.approx(44.2, rel=0.01)
 
 

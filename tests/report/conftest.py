@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpt2block.contract import STAGES
+from gpt2block.core.family import STAGES
 
 SPANS = {("ln_1", "qkv"): 0.2, ("attention",): 0.2, ("proj",): 0.1, ("ln_2", "mlp"): 0.5}  # shares of the block
 

@@ -6,7 +6,7 @@ def curves(scaling):
     return {name: {at: run.time.median_us for at, run in curve.items()} for name, curve in scaling.curves.items()}
 
 
-def test_a_curve_for_each_contender_without_its_wrong_runs(save, synthetic):
+def test_a_curve_for_each_variant_without_its_wrong_runs(save, synthetic):
     runs = [
         save(str(seq), synthetic.run("a", seq, verdict=verdict), synthetic.run("b", 2 * seq), case={"seq": seq})
         for seq, verdict in ((128, "pass"), (32, "pass"), (64, "fail"))
@@ -32,7 +32,7 @@ def test_keys_that_follow_the_swept_one_do_not_split_the_curve(save, synthetic):
     assert [one.key for runs in (widths, types) for one in scalings(load(runs))] == ["width", "dtype"]
 
 
-def test_a_swept_tunable_is_one_curve_though_it_renames_the_subject(save, synthetic):
+def test_a_swept_tunable_is_one_curve_though_it_renames_the_candidate(save, synthetic):
     runs = [
         save(str(tile), synthetic.run(f"a mlp.tile={tile}", tile, params={"mlp": {"tile": tile}})) for tile in (64, 128)
     ]

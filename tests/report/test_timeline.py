@@ -4,14 +4,14 @@ from gpt2block.report.charts import canvas, lanes, timeline
 from gpt2block.report.load import load
 
 
-def record_of(save, synthetic, *kernels):
-    (record,) = load([save("run", synthetic.run("a", 10, timeline=synthetic.timeline(*kernels)))])
-    return record
+def result_of(save, synthetic, *kernels):
+    (result,) = load([save("run", synthetic.run("a", 10, timeline=synthetic.timeline(*kernels)))])
+    return result
 
 
 def test_waiting_is_not_drawn_or_counted_as_work(save, synthetic):
     kernels = [("a", "qkv", 0, 10), ("b", "attention", 2, 20), ("c", "mlp", 4, 30), ("d", "mlp", 35, 40)]
-    lane = timeline.lane("a", record_of(save, synthetic, *kernels).timelines["a"])
+    lane = timeline.lane_of_kernels("a", result_of(save, synthetic, *kernels).timelines["a"])
     drawn = [(bar.launched, bar.start, bar.end) for bar in lane.bars]
     assert drawn == [(None, 0, 10), (2, 10, 20), (4, 20, 30), (None, 35, 40)]
     assert [(stretch.stages, us) for stretch, us in lane.captions] == [
@@ -26,22 +26,24 @@ def test_waiting_is_not_drawn_or_counted_as_work(save, synthetic):
 def test_waiting_for_the_previous_block_is_not_part_of_this_one(save, synthetic):
     traced = synthetic.timeline(("a", "qkv", 0, 10), ("b", "mlp", 10, 30))
     traced["kernels"][0]["own_us"] = 4
-    (record,) = load([save("run", synthetic.run("a", 10, timeline=traced))])
-    lane = timeline.lane("a", record.timelines["a"])
+    (result,) = load([save("run", synthetic.run("a", 10, timeline=traced))])
+    lane = timeline.lane_of_kernels("a", result.timelines["a"])
     assert ([(bar.start, bar.end) for bar in lane.bars], lane.total) == ([(0, 4), (4, 24)], 24)
 
 
 def test_a_kernel_hidden_by_an_earlier_one_gets_no_caption(save, synthetic):
-    lane = timeline.lane("a", record_of(save, synthetic, ("a", "qkv", 0, 10), ("b", "mlp", 2, 8)).timelines["a"])
+    lane = timeline.lane_of_kernels(
+        "a", result_of(save, synthetic, ("a", "qkv", 0, 10), ("b", "mlp", 2, 8)).timelines["a"]
+    )
     assert ([(stretch.stages, us) for stretch, us in lane.captions], lane.total) == ([(("qkv",), 10)], 10)
 
 
-def test_a_short_subject_comes_last_and_is_magnified(save, synthetic):
+def test_a_short_candidate_comes_last_and_is_magnified(save, synthetic):
     def lanes_for(*times):
         traces = [synthetic.timeline(("a", "qkv", 0, 5), ("b", "mlp", 5, us)) for us in times]
         runs = [synthetic.run(f"run{us}", us, timeline=trace) for us, trace in zip(times, traces, strict=True)]
         with canvas.style():
-            panels = timeline.draw(load([save(str(times), *runs)])[0]).axes
+            panels = timeline.draw_timeline(load([save(str(times), *runs)])[0]).axes
         return [[text.get_text() for text in axes.texts if "run" in text.get_text()] for axes in panels]
 
     assert lanes_for(10, 20, 100) == [["run100", "run20", "run10"], ["run10"]]
@@ -51,7 +53,7 @@ def test_a_short_subject_comes_last_and_is_magnified(save, synthetic):
 def test_no_text_collides_when_stages_are_slivers(save, synthetic):
     slivers = [(stage, stage, start, start + 1) for start, stage in enumerate(["layernorm", "qkv", "attention", ""])]
     with canvas.style():
-        figure = timeline.draw(record_of(save, synthetic, *slivers, ("last", "mlp", 4, 200)))
+        figure = timeline.draw_timeline(result_of(save, synthetic, *slivers, ("last", "mlp", 4, 200)))
         boxes = [text.get_window_extent() for text in figure.axes[0].texts]
     assert "196.0" in [text.get_text() for text in figure.axes[0].texts]
     assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))

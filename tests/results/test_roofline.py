@@ -1,10 +1,12 @@
 import pytest
 
-from gpt2block.contract import STEPS
-from gpt2block.job import Architecture, Case, Peak
-from gpt2block.roofline import work
+from gpt2block.core.family import STEPS
+from gpt2block.families.gpt2 import GPT2Architecture
+from gpt2block.results.job import Case, Model, Peak
+from gpt2block.results.roofline import work
 
-PREFILL, GPT2 = Case(1, 1024, True, "bf16", "bf16"), Architecture()
+PREFILL = Case(1, 1024, True, "bf16", "bf16")
+GPT2 = Model("random", GPT2Architecture())
 
 
 def test_a_gpt2_block():

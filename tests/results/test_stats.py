@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2block.result import Run
-from gpt2block.timing.estimate import estimate, speed_up
+from gpt2block.results.run import Run
+from gpt2block.results.stats import estimate, speed_up
 
 
 def timed(samples, plain=None, timing="graph"):
@@ -27,8 +27,8 @@ def test_the_interval_holds_the_median_and_a_tie_is_no_change(samples):
 
 def test_the_same_noisy_kernel_on_both_sides_is_no_change():
     noise = random.Random(0)
-    races = [[timed([50 * noise.lognormvariate(0, 0.2) for _ in range(25)]) for _ in "ab"] for _ in range(200)]
-    assert sum(speed_up(*pair).significant for pair in races) <= 4
+    pairs = [[timed([50 * noise.lognormvariate(0, 0.2) for _ in range(25)]) for _ in "ab"] for _ in range(200)]
+    assert sum(speed_up(*pair).significant for pair in pairs) <= 4
 
 
 @pytest.mark.parametrize(("other", "significant"), [(50.5, False), (49.5, False), (52, True), (48, True)])

@@ -2,7 +2,7 @@ import pynvml
 import pytest
 import torch
 
-from gpt2block import cards
+from gpt2block.worker import devices
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def three_cards(monkeypatch):
 def test_cards_are_numbered_as_cuda_will_number_them(setting, names, three_cards, monkeypatch):
     if setting is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
-    assert [(card.ordinal, card.name, card.arch) for card in cards.visible()] == [(*p, 89) for p in enumerate(names)]
+    assert [(card.ordinal, card.name, card.arch) for card in devices.visible()] == [(*p, 89) for p in enumerate(names)]
 
 
 def test_no_driver_means_no_cards(monkeypatch):
@@ -34,10 +34,10 @@ def test_no_driver_means_no_cards(monkeypatch):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 
     monkeypatch.setattr(pynvml, "nvmlInit", fail)
-    assert cards.visible() == []
+    assert devices.visible() == []
 
 
 @pytest.mark.gpu
 def test_nvml_and_pytorch_see_the_same_cards():
     capabilities = [torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())]
-    assert sorted(divmod(card.arch, 10) for card in cards.visible()) == sorted(capabilities)
+    assert sorted(divmod(card.arch, 10) for card in devices.visible()) == sorted(capabilities)

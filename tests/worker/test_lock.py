@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from gpt2block import lock
+from gpt2block.worker import lock
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,7 @@ def private_locks(tmp_path, monkeypatch):
 
 def test_a_job_waits_for_its_own_card_only_and_a_killed_holder_lets_go(tmp_path, caplog):
     code = (
-        "import pathlib, sys; from gpt2block import lock; lock.FOLDER = pathlib.Path(sys.argv[1])\n"
+        "import pathlib, sys; from gpt2block.worker import lock; lock.FOLDER = pathlib.Path(sys.argv[1])\n"
         "with lock.exclusive('GPU-0', 'H100'): print(flush=True); input()"
     )
     waiting, entered = threading.Event(), threading.Event()

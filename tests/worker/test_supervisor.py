@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import gpt2block
-from gpt2block.worker.supervise import run_job
+from gpt2block.worker.benchmark import run_job
 
 
 @pytest.fixture
