@@ -10,7 +10,6 @@ from torch import Tensor
 from gpt2block.core.errors import UsageError
 from gpt2block.core.family import HFBlock
 from gpt2block.families import family_of
-from gpt2block.models.checkpoints.files import folder_of
 from gpt2block.models.checkpoints.reader import EMBEDDINGS, CheckpointReader
 from gpt2block.models.tokens import input_tokens
 from gpt2block.results.job import Model
@@ -30,9 +29,8 @@ def new_block(model: Model, layer: int, device: torch.device) -> HFBlock:
         with device:
             return classes.block(config, layer_idx=layer).eval().requires_grad_(False)
     except KeyError as error:
-        raise UsageError(
-            f"model={model.name} has an unknown activation function, {error}. Correct its config."
-        ) from error
+        unknown = f"activation_function={error.args[0]}"
+        raise UsageError(f"model={model.name} has an unknown {unknown}. Correct its config.") from error
 
 
 def random_block(model: Model, generator: torch.Generator, output_gain: float) -> HFBlock:
@@ -62,7 +60,8 @@ def load(model: Model, batch: int, seq: int, generator: torch.Generator) -> tupl
     if model.folder is None:
         return random_block(model, generator, output_gain=0.5), random_input(model, batch, seq, generator), "random"
     checkpoint = CheckpointReader(model.name, model.folder)
-    device, width = generator.device, model.hparams.width
+    device = generator.device
+    width = model.hparams.width
     chosen = read_block(checkpoint, model, model.layer, device)
     if not checkpoint.has_biases:
         log.warning("%s has no biases, so the block's are zero.", model.name)
@@ -71,7 +70,7 @@ def load(model: Model, batch: int, seq: int, generator: torch.Generator) -> tupl
         return chosen, random_input(model, batch, seq, generator), "random"
     words, positions = (checkpoint.tensor(key, (None, width)) for key in EMBEDDINGS)
     window = min(seq, WINDOW, len(positions))
-    tokens, origin = input_tokens(model.name, folder_of(model.folder), len(words), generator)
+    tokens, origin = input_tokens(model, len(words), generator)
     starts = STRIDE * torch.arange(batch * -(-seq // window))
     windows = tokens[(starts[:, None] + torch.arange(window)) % len(tokens)]
     hidden = words[windows].to(device).float() + positions[:window].to(device).float()

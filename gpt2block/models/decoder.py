@@ -45,7 +45,8 @@ class Decoder:
     """For texts of up to `capacity` tokens, prompt included. `options` are those of `from_hf`."""
 
     def __init__(self, whole: HFModel, capacity: int, **options: Any) -> None:
-        body, config = whole.transformer, whole.config
+        body = whole.transformer
+        config = whole.config
         if not 2 <= capacity <= config.n_positions:
             raise UsageError(f"The model takes texts of 2 to {config.n_positions} tokens, not {capacity}.")
         self._blocks = [from_hf(block, **options) for block in body.h]
@@ -55,8 +56,8 @@ class Decoder:
         self._head = Head(words, positions, norm_weight, norm_bias, body.ln_f.eps)
         shape = (1, config.n_head, capacity, config.n_embd // config.n_head)
         self._caches = [(words.new_empty(shape), words.new_empty(shape)) for _ in self._blocks]
-        tokens, past = words.new_zeros(capacity, dtype=torch.int64), words.new_zeros(1, dtype=torch.int32)
-        self._state = State(tokens, past, words.new_zeros(1, 1, config.n_embd))
+        tokens = words.new_zeros(capacity, dtype=torch.int64)
+        self._state = State(tokens, past=words.new_zeros(1, dtype=torch.int32), x=words.new_zeros(1, 1, config.n_embd))
         self._advance = advance
         if runs_triton(words.device):
             from gpt2block.models import decoder_kernels
@@ -72,7 +73,8 @@ class Decoder:
 
     def stream(self, prompt: Sequence[int], count: int) -> Iterator[list[int]]:
         """The next `count` tokens, a few at a time. The first comes alone."""
-        first, end, tokens = len(prompt), len(prompt) + count, self._state.tokens
+        first, end = len(prompt), len(prompt) + count
+        tokens = self._state.tokens
         if not 0 < first < end <= len(tokens):
             raise UsageError(f"A prompt and its continuation take 1 token or more each, and {len(tokens)} in all.")
         self._prefill(torch.tensor(prompt, device=tokens.device))
@@ -93,7 +95,8 @@ class Decoder:
         yield arrived(*fetched)
 
     def _prefill(self, prompt: Tensor) -> None:
-        seq, past = len(prompt), self._state.past.zero_()
+        seq = len(prompt)
+        past = self._state.past.zero_()
         x = (self._head.words[prompt] + self._head.positions[:seq])[None]
         for block, (k, v) in zip(self._blocks, self._caches, strict=True):
             x = block(x, kv=(k[:, :, :seq], v[:, :, :seq]), past=past)  # a cache that it fills needs no lengths

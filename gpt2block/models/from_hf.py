@@ -85,13 +85,7 @@ def options_of(variant: Variant, case: Case) -> BlockOptions:
 
 def arguments_of(variant: Variant, case: Case) -> dict[str, Any]:
     """For `from_hf` or `patch`, on a causal model."""
-    return {
-        "impl": variant.impl,
-        "matmul": case.matmul,
-        "launch": variant.launch,
-        "params": variant.params,
-        **variant.swaps,
-    }
+    return dict(impl=variant.impl, matmul=case.matmul, launch=variant.launch, params=variant.params, **variant.swaps)
 
 
 def build_block(source: HFBlock, options: BlockOptions) -> Block:
@@ -114,10 +108,8 @@ def read_weights(source: HFBlock, family: Family) -> Weights:
     kinds = {f"{p.dtype} on {p.device}" for child in family.children for p in getattr(source, child).parameters()}
     if len(kinds) > 1:
         raise Unsupported(f"The block's parameters mix {' and '.join(sorted(kinds))}. Convert it with .to() first.")
-    by_step = {
-        step: tuple(attrgetter(key)(source).detach() for key in keys) for step, keys in family.parameters.items()
-    }
-    return Weights(source, by_step)
+    steps = family.parameters.items()
+    return Weights(source, {step: tuple(attrgetter(key)(source).detach() for key in keys) for step, keys in steps})
 
 
 def read_spec(weights: Weights, options: BlockOptions) -> Spec:

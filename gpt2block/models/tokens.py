@@ -10,8 +10,9 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from torch import Tensor
 
 from gpt2block.core.errors import UsageError
-from gpt2block.models.checkpoints.files import BPE_FILES, TOKENIZER
+from gpt2block.models.checkpoints.files import BPE_FILES, TOKENIZER, folder_of
 from gpt2block.models.checkpoints.hub import pretrained_tokenizer
+from gpt2block.results.job import Model
 from gpt2block.results.result import Input
 
 log = logging.getLogger(__name__)
@@ -19,34 +20,6 @@ log = logging.getLogger(__name__)
 TEXT = Path(__file__).with_name("text.txt")
 GPT2_VOCABULARY, PADDED_VOCABULARY = 50257, 50304  # nanoGPT pads to a multiple of 64, and never looks those rows up
 RANDOM_TOKENS = 4096
-
-
-def input_tokens(name: str, folder: Path, vocabulary: int, generator: torch.Generator) -> tuple[Tensor, Input]:
-    if files := tokenizer_in(folder):
-        return text_tokens(name, files, vocabulary), "text"
-    if GPT2_VOCABULARY <= vocabulary <= PADDED_VOCABULARY:
-        if vocabulary > GPT2_VOCABULARY:
-            log.warning(
-                "%s has %d embeddings. The input uses the first %d, GPT-2's.", name, vocabulary, GPT2_VOCABULARY
-            )
-        vocabulary = GPT2_VOCABULARY
-        if file := pretrained_tokenizer():
-            log.warning("%s has no tokenizer, so the input is the hidden state of a text in GPT-2's tokens.", name)
-            return text_tokens(name, [file], vocabulary), "text"
-    log.warning("%s has no tokenizer, so the input is the hidden state of random tokens.", name)
-    tokens = torch.randint(vocabulary, (RANDOM_TOKENS,), generator=generator, device=generator.device)
-    return tokens.cpu(), "random tokens"
-
-
-def tokenizer_in(folder: Path) -> list[Path]:
-    """Its files, or none."""
-    choices = ([folder / name for name in names] for names in ((TOKENIZER,), BPE_FILES))
-    return next((files for files in choices if all(file.is_file() for file in files)), [])
-
-
-def text_tokens(name: str, files: list[Path], vocabulary: int) -> Tensor:
-    source = " and ".join(file.name for file in files)
-    return torch.tensor(read_vocabulary(name, files, vocabulary, source).bundled_text())
 
 
 @dataclass(frozen=True)
@@ -58,8 +31,39 @@ class Vocabulary:
         return self.encode(TEXT.read_text(encoding="utf-8"))
 
 
-def read_vocabulary(name: str, files: list[Path], size: int, source: str) -> Vocabulary:
-    """`source` is what a refusal calls the files."""
+def input_tokens(model: Model, size: int, generator: torch.Generator) -> tuple[Tensor, Input]:
+    """`size` is the number of embeddings."""
+    has_tokenizer = bool(own_tokenizer(model))
+    if not has_tokenizer and GPT2_VOCABULARY < size <= PADDED_VOCABULARY:
+        log.warning("%s has %d embeddings. The input uses the first %d, GPT-2's.", model.name, size, GPT2_VOCABULARY)
+        size = GPT2_VOCABULARY
+    vocabulary = find_vocabulary(model, size)
+    if not has_tokenizer:
+        tokens = "a text in GPT-2's tokens" if vocabulary else "random tokens"
+        log.warning("%s has no tokenizer, so the input is the hidden state of %s.", model.name, tokens)
+    if vocabulary:
+        return torch.tensor(vocabulary.bundled_text()), "text"
+    return torch.randint(size, (RANDOM_TOKENS,), generator=generator, device=generator.device).cpu(), "random tokens"
+
+
+def own_tokenizer(model: Model) -> list[Path]:
+    """Its files, or none."""
+    if model.folder is None:
+        return []
+    choices = ([folder_of(model.folder) / name for name in names] for names in ((TOKENIZER,), BPE_FILES))
+    return next((files for files in choices if all(file.is_file() for file in files)), [])
+
+
+def find_vocabulary(model: Model, size: int) -> Vocabulary | None:
+    """From the model's own tokenizer, or else from GPT-2's if `size` is that one's."""
+    files = own_tokenizer(model)
+    if not files and GPT2_VOCABULARY <= size <= PADDED_VOCABULARY and (file := pretrained_tokenizer()):
+        files = [file]
+    return read_vocabulary(model.name, files, size) if files else None
+
+
+def read_vocabulary(name: str, files: list[Path], size: int) -> Vocabulary:
+    source = " and ".join(file.name for file in files)
     paths = [str(file) for file in files]
     try:
         tokenizer = Tokenizer.from_file(*paths) if len(paths) == 1 else ByteLevelBPETokenizer.from_file(*paths)

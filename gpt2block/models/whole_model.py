@@ -7,16 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.gpt2.configuration_gpt2 import GPT2Config
-from transformers.models.gpt2.modeling_gpt2 import GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel
 
 from gpt2block.core.errors import UsageError
 from gpt2block.models.blocks import random_block, read_block
 from gpt2block.models.checkpoints.config import read_config
 from gpt2block.models.checkpoints.files import folder_of
-from gpt2block.models.checkpoints.hub import pretrained_tokenizer
 from gpt2block.models.checkpoints.reader import EMBEDDINGS, CheckpointReader
-from gpt2block.models.tokens import GPT2_VOCABULARY, PADDED_VOCABULARY, Vocabulary, read_vocabulary, tokenizer_in
+from gpt2block.models.tokens import GPT2_VOCABULARY, Vocabulary, find_vocabulary
 from gpt2block.results.job import Model
 
 log = logging.getLogger(__name__)
@@ -28,13 +26,11 @@ EMBEDDING_DEVIATION = 0.1  # small beside what the blocks add, or the tied head 
 
 def load_model(model: Model, generator: torch.Generator) -> HFModel:
     """In fp32, on the generator's device, and ready for inference."""
-    blocks, outer = (
-        random_parts(model, generator) if model.folder is None else saved_parts(model, model.folder, generator.device)
-    )
+    device = generator.device
+    blocks, outer = saved_parts(model, model.folder, device) if model.folder else random_parts(model, generator)
     sizes = {"n_layer": len(blocks), "vocab_size": len(outer["wte.weight"]), "n_positions": len(outer["wpe.weight"])}
-    config = GPT2Config(
-        **asdict(model.architecture), **sizes, bos_token_id=None, eos_token_id=None, attn_implementation="sdpa"
-    )
+    settings = asdict(model.architecture) | sizes
+    config = GPT2Config(**settings, bos_token_id=None, eos_token_id=None, attn_implementation="sdpa")
     with torch.device("meta"):
         whole = GPT2LMHeadModel(config)
     inner = {f"h.{layer}.{name}": p for layer, block in enumerate(blocks) for name, p in block.state_dict().items()}
@@ -57,7 +53,8 @@ def random_parts(model: Model, generator: torch.Generator) -> tuple[list[Any], d
 
 
 def saved_parts(model: Model, path: Path, device: torch.device) -> tuple[list[Any], dict[str, Tensor]]:
-    checkpoint, width = CheckpointReader(model.name, path), model.hparams.width
+    checkpoint = CheckpointReader(model.name, path)
+    width = model.hparams.width
     config = read_config(model.name, folder_of(path))
     if config.get("tie_word_embeddings") is False:
         raise UsageError(
@@ -74,18 +71,7 @@ def saved_parts(model: Model, path: Path, device: torch.device) -> tuple[list[An
 
 def load_vocabulary(model: Model, size: int) -> Vocabulary:
     """The model's tokenizer, else GPT-2's if the size is that one's, else a stand-in."""
-    if not (files := tokenizer_files(model, size)):
-        log.warning(
-            "%s has no tokenizer, so a text's bytes stand for tokens, and tokens are shown as numbers.", model.name
-        )
-        return Vocabulary(
-            lambda text: [byte % size for byte in text.encode()], lambda ids: "".join(f" {i}" for i in ids)
-        )
-    return read_vocabulary(model.name, files, size, "tokenizer")
-
-
-def tokenizer_files(model: Model, size: int) -> list[Path]:
-    if model.folder and (files := tokenizer_in(folder_of(model.folder))):
-        return files
-    standard = GPT2_VOCABULARY <= size <= PADDED_VOCABULARY and pretrained_tokenizer()
-    return [standard] if standard else []
+    if vocabulary := find_vocabulary(model, size):
+        return vocabulary
+    log.warning("%s has no tokenizer, so a text's bytes stand for tokens, and tokens are shown as numbers.", model.name)
+    return Vocabulary(lambda text: [byte % size for byte in text.encode()], lambda ids: "".join(f" {i}" for i in ids))

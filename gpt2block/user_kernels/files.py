@@ -57,7 +57,8 @@ def locate(key: str, name: str | os.PathLike[str]) -> KernelFile:
         raise UsageError(f"{key}={name} is not a .py or .cu file. {starter}")
     try:
         path = typed.resolve()
-        contents, version = path.read_bytes(), version_of(path)
+        sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
+        version = version_of(path)
     except FileNotFoundError:
         raise UsageError(f"{key}={name} does not exist. A relative path starts from {Path.cwd()}. {starter}") from None
     except OSError as error:
@@ -65,7 +66,7 @@ def locate(key: str, name: str | os.PathLike[str]) -> KernelFile:
     if path.suffix == ".cu" and set(EXPANDED) & set(str(path)):
         raise UsageError(f"nvcc cannot compile {path}, since its path has one of {' '.join(EXPANDED)}. Rename it.")
     shown = str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
-    return KernelFile(shown, path, whole_block=whole, sha256=hashlib.sha256(contents).hexdigest(), version=version)
+    return KernelFile(shown, path, whole_block=whole, sha256=sha256, version=version)
 
 
 def version_of(path: Path) -> str:
@@ -101,21 +102,17 @@ def explain(error: Exception, files: Sequence[KernelFile] = ()) -> str:
     return f"{type(error).__name__} at {places}: {text}"
 
 
-def traced(error: BaseException, files: Iterable[KernelFile]) -> str | None:
+def traced(error: BaseException | None, files: Iterable[KernelFile]) -> str | None:
     """The innermost of the user's lines, with the error raised there. None if the files had no part in it."""
-    by_path, found = {str(file.path): file for file in files}, None
-    for link in causes(error):
-        for path, line in places(link, by_path):
-            text = getattr(link, "error_message", None) or getattr(link, "msg", None) or str(link)
-            found = f"{by_path[path]}:{line}: {type(link).__name__}: {str(text).strip()}"
-            found += f"\n    {linecache.getline(path, line).strip()}"
-    return found
-
-
-def causes(error: BaseException | None) -> Iterator[BaseException]:
+    by_path = {str(file.path): file for file in files}
+    found = None
     while error:
-        yield error
+        for path, line in places(error, by_path):
+            text = getattr(error, "error_message", None) or getattr(error, "msg", None) or str(error)
+            found = f"{by_path[path]}:{line}: {type(error).__name__}: {str(text).strip()}"
+            found += f"\n    {linecache.getline(path, line).strip()}"
         error = error.__cause__
+    return found
 
 
 def places(error: BaseException, paths: Collection[str]) -> Iterator[tuple[str, int]]:

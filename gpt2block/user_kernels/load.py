@@ -1,6 +1,7 @@
 """From what a user chose for a stage to its implementation."""
 
 import functools
+from dataclasses import replace
 
 from gpt2block.core import registry
 from gpt2block.core.errors import UsageError
@@ -21,5 +22,5 @@ def load(choice: Choice) -> Impl:
 def added_module(name: str) -> Impl:
     """Plain stage functions in `impls/`. `FALLBACK` may name the implementation that runs the stages left out."""
     namespace = vars(registry.module_of(name))
-    fallback = load(namespace["FALLBACK"]) if "FALLBACK" in namespace else None
-    return python.from_namespace(name, namespace, python.uses_triton(namespace), fallback=fallback)
+    impl = python.from_namespace(name, namespace, python.uses_triton(namespace))
+    return replace(impl, fallback=load(namespace["FALLBACK"])) if "FALLBACK" in namespace else impl

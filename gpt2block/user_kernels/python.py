@@ -57,7 +57,7 @@ def from_file(file: KernelFile) -> Impl:
     return replace(impl, check=check, from_file=True, fuse=fuse, whole_block=True, triton_kernels=triton_kernels)
 
 
-def from_namespace(name: str, namespace: Namespace, in_triton: bool, fallback: Impl | None = None) -> Impl:
+def from_namespace(name: str, namespace: Namespace, in_triton: bool) -> Impl:
     """Its other names mean nothing here."""
     functions = {
         signature.function: stage_function(signature, namespace, in_triton)
@@ -73,9 +73,7 @@ def from_namespace(name: str, namespace: Namespace, in_triton: bool, fallback: I
 
         return compile_stage(stage, function, spec, context)
 
-    return Impl(
-        name=name, functions=functions, fallback=fallback, families=tuple(FAMILIES), triton_kernels=triton_kernels
-    )
+    return Impl(name=name, functions=functions, families=tuple(FAMILIES), triton_kernels=triton_kernels)
 
 
 def stage_function(signature: Signature, namespace: Namespace, in_triton: bool) -> StageFunction:

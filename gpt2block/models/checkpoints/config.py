@@ -1,13 +1,16 @@
 """Reads and checks the settings in a `config.json` or in nanoGPT's `model_args`."""
 
 import json
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from gpt2block.core.errors import UsageError
 from gpt2block.models.checkpoints.files import CONFIG
+from gpt2block.results.job import Positive
+from gpt2block.results.run import Size
 
 ALIASES = {"hidden_size": "n_embd", "num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}  # GPT2Config's
 REFUSED = {
@@ -16,22 +19,15 @@ REFUSED = {
     "pruned_heads": "every block must have all its heads",
     "quantization_config": "the weights must be floats",
 }
-NANOGPT_SIZES = ("n_layer", "n_head", "n_embd")
+SIZES = ("n_layer", "n_head", "n_embd")
+SWITCHES = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn")
 NANOGPT_OTHERS = ("bias", "block_size", "vocab_size", "dropout")  # the tensors show these, or only training uses them
-
-Rule = tuple[Callable[[Any], bool], str]
-SIZE: Rule = (lambda value: type(value) is int and value > 0, "a whole number above 0")
-SWITCH: Rule = (lambda value: type(value) is bool, "true or false")
-RULES: Mapping[str, Rule] = {
-    "n_layer": SIZE,
-    "n_embd": SIZE,
-    "n_head": SIZE,
-    "n_inner": (lambda value: value is None or SIZE[0](value), "null or a whole number above 0"),
-    "activation_function": (lambda value: type(value) is str, 'a name such as "gelu_new"'),
-    "layer_norm_epsilon": (lambda value: type(value) in (int, float) and 0 < value < math.inf, "a number above 0"),
-    "scale_attn_weights": SWITCH,
-    "scale_attn_by_inverse_layer_idx": SWITCH,
-    "reorder_and_upcast_attn": SWITCH,
+TYPES: Mapping[str, tuple[Any, str]] = {  # each with its words in a message
+    **dict.fromkeys(SIZES, (Size, "a whole number above 0")),
+    **dict.fromkeys(SWITCHES, (bool, "true or false")),
+    "n_inner": (Size | None, "null or a whole number above 0"),
+    "activation_function": (str, 'a name such as "gelu_new"'),
+    "layer_norm_epsilon": (Positive, "a number above 0"),
 }
 
 
@@ -44,29 +40,24 @@ def read_config(name: str, folder: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise UsageError(f"model={name} has a {CONFIG} that cannot be read ({error}). Correct or remove it.") from error
     if not isinstance(config, dict):
-        raise UsageError(
-            f'model={name} has a {CONFIG} that is no JSON object. Start it with {{"model_type": "gpt2", ...'
-        )
+        start = '{"model_type": "gpt2", ...'
+        raise UsageError(f"model={name} has a {CONFIG} that is no JSON object. Start it with {start}")
     if (kind := config.get("model_type", "gpt2")) != "gpt2":
         raise UsageError(f"model={name} has model_type {kind} in its {CONFIG}, and gpt2 is needed. Give a GPT-2.")
     for key, reason in REFUSED.items():
         if config.get(key):
             raise UsageError(f"model={name} sets {key} in its {CONFIG}, and {reason}. Give a plain GPT-2.")
     config |= {key: config[alias] for alias, key in ALIASES.items() if alias in config}
-    check(name, config, CONFIG)
-    if "layer_norm_epsilon" in config:
-        config["layer_norm_epsilon"] = float(config["layer_norm_epsilon"])
-    return config
+    return config | checked(name, config, CONFIG)
 
 
 def with_model_args(name: str, config: Mapping[str, Any], model_args: Mapping[str, Any]) -> dict[str, Any]:
-    if unknown := [str(key) for key in model_args if key not in (*NANOGPT_SIZES, *NANOGPT_OTHERS)]:
+    if unknown := [str(key) for key in model_args if key not in (*SIZES, *NANOGPT_OTHERS)]:
         raise UsageError(
             f"model={name} has {', '.join(unknown)} in its model_args, which nanoGPT does not have. "
             'If the block is still GPT-2\'s, save the weights alone: torch.save(checkpoint["model"], path).'
         )
-    sizes = {key: model_args[key] for key in NANOGPT_SIZES if key in model_args}
-    check(name, sizes, "model_args")
+    sizes = checked(name, model_args, "model_args")
     for key, size in sizes.items():
         if config.get(key, size) != size:
             raise UsageError(
@@ -76,7 +67,13 @@ def with_model_args(name: str, config: Mapping[str, Any], model_args: Mapping[st
     return {**config, **sizes}
 
 
-def check(name: str, settings: Mapping[str, Any], source: str) -> None:
-    for key, (holds, expected) in RULES.items():
-        if key in settings and not holds(settings[key]):
-            raise UsageError(f"model={name} has {key}={settings[key]!r} in its {source}. Make that {expected}.")
+def checked(name: str, settings: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Those that `TYPES` lists, each in its type."""
+    known = {}
+    for key, (kind, words) in TYPES.items():
+        try:
+            if key in settings:
+                known[key] = msgspec.convert(settings[key], kind)
+        except msgspec.ValidationError:
+            raise UsageError(f"model={name} has {key}={settings[key]!r} in its {source}. Make that {words}.") from None
+    return known

@@ -4,6 +4,8 @@ import logging
 import threading
 from pathlib import Path
 
+import huggingface_hub as hub
+
 from gpt2block.core.errors import UsageError
 from gpt2block.models.checkpoints.config import read_config
 from gpt2block.models.checkpoints.files import BPE_FILES, CONFIG, STANDARD, TOKENIZER, shards, standard_file
@@ -16,8 +18,6 @@ PATIENCE = 3.0  # seconds to wait for the hub's first answer
 
 def fetch(name: str) -> Path:
     """The model's folder in Hugging Face's cache. A model that is already there costs no network call."""
-    import huggingface_hub as hub
-
     try:
         folder = cached_weights(name)
         # The cache also remembers a file that the hub does not have.
@@ -39,8 +39,6 @@ def fetch(name: str) -> Path:
 
 def pretrained_tokenizer() -> Path | None:
     """GPT-2's own, if it is cached or can be downloaded."""
-    import huggingface_hub as hub
-
     if isinstance(cached := hub.try_to_load_from_cache(PRETRAINED, TOKENIZER), str):
         return Path(cached)
     try:
@@ -51,8 +49,6 @@ def pretrained_tokenizer() -> Path | None:
 
 
 def cached_weights(name: str) -> Path | None:
-    import huggingface_hub as hub
-
     if not isinstance(config := hub.try_to_load_from_cache(name, CONFIG), str):
         return None
     weights = standard_file(Path(config).parent)
@@ -60,8 +56,6 @@ def cached_weights(name: str) -> Path | None:
 
 
 def download(name: str) -> Path:
-    import huggingface_hub as hub
-
     log.info("Downloading %s", name)
     folder = Path(hub.hf_hub_download(name, CONFIG)).parent
     read_config(name, folder)  # before gigabytes of some other kind of model
@@ -80,8 +74,7 @@ def download(name: str) -> Path:
 
 
 def download_if_there(name: str, file: str) -> Path | None:
-    import huggingface_hub as hub
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import RemoteEntryNotFoundError  # imports the HTTP library, which is slow
 
     try:
         return Path(hub.hf_hub_download(name, file))
@@ -91,8 +84,6 @@ def download_if_there(name: str, file: str) -> Path | None:
 
 def unreachable(name: str) -> str | None:
     """Why the hub does not offer `name`, if it does not. Asks from a thread, since a name look-up has no timeout."""
-    import huggingface_hub as hub
-
     answers: list[str | None] = []
 
     def ask() -> None:

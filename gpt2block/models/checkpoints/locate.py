@@ -4,19 +4,18 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import msgspec
 
 from gpt2block.core.errors import UsageError
 from gpt2block.families.gpt2 import GPT2Architecture
-from gpt2block.models.checkpoints.config import read_config, with_model_args
+from gpt2block.models.checkpoints.config import SIZES, read_config, with_model_args
 from gpt2block.models.checkpoints.files import CONFIG, STANDARD, SUFFIXES, chosen_file, folder_of
 from gpt2block.models.checkpoints.hub import PRETRAINED, fetch
+from gpt2block.models.checkpoints.reader import CheckpointReader
 from gpt2block.results.job import Model
-
-if TYPE_CHECKING:
-    from gpt2block.models.checkpoints.reader import CheckpointReader
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +52,8 @@ def named(name: str, layer: int | None) -> Model:
         if path.is_file():  # a link, as in Hugging Face's cache, keeps its own name and neighbours
             return describe(path.name, path.parent.resolve() / path.name, layer)
     except OSError as error:
-        raise UsageError(
-            f"model={name} cannot be read ({error.strerror}). Check the path and its permissions."
-        ) from error
+        advice = "Check the path and its permissions."
+        raise UsageError(f"model={name} cannot be read ({error.strerror}). {advice}") from error
     if path.suffix in SUFFIXES:
         raise UsageError(f"model={name} does not exist. Check the path, which starts from {Path.cwd()} if relative.")
     if not HUB_NAME.fullmatch(name):
@@ -66,24 +64,18 @@ def named(name: str, layer: int | None) -> Model:
 def describe(name: str, path: Path, layer: int | None) -> Model:
     """Leaves the weights unopened if they have a standard name and a full config."""
     config = read_config(name, folder_of(path))
-    layers: Sequence[int]
     substituted = False
-    if chosen_file(name, path).name in STANDARD and config.keys() >= {"n_layer", "n_embd", "n_head"}:
-        layers = range(config["n_layer"])
+    if chosen_file(name, path).name in STANDARD and config.keys() >= set(SIZES):
+        layers: Sequence[int] = range(config["n_layer"])
     else:
-        from gpt2block.models.checkpoints.reader import CheckpointReader
-
         checkpoint = CheckpointReader(name, path)
-        config, layers = completed(config, checkpoint), checkpoint.layers
-        if substituted := bool(checkpoint.model_args) and "activation_function" not in config:
-            log.warning(
-                "%s is from nanoGPT, which uses the erf GELU. Kernels and reference here use GPT-2's tanh GELU, "
-                "which is within 0.0005 of it.",
-                name,
-            )
-    architecture = GPT2Architecture(
-        **{field.name: config[field.name] for field in fields(GPT2Architecture) if field.name in config}
-    )
+        config = completed(config, checkpoint)
+        layers = checkpoint.layers
+        substituted = bool(checkpoint.model_args) and "activation_function" not in config
+    if substituted:
+        change = "Kernels and reference here use GPT-2's tanh GELU, which is within 0.0005 of it."
+        log.warning("%s is from nanoGPT, which uses the erf GELU. %s", name, change)
+    architecture = msgspec.convert(config, GPT2Architecture)
     if architecture.n_embd % architecture.n_head:
         raise UsageError(
             f"model={name} has n_head={architecture.n_head}, which does not divide n_embd={architecture.n_embd}. "
@@ -95,7 +87,7 @@ def describe(name: str, path: Path, layer: int | None) -> Model:
     return Model(name, architecture, layer, folder=path, gelu_substituted=substituted, depth=len(layers))
 
 
-def completed(config: dict[str, Any], checkpoint: "CheckpointReader") -> dict[str, Any]:
+def completed(config: dict[str, Any], checkpoint: CheckpointReader) -> dict[str, Any]:
     """Adds what the checkpoint itself shows, and says what had to be assumed."""
     name, width, inner = checkpoint.name, checkpoint.width, checkpoint.inner
     if checkpoint.model_args:
@@ -112,13 +104,8 @@ def completed(config: dict[str, Any], checkpoint: "CheckpointReader") -> dict[st
                 f"model={name} has width {width}, and nothing gives its number of heads. To say it, {advice}."
             )
         config = config | {"n_head": width // HEAD_SIZE}
-        log.warning(
-            "%s does not give its number of heads. Assuming n_head=%d, and GPT-2's GELU, eps and attention scale "
-            "unless set. To change that, %s.",
-            name,
-            config["n_head"],
-            advice,
-        )
+        assumed = f"n_head={config['n_head']}, and GPT-2's GELU, eps and attention scale unless set"
+        log.warning("%s does not give its number of heads. Assuming %s. To change that, %s.", name, assumed, advice)
     return {"n_embd": width, "n_inner": None if inner == 4 * width else inner} | config
 
 

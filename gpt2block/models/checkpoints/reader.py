@@ -29,7 +29,7 @@ class CheckpointReader:
         contents = [open_file(file) for file in weight_files(name, path)]
         self.model_args = next((part.model_args for part in contents if part.model_args), None)
         tensors = unwrapped(name, (item for part in contents for item in part.tensors.items()))
-        prefix, self.is_one_block = find_blocks(name, tensors)
+        prefix, self.is_one_block = find_blocks(name, list(tensors))
         start = "h.0." if self.is_one_block else ""
         self._tensors = {start + k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
         self.has_embeddings = any(key in self._tensors for key in EMBEDDINGS)
@@ -46,7 +46,8 @@ class CheckpointReader:
                 f"model={name} has {key} of shape {shape}, and GPT-2's is (width, 3 × width) or its transpose. "
                 "Give a GPT-2 checkpoint."
             )
-        self.width, self._out_in = min(shape), shape[0] > shape[1]
+        self.width = min(shape)
+        self._out_in = shape[0] > shape[1]  # as nn.Linear keeps a matrix
 
     @property
     def inner(self) -> int:
@@ -104,9 +105,8 @@ def unwrapped(name: str, tensors: Iterable[tuple[str, Stored]]) -> dict[str, Sto
     return plain
 
 
-def find_blocks(name: str, keys: Iterable[str]) -> tuple[str, bool]:
+def find_blocks(name: str, keys: list[str]) -> tuple[str, bool]:
     """What comes before GPT-2's own names, and whether they are those of a bare `GPT2Block`."""
-    keys = list(keys)
     found = sorted({(match[1], not match[2]) for key in keys if (match := BLOCK_KEY.fullmatch(key))})
     if not found:
         raise UsageError(

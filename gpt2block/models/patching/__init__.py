@@ -66,9 +66,8 @@ def unpatch(model: Model) -> Model:
 def transformers_of(model: object) -> list[tuple[Family, Any]]:
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     classes = {family: family.hf_classes().model for family in FAMILIES.values()}
-    if found := [
-        (family, module) for family, kind in classes.items() for module in modules if isinstance(module, kind)
-    ]:
+    found = [(family, module) for family, kind in classes.items() for module in modules if isinstance(module, kind)]
+    if found:
         return found
     raise UsageError(
         f"Expected a {' or '.join(kind.__name__ for kind in classes.values())} or a model built on one, and got a "

@@ -58,7 +58,8 @@ class PatchedBlock(WatchedModule):
             if call is None or len(args) != 4:
                 raise Unsupported("A block was called from outside model(...). For one block, use gpt2block.from_hf.")
             x, cache, mask, encoded = args
-            layout, modules = call.layout(x, cache, mask, encoded), list(submodules(self))
+            layout = call.layout(x, cache, mask, encoded)
+            modules = list(submodules(self))
             self._require_inference(modules, x)
             block = self._kernels(modules, x, needs_lengths=any(counts is not None for counts in layout))
         except Unsupported as reason:

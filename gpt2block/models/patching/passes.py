@@ -23,20 +23,19 @@ class Layout(NamedTuple):
 def start_pass(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A forward pre-hook for the model, which does not tell its blocks whether attention maps are wanted."""
     config = model.config
-    maps = bool(kwargs.get("output_attentions", config.output_attentions))
-    causal = all(flag is not False for flag in (kwargs.get("is_causal"), getattr(config, "is_causal", None)))
-    return args, {**kwargs, KEYWORD: Pass(config._attn_implementation, maps, causal)}
+    refusal = None
+    if kwargs.get("output_attentions", config.output_attentions):
+        refusal = "The kernels never form attention maps, which output_attentions=True asks for."
+    elif (attention := config._attn_implementation) not in ("sdpa", "eager"):
+        refusal = f"The masks of {attention} cannot be read. Load the model with attn_implementation='sdpa'."
+    elif kwargs.get("is_causal") is False or getattr(config, "is_causal", None) is False:
+        refusal = OTHER_MASK
+    return args, {**kwargs, KEYWORD: Pass(refusal)}
 
 
 class Pass:
-    def __init__(self, attention: str, maps: bool, causal: bool) -> None:
-        self._found: Layout | str | None = None  # or why there is none
-        if maps:
-            self._found = "The kernels never form attention maps, which output_attentions=True asks for."
-        elif attention not in ("sdpa", "eager"):
-            self._found = f"The masks of {attention} cannot be read. Load the model with attn_implementation='sdpa'."
-        elif not causal:
-            self._found = OTHER_MASK
+    def __init__(self, refusal: str | None) -> None:
+        self._found: Layout | str | None = refusal  # the layout once it is read, or why there is none
 
     def layout(self, x: Tensor, cache: Any, mask: Tensor | None, encoded: Tensor | None) -> Layout:
         """Raises Unsupported for a pass that lengths cannot express. The first block asks before the cache grows."""
@@ -63,19 +62,20 @@ def read_layout(x: Tensor, cache: Any, mask: Tensor | None) -> Layout:
     if mask is None:
         return Layout(filled)
     keys = cache.layers[0].max_cache_len if isinstance(cache, StaticCache) else past + seq
-    valid, order = valid_in(mask, batch, seq, past, keys), None
+    valid = valid_in(mask, batch, seq, past, keys)
+    order = None
     if has_gaps(valid):  # as when generation goes on behind padding on the right. Cached keys may come in any order.
         order = torch.where(torch.arange(keys) < past, valid, 2).argsort(dim=1, stable=True)
-        valid, order = valid.gather(1, order), order.to(x.device)
+        valid = valid.gather(1, order)
         if has_gaps(valid):
             raise Unsupported(OTHER_MASK)
     start = valid.int().argmax(1)
     length = start + valid.sum(1)
     return Layout(
-        filled,
-        start.to(x.device, torch.int32) if start.any() else None,
-        length.to(x.device, torch.int32) if (length != past + seq).any() else None,
-        order,
+        past=filled,
+        start=start.to(x.device, torch.int32) if start.any() else None,
+        length=length.to(x.device, torch.int32) if (length != past + seq).any() else None,
+        order=None if order is None else order.to(x.device),
     )
 
 
