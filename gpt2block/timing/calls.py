@@ -35,9 +35,8 @@ class CallBatch:
     ) -> None:
         cached = trial.cached_for(steps)
         self.caches = [cached.new_cache(trial.case.cache) if cached else None for _ in functions]
-        self._calls = [
-            (run, context_of(value, cache)) for run, cache in zip(functions, self.caches, strict=True)
-        ] * repeats
+        contexts = [context_of(value, cache) for cache in self.caches]
+        self._calls = list(zip(functions, contexts, strict=True)) * repeats
         self.value = value.flatten(0, 1).clone()
         self._residual = self.value if residual is value else residual.flatten(0, 1).clone()
         self.outputs: list[tuple[Tensor, Tensor]] = []  # of the first and the last call

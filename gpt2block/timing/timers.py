@@ -38,7 +38,8 @@ class HostTimer:
     """Wall time, from an idle device to an idle device. `run` makes `calls` calls."""
 
     def __init__(self, run: Callable[[], object], calls: int, device: torch.device) -> None:
-        self.run, self.calls = run, calls
+        self.run = run
+        self.calls = calls
         self._on_gpu = device.type == "cuda"
         self.samples: list[float] = []
         self.clocks: list[int | None] = []

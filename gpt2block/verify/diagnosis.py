@@ -1,5 +1,6 @@
 """Describes a wrong output: its worst element, what the wrong ones have in common, and where they lie."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -28,16 +29,19 @@ def diagnose(
     failing = (tolerance.rms(units) > allowed.rms) | (largest > (allowed.element or torch.inf))
     wrong = failing[..., None] & (units > (largest / 4).clamp(allowed.rms, NOISE)[..., None])
     row, token, feature = (int(index) for index in torch.unravel_index(units.argmax(), units.shape))
-    worst, broken = got[row, token, feature], ~got.isfinite()
+    broken = ~got.isfinite()
     patterns = (*of_values(got, exact, wrong, broken), *of_tokens(wrong, step), *of_features(wrong, step, hparams))
+    batch, seq, features = exact.shape
+    cell = math.ceil(batch * seq / LINES), math.ceil(features / COLUMNS)
     return Diagnosis(
-        trial,
-        (exact.shape[0], exact.shape[1], exact.shape[2]),
-        (row, token, feature),
-        float(worst) if worst.isfinite() else None,
-        float(exact[row, token, feature]),
-        patterns,
-        *picture(wrong.flatten(0, 1), broken.flatten(0, 1)),
+        trial=trial,
+        shape=(batch, seq, features),
+        worst=(row, token, feature),
+        got=tolerance.finite(got[row, token, feature]),
+        expected=float(exact[row, token, feature]),
+        patterns=patterns,
+        cell=cell,
+        picture=picture(wrong, broken, cell),
     )
 
 
@@ -63,9 +67,10 @@ def of_values(got: Tensor, exact: Tensor, wrong: Tensor, broken: Tensor) -> Iter
 
 def of_tokens(wrong: Tensor, step: str) -> Iterator[str]:
     by_token = wrong.any(-1).cpu()
-    (batch, seq), flat = by_token.shape, by_token.flatten()
-    rows, positions, count = by_token.any(1), by_token.any(0), int(flat.sum())
-    if 0 < count <= seq // 2 and flat[-count:].all():
+    batch, seq = by_token.shape
+    rows, positions = by_token.any(1), by_token.any(0)
+    count = int(by_token.sum())
+    if 0 < count <= seq // 2 and by_token.flatten()[-count:].all():
         last = "last token is" if count == 1 else f"last {count} tokens are"
         yield f"Only the {last} wrong, of {batch * seq:,}, as a partial tile gives."
         return
@@ -101,16 +106,13 @@ def ranges(flags: Tensor) -> str | None:
     return ", ".join(str(start) if stop == start + 1 else f"{start} to {stop - 1}" for start, stop in edges)
 
 
-def picture(wrong: Tensor, broken: Tensor) -> tuple[tuple[int, int], tuple[str, ...]]:
-    """How many tokens and features a mark stands for, and the lines of marks."""
-    cell = -(-wrong.shape[0] // LINES), -(-wrong.shape[1] // COLUMNS)
+def picture(wrong: Tensor, broken: Tensor, cell: tuple[int, int]) -> tuple[str, ...]:
+    """Lines of marks, of which each stands for `cell` tokens and features."""
 
     def shares(flags: Tensor) -> list[list[float]]:
-        return [
-            [float(part.mean()) for part in band.float().mean(0).cpu().split(cell[1])] for band in flags.split(cell[0])
-        ]
+        return F.avg_pool2d(flags.flatten(0, 1)[None].float(), cell, ceil_mode=True)[0].tolist()
 
     def mark(share: float, nan_share: float) -> str:
         return MARKS["NaN" if nan_share else "most" if share >= 0.5 else "some" if share else "none"]
 
-    return cell, tuple("".join(map(mark, *line)) for line in zip(shares(wrong), shares(broken), strict=True))
+    return tuple("".join(map(mark, *line)) for line in zip(shares(wrong), shares(broken), strict=True))

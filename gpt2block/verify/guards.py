@@ -26,11 +26,13 @@ class Guards(TorchDispatchMode):
         self._held = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        made, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
-        allocates = (name in UNWRITTEN or name in FILLED) and "out" not in (kwargs or {})
+        kwargs = kwargs or {}
+        made = func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        allocates = (name in UNWRITTEN or name in FILLED) and "out" not in kwargs
         if not allocates or type(made) is not Tensor or made.layout != torch.strided or self._held > BUDGET:
             return made
-        if not made.is_floating_point() or not made.numel() or made.is_meta or (kwargs or {}).get("pin_memory"):
+        if not made.is_floating_point() or not made.numel() or made.is_meta or kwargs.get("pin_memory"):
             return made
         size = made.untyped_storage().nbytes()
         buffer = made.new_full((size + min(TILE_ROWS * size, LARGEST_GUARD),), GUARD_BYTE, dtype=torch.uint8)

@@ -60,8 +60,8 @@ class CacheContents:
 
     def _new_slots(self) -> tuple[Tensor, Tensor]:
         """Indices that broadcast to `(batch, seq)`. A full row gets its last positions."""
-        device, last = self.k.device, self.k.shape[1] - self.seq
-        first = torch.tensor(self.past, device=device).clamp_max(last)[:, None]
+        device = self.k.device
+        first = torch.tensor(self.past, device=device).clamp_max(self.k.shape[1] - self.seq)[:, None]
         return torch.arange(len(first), device=device)[:, None], first + torch.arange(self.seq, device=device)
 
 
@@ -75,16 +75,16 @@ def projected(source: HFBlock, hidden: Tensor) -> tuple[Tensor, ...]:
     return split_heads(qkv, len(hidden), hidden.shape[1], hparams_of(source))
 
 
-def recorded_cache(source: HFBlock, hidden: Tensor, context: int) -> CacheContents:
+def recorded_cache(source: HFBlock, hidden: Tensor, context: int) -> CacheContents | None:
     """What a model would have cached of the first `context` tokens, with just enough room for the others."""
+    if not context:
+        return None
     k, v = (tensor.to(hidden.dtype).contiguous() for tensor in projected(source, hidden)[1:])
     k[:, context:] = v[:, context:] = torch.nan
     return CacheContents(k, v, (context,) * len(hidden), hidden.shape[1] - context, hparams_of(source))
 
 
-def sensitive_cache(
-    source: HFBlock, x: Tensor, past: Sequence[int], filler: Tensor, nan_beyond: bool = False
-) -> CacheContents:
+def sensitive_cache(source: HFBlock, x: Tensor, past: Sequence[int], filler: Tensor, nan_beyond: bool) -> CacheContents:
     """A cache in which one key too few or too many changes the result for the last token of `x`.
 
     Among a thousand ordinary keys, one has next to no probability. So the keys of `filler`, a hidden state as long as

@@ -17,19 +17,15 @@ from gpt2block.models.whole_model import HFModel, load_model, load_vocabulary
 from gpt2block.results.job import Announce, Case, Model, Variant
 from gpt2block.results.run import Check, Closeness, ModelCheck, Run
 from gpt2block.verify import tolerance
+from gpt2block.verify.tolerance import ACTIVATIONS, finite
 from gpt2block.verify.trials import Trial
 
 PERPLEXITY_TOLERANCE = 3  # in units of the mean of Hugging Face's own errors in a token's loss, plus one rounding
+TRIAL = "bundled text"
 
 
 @torch.no_grad()
-def check_model(
-    model: Model,
-    variant: Variant,
-    case: Case,
-    generator: torch.Generator,
-    announce: Announce = lambda doing, variant: None,
-) -> Run:
+def check_model(model: Model, variant: Variant, case: Case, generator: torch.Generator, announce: Announce) -> Run:
     """Every block, the logits and the perplexity, on up to `case.seq` tokens of the bundled text.
 
     Runs on the generator's device. Raises Unsupported for a case that the variant does not cover.
@@ -42,40 +38,33 @@ def check_model(
     tokens = torch.tensor([text], device=generator.device)
     announce("Computing the float64 reference", None)
     exact, stock, hidden = reference_logits(whole, tokens, case.precision)
-    blocks, doing = [], f"Verifying {variant.name}"
+    blocks = []
     for source, state in zip(whole.transformer.h, hidden, strict=False):
         announce("Computing the float64 reference", None)
-        trial = Trial("bundled text", source, state.to(whole.dtype), tolerance.ACTIVATIONS, case)
+        trial = Trial(TRIAL, source, state.to(whole.dtype), ACTIVATIONS, case)
         wanted = trial.expect(STEPS).value_out
-        announce(doing, variant.name)
+        announce(f"Verifying {variant.name}", variant.name)
         block = build_block(source, options_of(variant, case))
         blocks.append(tolerance.compare(block(trial.x), wanted, trial.allowed, trial.name))
-    announce(doing, variant.name)
+    announce(f"Verifying {variant.name}", variant.name)
     got = centred(patch(whole, **arguments_of(variant, case))(tokens, use_cache=False).logits)
-
-    losses = [
-        F.cross_entropy(logits[0, :-1], tokens[0, 1:], reduction="none").double() for logits in (got, stock, exact)
-    ]
-    got_loss, stock_loss, exact_loss = (loss.mean().item() for loss in losses)
-    unit = (losses[1] - losses[2]).abs().nan_to_num(0, 0).mean().item() + case.precision.operand.rounding * max(
-        exact_loss, 1
-    )
     found = ModelCheck(
         tokens=len(text),
         blocks=tuple(blocks),
-        logits=tolerance.compare(
-            got, tolerance.answer(exact, stock, None, case.precision), tolerance.ACTIVATIONS, "bundled text"
-        ),
-        perplexity=Check(
-            "bundled text", "rms", finite(abs(got_loss - exact_loss) / unit), PERPLEXITY_TOLERANCE, "all tokens"
-        ),
-        ours=Closeness(finite(tolerance.rms((got - exact).flatten()).item()), perplexity(got_loss)),
-        stock=Closeness(finite(tolerance.rms((stock - exact).flatten()).item()), perplexity(stock_loss)),
-        exact_perplexity=perplexity(exact_loss),
+        logits=tolerance.compare(got, tolerance.answer(exact, stock, None, case.precision), ACTIVATIONS, TRIAL),
+        perplexity=check_loss(losses(got, tokens), losses(stock, tokens), losses(exact, tokens), case.precision),
+        ours=Closeness(finite(tolerance.rms((got - exact).flatten())), perplexity(got, tokens)),
+        stock=Closeness(finite(tolerance.rms((stock - exact).flatten())), perplexity(stock, tokens)),
+        exact_perplexity=perplexity(exact, tokens),
     )
     worst = max((*blocks, found.logits, found.perplexity), key=lambda check: check.share)
     reason = first_fault(found)
     return Run(variant.name, "fail" if reason else "pass", reason, stages=block.stages, check=worst, all_layers=found)
+
+
+def check_loss(got: Tensor, stock: Tensor, exact: Tensor, precision: Precision) -> Check:
+    unit = (stock - exact).abs().nan_to_num(0, 0).mean() + precision.operand.rounding * exact.mean().clamp_min(1)
+    return Check(TRIAL, "rms", finite((got.mean() - exact.mean()).abs() / unit), PERPLEXITY_TOLERANCE, "all tokens")
 
 
 def first_fault(found: ModelCheck) -> str | None:
@@ -97,8 +86,7 @@ def check_choices(whole: HFModel, prompt: Sequence[int], chosen: Sequence[int], 
     shortfall = exact.amax(-1) - exact.gather(-1, tokens[:, -len(chosen) :, None])[..., 0]
     units = (shortfall / tolerance.answer(exact, stock, None, precision).unit)[0]
     worst = int(units.argmax())
-    error = finite(float(units[worst]))
-    return Check("generated text", "element", error, tolerance.ACTIVATIONS.rms, f"token {worst}")
+    return Check("generated text", "element", finite(units[worst]), ACTIVATIONS.rms, f"token {worst}")
 
 
 def reference_logits(whole: HFModel, tokens: Tensor, precision: Precision) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
@@ -114,9 +102,10 @@ def centred(logits: Tensor) -> Tensor:
     return (logits - logits.mean(-1, keepdim=True)).float()
 
 
-def perplexity(loss: float) -> float | None:
-    return finite(torch.tensor(loss, dtype=torch.float64).exp().item())  # math.exp would raise where this is infinite
+def losses(logits: Tensor, tokens: Tensor) -> Tensor:
+    """The cross-entropy of each token but the first."""
+    return F.cross_entropy(logits[0, :-1], tokens[0, 1:], reduction="none").double()
 
 
-def finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def perplexity(logits: Tensor, tokens: Tensor) -> float | None:
+    return finite(losses(logits, tokens).mean().exp())

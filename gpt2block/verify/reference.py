@@ -23,7 +23,8 @@ def attend_in_bands(
 ) -> tuple[Tensor, None]:
     """Hugging Face's written-out attention under an explicit mask, for as many queries at a time as fit."""
     (batch, heads, seq, _), keys = query.shape, key.shape[2]
-    band, outputs = max(1, SCORES_AT_ONCE // (batch * heads * keys)), []
+    band = max(1, SCORES_AT_ONCE // (batch * heads * keys))
+    outputs = []
     for first in range(0, seq, band):
         queries = query[:, :, first : first + band]
         hidden = torch.finfo(query.dtype).min if module.is_causal else 0
@@ -46,7 +47,8 @@ class Reference:
         attention.is_causal = causal
         attention.eager_attention = family.hf_classes().eager_attention
         self._modules = family.reference(block)
-        self._layer, self._dtype = attention.layer_idx, dtype
+        self._layer = attention.layer_idx
+        self._dtype = dtype
 
     def run(
         self,

@@ -2,19 +2,19 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpt2block.core.block import Block
-from gpt2block.core.family import STEPS, HFBlock
+from gpt2block.core.family import STEPS
 from gpt2block.core.kv_cache import KVCache
 from gpt2block.core.span import AttentionMetadata, ForwardContext, Span, SpanFn, narrowest
 from gpt2block.models.blocks import duplicate
 from gpt2block.models.from_hf import build_block, options_of
-from gpt2block.results.job import Announce, Case, Variant
+from gpt2block.results.job import Announce, Variant
 from gpt2block.results.run import Check, Diagnosis
 from gpt2block.user_kernels.python import MalformedOutput
 from gpt2block.verify import tolerance
@@ -35,25 +35,27 @@ class Finding:
 class Runner:
     """A variant built on its own copy of the weights, so that what it overwrites harms no other."""
 
-    def __init__(self, variant: Variant, source: HFBlock, case: Case, announce: Announce) -> None:
-        self._name, self._source, self._announce = variant.name, source, announce
-        self._copy = duplicate(source)
+    def __init__(self, variant: Variant, trial: Trial, announce: Announce) -> None:
+        """It can run any trial that has the weights of this one."""
+        self._name = variant.name
+        self._announce = announce
+        self._copy = duplicate(trial.source)
         announce(f"Building {variant.name}", variant.name)
-        self.block = build_block(self._copy, options_of(variant, case))
-        if case.context:
-            self.block.plan.require_metadata(case.cache)
+        self.block = build_block(self._copy, options_of(variant, trial.case))
+        if trial.case.context:
+            self.block.plan.require_metadata(trial.case.cache)
         self._buffers: dict[tuple[Any, ...], Tensor] = {}
         self._caches: dict[torch.Size, KVCache] = {}
         self.last_output: Tensor | None = None  # of the whole block, if it was right
         self._last_copy: Tensor | None = None
 
     def whole(self, trial: Trial) -> Finding:
+        finding, output = self._try(trial, STEPS, whole_block(self.block), guard=False)
         earlier, copy = self.last_output, self._last_copy
-        finding, output = self._try(trial, STEPS, whole_block(self.block))
+        if not finding.fault and earlier is not None and copy is not None and not same(earlier, copy):
+            finding = Finding(STEPS, finding.check, "a call overwrote the tensor that the call before it returned")
         self.last_output = output
         self._last_copy = None if output is None else output.clone()
-        if not finding.fault and earlier is not None and copy is not None and not same(earlier, copy):
-            return Finding(STEPS, finding.check, "a call overwrote the tensor that the call before it returned")
         return finding
 
     def spans(self, trial: Trial, only_files: bool = False) -> Iterator[Finding]:
@@ -62,9 +64,7 @@ class Runner:
             if span.from_file or not (only_files or span.steps == STEPS):
                 yield self._try(trial, span.steps, span.run, guard=span.from_file)[0]
 
-    def _try(
-        self, trial: Trial, steps: tuple[str, ...], run: SpanFn, guard: bool = False
-    ) -> tuple[Finding, Tensor | None]:
+    def _try(self, trial: Trial, steps: tuple[str, ...], run: SpanFn, guard: bool) -> tuple[Finding, Tensor | None]:
         """Gives the output too, if it is right."""
         self._announce("Computing the float64 reference", None)
         expected = trial.expect(steps)
@@ -72,27 +72,23 @@ class Runner:
         residual = value if expected.residual is expected.value else self._refill("residual", expected.residual)
         cache = self._refill_cache(trial, steps)
         poison_free_memory(residual)
-        doing = f"Verifying {self._name}"
-        self._announce(doing, self._name)
+        self._announce(f"Verifying {self._name}", self._name)
         try:
             with guarded() if guard else contextlib.nullcontext() as guards:
                 outputs = run(value, residual, context_of(trial.x, cache))
         except MalformedOutput as error:
             return Finding(steps, None, str(error)), None
-        self._announce(doing, self._name)  # any build is over, so what remains has the usual time limit
+        self._announce(f"Verifying {self._name}", self._name)  # a build is over, so the usual time limit holds again
         if value.is_cuda:
             torch.cuda.synchronize()
         if guards and (overrun := guards.overrun()):
             return Finding(steps, None, f"{overrun}, in the {trial.name}"), None
-        weights = zip(self._copy.parameters(), self._source.parameters(), strict=True)
-        overwritten = {
-            "its input": restore([(value, expected.value), (residual, expected.residual)]),
-            "a weight": restore(weights),
-        }
+        changed_input = restore([(value, expected.value), (residual, expected.residual)])
+        changed_weight = restore(zip(self._copy.parameters(), trial.source.parameters(), strict=True))
         finding = inspect(outputs, trial, steps, cache)
-        for what, changed in overwritten.items():
-            if changed:
-                finding = replace(finding, fault=f"the kernel overwrote {what}", diagnosis=None)
+        if changed_input or changed_weight:
+            what = "a weight" if changed_weight else "its input"
+            finding = Finding(steps, finding.check, f"the kernel overwrote {what}")
         return finding, None if finding.fault else outputs[0]
 
     def _refill(self, role: str, contents: Tensor) -> Tensor:
@@ -133,10 +129,8 @@ def spans_for(block: Block, trial: Trial) -> tuple[Span, ...]:
     return block.plan.spans_for(context_of(trial.x, cache))
 
 
-def inspect(
-    outputs: tuple[Tensor, Tensor], trial: Trial, steps: tuple[str, ...], cache: KVCache | None = None
-) -> Finding:
-    """Judges what `steps` returned for the trial's input, and what they did to `cache`, a copy of its own."""
+def inspect(outputs: tuple[Tensor, Tensor], trial: Trial, steps: tuple[str, ...], cache: KVCache | None) -> Finding:
+    """Verifies what `steps` returned for the trial's input, and what they did to `cache`, a copy of its own."""
     expected = trial.expect(steps)
     pairs = [(outputs[0], expected.value_out)]
     if outputs[1] is not outputs[0] or expected.residual_out is not expected.value_out:

@@ -1,5 +1,6 @@
 """How far an output may be from the float64 answer."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,6 +33,10 @@ def rms(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.float32) * tensor.shape[-1] ** -0.5
 
 
+def finite(value: Tensor | float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
 def answer(exact: Tensor, stock: Tensor, residual: Tensor | None, precision: Precision) -> Answer:
     """`stock` is Hugging Face's result at the precision under test, and `residual` what was added to make `exact`."""
     size = rms(exact) if residual is None else torch.maximum(rms(exact), rms(residual))
@@ -46,8 +51,7 @@ def compare(got: Tensor, wanted: Answer, allowed: Tolerance, trial: str) -> Chec
     def worst(measure: Literal["rms", "element"], by_token: Tensor, limit: float) -> Check:
         units = (by_token / wanted.unit).nan_to_num(nan=torch.inf, posinf=torch.inf).cpu()
         row, token = divmod(int(units.argmax()), units.shape[1])
-        error = units[row, token]
-        return Check(trial, measure, float(error) if error.isfinite() else None, limit, f"row {row}, token {token}")
+        return Check(trial, measure, finite(units[row, token]), limit, f"row {row}, token {token}")
 
     checks = [worst("rms", rms(difference), allowed.rms)]
     if allowed.element is not None:

@@ -1,7 +1,7 @@
 """The weights and inputs that every variant is tried on, and the right answers."""
 
-import copy
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -31,50 +31,36 @@ class Expected:
     residual_out: tolerance.Answer
 
 
+@dataclass(eq=False)
 class Trial:
     """One block and one input. Answers are worked out on first use, and shared by all variants."""
 
-    def __init__(
-        self,
-        name: str,
-        source: HFBlock,
-        x: Tensor,
-        allowed: tolerance.Tolerance,
-        case: Case,
-        cached: CacheContents | None = None,
-    ) -> None:
-        self.name = name
-        self.source = source
-        self.x = x
-        self.allowed = allowed
-        self.case = case
-        self.cached = cached
-        self._exact = Reference(source, torch.float64, case.causal)
-        self._stock = Reference(source, torch_dtype(case.precision.stock.name), case.causal)
-        self._known: dict[tuple[str, ...], Expected] = {}
+    name: str
+    source: HFBlock
+    x: Tensor
+    allowed: tolerance.Tolerance
+    case: Case
+    cached: CacheContents | None = None
+    change: Callable[[Expected], Expected] = lambda expected: expected  # to what each span is given or held to
+    references: tuple[Reference, ...] = ()  # copies of `source`, which `replace` shares with a trial of another input
 
-    def with_input(
-        self, name: str, x: Tensor, allowed: tolerance.Tolerance, cached: CacheContents | None = None
-    ) -> "Trial":
-        """Shares this trial's copies of the weights."""
-        other = copy.copy(self)
-        other.name = name
-        other.x = x.to(self.x.dtype)
-        other.allowed = allowed
-        other.cached = cached
-        other._known = {}
-        return other
+    def __post_init__(self) -> None:
+        dtypes = torch.float64, torch_dtype(self.case.precision.stock.name)
+        self.references = self.references or tuple(Reference(self.source, dtype, self.case.causal) for dtype in dtypes)
+        self._known: dict[tuple[str, ...], Expected] = {}
 
     def cached_for(self, steps: tuple[str, ...]) -> CacheContents | None:
         return self.cached if "attention" in steps else None
 
     def expect(self, steps: tuple[str, ...]) -> Expected:
+        return self.change(self._unchanged(steps))
+
+    def _unchanged(self, steps: tuple[str, ...]) -> Expected:
         if steps not in self._known:
             value, residual = self._inputs(STEPS.index(steps[0]))
             cached = self.cached_for(steps)
             cache = ((cached.k, cached.v), cached.past) if cached else ()
-            exact = self._exact.run(steps, value, residual, *cache)
-            stock = self._stock.run(steps, value, residual, *cache)
+            exact, stock = (reference.run(steps, value, residual, *cache) for reference in self.references)
             value_out = residual_out = tolerance.answer(exact[1], stock[1], residual, self.case.precision)
             if not ends_on_residual(steps):
                 value_out = tolerance.answer(exact[0], stock[0], None, self.case.precision)
@@ -85,7 +71,7 @@ class Trial:
         """The right answer of the step before, rounded. So no span is blamed for an earlier one's fault."""
         if position == 0:
             return self.x, self.x
-        before = self.expect(STEPS[position - 1 : position])
+        before = self._unchanged(STEPS[position - 1 : position])
         value = before.value_out.exact.to(self.x.dtype)
         return value, value if before.value_out is before.residual_out else before.residual
 
@@ -98,46 +84,65 @@ class Trials:
     input: Input
 
 
+@dataclass(frozen=True)
+class Sampler:
+    """Draws the probes' inputs and caches."""
+
+    job: Job
+    generator: torch.Generator
+    for_edge_cases: bool = False  # their caches are made from unrounded values, and have NaN where they are unfilled
+
+    def normal(self, batch: int, seq: int) -> Tensor:
+        return random_input(self.job.model, batch, seq, self.generator)
+
+    def hidden(self, batch: int, seq: int) -> Tensor:
+        return (PROBE_SCALE * self.normal(batch, seq)).to(torch_dtype(self.job.case.dtype))
+
+    def cache(self, source: HFBlock, x: Tensor, context: int = ODD_CONTEXT, spare: int = SPARE) -> CacheContents | None:
+        """With `context` positions filled in every row, if the case has a cache."""
+        if not self.job.case.context:
+            return None
+        filler = PROBE_SCALE * self.normal(len(x), context + x.shape[1] + spare)
+        filler = filler if self.for_edge_cases else filler.to(x.dtype)
+        return sensitive_cache(source, x, [context] * len(x), filler, nan_beyond=self.for_edge_cases)
+
+    def trial(self, probe: Trial, name: str, x: Tensor) -> Trial:
+        return replace(probe, name=name, x=x, cached=self.cache(probe.source, x))
+
+
 def prepare(job: Job, device: torch.device) -> Trials:
-    case, dtype = job.case, torch_dtype(job.case.dtype)
+    case = job.case
+    context = case.context
     generator = torch.Generator(device).manual_seed(job.seed)
-    source, hidden, origin = load(job.model, 2 * case.batch, case.context + case.seq, generator)
-    source = source.to(dtype)
-    first, second = hidden.to(dtype).chunk(2)
+    source, hidden, origin = load(job.model, 2 * case.batch, context + case.seq, generator)
+    source = source.to(torch_dtype(case.dtype))
+    first, second = hidden.to(torch_dtype(case.dtype)).chunk(2)
     if not all(tensor.isfinite().all() for tensor in (first, second, *source.parameters())):
         raise UsageError(
             f"model={job.model.name} has weights or activations that are not finite in {case.dtype}. "
             "Try dtype=fp32, and if that fails too, another checkpoint."
         )
-    probe = random_block(job.model, generator, output_gain=PROBE_SCALE).to(dtype)
+    x = first[:, context:].contiguous()
+    activations = Trial("input", source, x, tolerance.ACTIVATIONS, case, recorded_cache(source, first, context))
+    x = second[:, context:].contiguous()
+    refill = replace(activations, name="second input", x=x, cached=recorded_cache(source, second, context))
+    return Trials(activations, refill, probes(job, generator), origin)
 
-    def probe_input(batch: int, seq: int) -> Tensor:
-        return (PROBE_SCALE * random_input(job.model, batch, seq, generator)).to(dtype)
 
-    def probe_cached(x: Tensor, context: int, spare: int = SPARE) -> CacheContents | None:
-        if not case.context:
-            return None
-        return sensitive_cache(probe, x, [context] * len(x), probe_input(len(x), context + x.shape[1] + spare))
-
-    def split(hidden: Tensor) -> tuple[Tensor, CacheContents | None]:
-        return hidden[:, case.context :].contiguous(), recorded_cache(
-            source, hidden, case.context
-        ) if case.context else None
-
-    x = probe_input(case.batch, case.seq)
+def probes(job: Job, generator: torch.Generator) -> tuple[Trial, ...]:
+    """A random block at the case's shape, and at an odd length unless that shape covers it."""
+    case = job.case
+    sampler = Sampler(job, generator)
+    source = random_block(job.model, generator, output_gain=PROBE_SCALE).to(torch_dtype(case.dtype))
+    x = sampler.hidden(case.batch, case.seq)
     spare = 0 if case.repack else SPARE  # there the probe also goes through the timed calls' caches
-    probes = [Trial("probe", probe, x, tolerance.PROBE, case, probe_cached(x, case.context, spare))]
+    probe = Trial("probe", source, x, tolerance.PROBE, case, sampler.cache(source, x, case.context, spare))
     shortest, longest = ODD_LENGTHS
-    if case.context or case.seq % 2 == 0 or case.seq < shortest:
-        odd = 1 if decodes(case) else min(max(case.seq | 1, shortest), longest)
-        name = f"probe at seq={odd} context={ODD_CONTEXT}" if case.context else f"probe at seq={odd}"
-        x = probe_input(2, odd)
-        probes.append(probes[0].with_input(name, x, tolerance.PROBE, probe_cached(x, ODD_CONTEXT)))
-    first, cached = split(first)
-    second, second_cached = split(second)
-    activations = Trial("input", source, first, tolerance.ACTIVATIONS, case, cached)
-    refill = activations.with_input("second input", second, tolerance.ACTIVATIONS, second_cached)
-    return Trials(activations, refill, tuple(probes), origin)
+    if not case.context and case.seq % 2 and case.seq >= shortest:
+        return (probe,)
+    odd = 1 if decodes(case) else min(max(case.seq | 1, shortest), longest)
+    name = f"probe at seq={odd} context={ODD_CONTEXT}" if case.context else f"probe at seq={odd}"
+    return probe, sampler.trial(probe, name, sampler.hidden(2, odd))
 
 
 def decodes(case: Case) -> bool:

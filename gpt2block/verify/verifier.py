@@ -12,7 +12,7 @@ from gpt2block.results.job import Announce, Job, Variant
 from gpt2block.results.run import Check, Run, SpanResult
 from gpt2block.verify import edge_cases
 from gpt2block.verify.runner import Finding, Runner, spans_for
-from gpt2block.verify.trials import Trial, Trials
+from gpt2block.verify.trials import Sampler, Trial, Trials
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +22,15 @@ REPEATS = {"cuda": 20, "cpu": 3}  # a race between threads needs many calls to s
 class Verifier:
     def __init__(self, job: Job, trials: Trials, announce: Announce) -> None:
         """Works out the answers for users' kernels before any is loaded, since one can change PyTorch's settings."""
-        self._case, self._trials, self._announce = job.case, trials, announce
+        self._trials = trials
+        self._announce = announce
         self._edge_cases: list[Trial] = []
         self._extremes: Trial | None = None
         if job.thorough:
             generator = torch.Generator(trials.activations.x.device).manual_seed(job.seed + 1)
-            self._edge_cases = edge_cases.on_probe(trials.probes[0], job.case, generator)
-            self._extremes = edge_cases.extremes(trials.probes[0], job.case, generator)
+            sampler = Sampler(job, generator, for_edge_cases=True)
+            self._edge_cases = edge_cases.on_probe(trials.probes[0], sampler)
+            self._extremes = edge_cases.extremes(trials.probes[0], sampler)
         swapped = {key for variant in job.variants for key in variant.files}
         for trial in (trials.activations, trials.refill, *trials.probes, *self._edge_cases):
             for steps in (STEPS, *((step,) for step in STEPS if stage_of(step) in swapped)):
@@ -36,25 +38,21 @@ class Verifier:
 
     def verdict(self, variant: Variant) -> Run:
         trials = self._trials
-        real, probe = (self._runner(variant, trial) for trial in (trials.activations, trials.probes[0]))
+        real, probe = (Runner(variant, trial, self._announce) for trial in (trials.activations, trials.probes[0]))
         findings = until_fatal(self._usual_trials(real, probe))
         if self._extremes and not any(finding.fault for finding in findings):
             findings += until_fatal(self._edge_trials(variant, probe, self._extremes))
 
         ran = narrowest(spans_for(real.block, trials.activations))
         spans = tuple(SpanResult(span.steps, span.name, closest(findings, span.steps)) for span in ran)
-        check, stages = closest(findings, STEPS), ran_by(ran)
         faults = [finding for finding in findings if finding.fault]
-        run = Run(variant.name, "pass", stages=stages, check=check, spans=spans)
+        run = Run(variant.name, "pass", stages=ran_by(ran), check=closest(findings, STEPS), spans=spans)
         if not faults:
             return run
         first = min(faults, key=lambda f: (f.steps == STEPS, STEPS.index(f.steps[0]), f.check is not None))
         stage = failed_stage(first.steps)
         reason = f"In {stage or 'the block'}, {first.fault}."
         return replace(run, verdict="fail", reason=reason, failed_stage=stage, diagnosis=first.diagnosis)
-
-    def _runner(self, variant: Variant, trial: Trial) -> Runner:
-        return Runner(variant, trial.source, self._case, self._announce)
 
     def _usual_trials(self, real: Runner, probe: Runner) -> Iterator[Finding]:
         """Guarded calls come before any that could do harm, and the probe first as its errors show a pattern best."""
@@ -67,13 +65,12 @@ class Verifier:
         yield from map(probe.whole, trials.probes)
 
     def _edge_trials(self, variant: Variant, probe: Runner, extremes: Trial) -> Iterator[Finding]:
-        for runner, trial in (
-            *((probe, trial) for trial in self._edge_cases),
-            (self._runner(variant, extremes), extremes),
-        ):
+        trials = [(probe, trial) for trial in self._edge_cases]
+        for runner, trial in (*trials, (Runner(variant, extremes, self._announce), extremes)):
             yield from runner.spans(trial)
             yield runner.whole(trial)
-        repeated, varies = self._trials.probes[0], False
+        repeated = self._trials.probes[0]
+        varies = False
         yield probe.whole(repeated)
         first = probe.last_output
         for _ in range(REPEATS[repeated.x.device.type]):
