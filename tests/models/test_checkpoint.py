@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 from safetensors.torch import save_file
 
-from gpt2block.job import Refusal
-from gpt2block.models import locate
-from gpt2block.models.load import load
+from gpt2block.core.errors import UsageError
+from gpt2block.models.blocks import load
+from gpt2block.models.checkpoints import locate
 
 MATRICES = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
 MODEL_ARGS = {"n_layer": 3, "n_head": 2, "n_embd": 32, "block_size": 40, "vocab_size": 300, "bias": True, "dropout": 0}
@@ -228,7 +228,7 @@ FAULTS = {
 def test_a_fault_is_refused_by_name(named, saved):
     folder, model = saved
     path = FAULTS[named](folder, state_of(model))
-    with pytest.raises(Refusal, match=re.escape(named)):
+    with pytest.raises(UsageError, match=re.escape(named)):
         load_from(path)
 
 
@@ -237,6 +237,6 @@ def test_a_pickle_runs_no_code(tmp_path):
         def __reduce__(self):
             return open, (str(tmp_path / "opened"), "w")
 
-    with pytest.raises(Refusal, match="only tensors and plain data"):
+    with pytest.raises(UsageError, match="only tensors and plain data"):
         load_from(write(tmp_path / "w.pt", {"hook": Opens()}))
     assert not (tmp_path / "opened").exists()

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from gpt2block.contract import Spec
-from gpt2block.impls.triton.launch import cross_compile, launch
-from gpt2block.models import locate
-from gpt2block.whole import head, head_kernels
-from gpt2block.whole.check import check_choices
-from gpt2block.whole.decoder import STEPS_AT_ONCE, Decoder
-from gpt2block.whole.head import Head, State
-from gpt2block.whole.load import load_model
+from gpt2block.core.precision import find_precision
+from gpt2block.core.spec import Spec
+from gpt2block.models import decoder_kernels
+from gpt2block.models.checkpoints import locate
+from gpt2block.models.decoder import STEPS_AT_ONCE, Decoder, Head, State, advance
+from gpt2block.models.whole_model import load_model
+from gpt2block.native.triton_launch import cross_compile, launch
+from gpt2block.verify.model import check_choices
 
 either_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -42,7 +42,7 @@ def test_a_full_size_model_in_bf16(impl):
     whole = load_model(locate.random_model(768, None), torch.Generator("cuda").manual_seed(0)).bfloat16()
     prompt = list(range(1000, 1128))
     chosen = generated(Decoder(whole, 168, impl=impl), prompt, 40)
-    assert check_choices(whole, prompt, chosen, "bf16").share <= 1
+    assert check_choices(whole, prompt, chosen, find_precision("bf16")).share <= 1
 
 
 def new_head(vocabulary, width, dtype, device):
@@ -62,10 +62,10 @@ def new_state(hidden, past):
 @either_device
 def test_the_kernels_take_the_token_that_pytorch_does(device, past, best):
     weights, hidden = new_head(75, 520, torch.float16, device)
-    weights.words[best] = torch.nn.functional.layer_norm(hidden, (520,), weights.gain, weights.shift)
+    weights.words[best] = torch.nn.functional.layer_norm(hidden, (520,), weights.norm_weight, weights.norm_bias)
     got, want = new_state(hidden, past), new_state(hidden, past)
-    head_kernels.advance(hidden, weights, got, launch)
-    head.advance(hidden, weights, want)
+    decoder_kernels.advance(hidden, weights, got, launch)
+    advance(hidden, weights, want)
     assert all(torch.equal(a, b) for a, b in zip(got, want, strict=True))
     assert (got.past.item(), got.tokens[min(past + 1, 3)].item()) == (past + 1, best[0])
 
@@ -74,18 +74,21 @@ def test_the_kernels_take_the_token_that_pytorch_does(device, past, best):
 @either_device
 def test_the_token_is_in_the_vocabulary_whatever_the_logits(device):
     weights, hidden = new_head(75, 520, torch.float32, device)
-    weights.words.abs_(), weights.shift.fill_(-50)  # every logit is below the zero of a row past the end
+    weights.words.abs_()
+    weights.norm_bias.fill_(-50)  # every logit is below the zero of a row past the end
     got, want = new_state(hidden, 0), new_state(hidden, 0)
-    head_kernels.advance(hidden, weights, got, launch)
-    head.advance(hidden, weights, want)
+    decoder_kernels.advance(hidden, weights, got, launch)
+    advance(hidden, weights, want)
     assert torch.equal(got.tokens, want.tokens)
-    head_kernels.advance(hidden * torch.nan, weights, got, launch)
+    decoder_kernels.advance(hidden * torch.nan, weights, got, launch)
     assert 0 <= got.tokens[2] < 75
 
 
 def test_the_kernels_compile_for_hopper_with_wide_loads():
     words, row = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((50257, 768), (768,)))
-    with cross_compile(Spec(768, 12, 3072, 1e-5, 0.125, True, "bf16", "bf16", 90)) as kernels:
-        head_kernels.advance(row, Head(words, words, row, row, 1e-5), new_state(row, 0), launch)
+    model = locate.random_model(768, None)
+    spec = Spec(**vars(model.hparams), family=model.family, precision=find_precision("bf16"), causal=True, arch=90)
+    with cross_compile(spec) as kernels:
+        decoder_kernels.advance(row, Head(words, words, row, row, 1e-5), new_state(row, 0), launch)
     assert [kernel.name for kernel in kernels] == ["best_of_words", "take_best"]
     assert "ld.global.v4" in kernels[0].asm["ptx"]

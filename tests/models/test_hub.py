@@ -6,8 +6,8 @@ import pytest
 import torch
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
-from gpt2block.job import Refusal
-from gpt2block.models import hub, locate
+from gpt2block.core.errors import UsageError
+from gpt2block.models.checkpoints import hub, locate
 
 
 class NotOnTheHub(RemoteEntryNotFoundError):
@@ -57,7 +57,7 @@ def test_auto_falls_back_with_a_notice(silent_hub, caplog):
 
 
 def test_a_named_model_never_falls_back(silent_hub):
-    with pytest.raises(Refusal, match="cannot be downloaded"):
+    with pytest.raises(UsageError, match="cannot be downloaded"):
         locate.named(hub.PRETRAINED, None)
 
 
@@ -96,6 +96,6 @@ def test_another_kind_of_model_is_refused_before_its_weights_arrive(save_model, 
     folder, _ = save_model()
     (folder / "config.json").write_text('{"model_type": "llama"}')
     cache = serve(folder)
-    with pytest.raises(Refusal, match="llama"):
+    with pytest.raises(UsageError, match="llama"):
         locate.named("some/model", None)
     assert [file.name for file in cache.iterdir()] == ["config.json"]

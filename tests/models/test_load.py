@@ -2,9 +2,10 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from gpt2block.job import Refusal
-from gpt2block.models import locate, tokens
-from gpt2block.models.load import load
+from gpt2block.core.errors import UsageError
+from gpt2block.models import tokens
+from gpt2block.models.blocks import load
+from gpt2block.models.checkpoints import locate
 
 
 def load_from(folder, layer=2, batch=2, seq=40):
@@ -41,7 +42,7 @@ def test_another_activation_is_refused_by_name(save_model, make_job, run_here):
 def test_an_unknown_activation_is_refused_by_name(save_model):
     folder, _ = save_model()
     (folder / "config.json").write_text('{"n_head": 2, "activation_function": "swiglu"}')
-    with pytest.raises(Refusal, match="activation_function=swiglu"):
+    with pytest.raises(UsageError, match="activation_function=swiglu"):
         load_from(folder)
 
 
@@ -94,7 +95,7 @@ def test_one_block_alone_gets_a_random_input_and_that_is_said(save_model, caplog
 def test_one_block_alone_cannot_be_scaled_by_its_index(save_model):
     folder, model = save_model(scale_attn_by_inverse_layer_idx=True)
     torch.save(model.transformer.h[1].state_dict(), folder / "block.pt")
-    with pytest.raises(Refusal, match="scale_attn_by_inverse_layer_idx"):
+    with pytest.raises(UsageError, match="scale_attn_by_inverse_layer_idx"):
         load_from(folder / "block.pt", layer=None)
 
 

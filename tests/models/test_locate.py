@@ -9,8 +9,9 @@ from safetensors.torch import save_file
 from transformers import GPT2Config, GPT2Model
 
 from gpt2block.cli.main import main
-from gpt2block.job import Architecture, Refusal
-from gpt2block.models import locate
+from gpt2block.core.errors import UsageError
+from gpt2block.families.gpt2 import GPT2Architecture
+from gpt2block.models.checkpoints import locate
 
 
 @pytest.fixture
@@ -38,13 +39,13 @@ def test_a_file_of_some_blocks_offers_those(save_model):
     folder, model = save_model()
     torch.save({key: value for key, value in model.state_dict().items() if ".h.1." in key}, folder / "part.pt")
     assert locate.named(str(folder / "part.pt"), None).layer == 1
-    with pytest.raises(Refusal, match=r"Choose from 1\."):
+    with pytest.raises(UsageError, match=r"Choose from 1\."):
         locate.named(str(folder / "part.pt"), 0)
 
 
 def test_without_a_config_the_sizes_are_read_and_the_assumed_heads_are_said(lone_file, caplog):
     model = locate.named(str(lone_file(n_embd=128, n_head=4, n_inner=96)), None)
-    assert (model.name, model.layer, model.architecture) == ("tuned.safetensors", 1, Architecture(128, 2, 96))
+    assert (model.name, model.layer, model.architecture) == ("tuned.safetensors", 1, GPT2Architecture(128, 2, 96))
     assert "Assuming n_head=2" in caplog.text
 
 
@@ -52,10 +53,10 @@ def test_without_a_config_the_sizes_are_read_and_the_assumed_heads_are_said(lone
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_heads_that_cannot_be_assumed_come_from_a_partial_config(key, encoding, lone_file, caplog):
     file = lone_file(n_embd=48, n_head=3)
-    with pytest.raises(Refusal, match="number of heads"):
+    with pytest.raises(UsageError, match="number of heads"):
         locate.named(str(file), None)
     file.with_name("config.json").write_text(json.dumps({key: 3}), encoding=encoding)
-    assert locate.named(str(file), None).architecture == Architecture(48, 3)
+    assert locate.named(str(file), None).architecture == GPT2Architecture(48, 3)
     assert "Assuming" not in caplog.text
 
 
@@ -63,7 +64,7 @@ def test_safetensors_and_a_described_pickle_are_located_without_pytorch(lone_fil
     folder, _ = save_model()
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     program = (
-        "import sys; from gpt2block.models import locate; "
+        "import sys; from gpt2block.models.checkpoints import locate; "
         "print([locate.named(path, None).layer for path in sys.argv[1:]], 'torch' in sys.modules)"
     )
     command = [sys.executable, "-c", program, lone_file(n_embd=64, n_head=1), folder]
@@ -83,9 +84,14 @@ def test_a_setting_that_changes_only_rounding_is_said(save_model, caplog):
         ('{"model_type": "llama"}', "llama"),
         ('{"n_embd": "wide"}', "n_embd"),
         ('{"n_layer": 1, "n_embd": 32, "n_head": 5}', "n_head=5"),
-        ('{"n_inner": 0}', "n_inner"),
+        ('{"n_head": true}', "n_head=True in its config.json. Make that a whole number above 0"),
+        ('{"n_layer": 2.0}', "n_layer=2.0"),
+        ('{"n_inner": 0}', "n_inner=0"),
         ('{"layer_norm_epsilon": "1e-5"}', "layer_norm_epsilon"),
+        ('{"layer_norm_epsilon": NaN}', "layer_norm_epsilon=nan"),
+        ('{"layer_norm_epsilon": Infinity}', "layer_norm_epsilon=inf"),
         ('{"scale_attn_weights": "false"}', "scale_attn_weights"),
+        ('{"scale_attn_weights": 1}', "scale_attn_weights=1"),
         ('{"add_cross_attention": true}', "add_cross_attention"),
         ('{"pruned_heads": {"0": [1]}}', "pruned_heads"),
         ('{"quantization_config": {"bits": 4}}', "quantization_config"),
@@ -97,10 +103,10 @@ def test_a_setting_that_changes_only_rounding_is_said(save_model, caplog):
 def test_a_wrong_config_is_refused_by_name(config, named, tmp_path):
     (tmp_path / "config.json").write_text(config)
     (tmp_path / "model.safetensors").touch()
-    with pytest.raises(Refusal, match=named):
+    with pytest.raises(UsageError, match=named):
         locate.named(str(tmp_path), None)
 
 
 def test_a_missing_file_is_not_taken_for_a_hub_name():
-    with pytest.raises(Refusal, match="does not exist"):
+    with pytest.raises(UsageError, match="does not exist"):
         locate.named("out/ckpt.pt", None)

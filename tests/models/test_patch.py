@@ -13,10 +13,8 @@ from torch import nn
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 import gpt2block
-from gpt2block.block import Block
+from gpt2block.core.block import Block
 from gpt2block.impls import eager
-from gpt2block.job import Refusal
-from gpt2block.models.hub import PRETRAINED, fetch
 from tests.impls.reference import new_hf_block
 
 pytestmark = pytest.mark.filterwarnings("error:gpt2block is running")
@@ -53,7 +51,7 @@ def calls(monkeypatch):
     """The length of each input that reached our blocks."""
     seen, real = [], Block.forward
     monkeypatch.setattr(
-        Block, "forward", lambda block, x, **bounds: seen.append(x.shape[1]) or real(block, x, **bounds)
+        Block, "forward", lambda block, x, **keywords: seen.append(x.shape[1]) or real(block, x, **keywords)
     )
     return seen
 
@@ -220,12 +218,12 @@ def test_autocast_and_a_lone_block_take_the_stock_path():
     assert_falls_back("outside model", lambda model: model.transformer.h[0](model.transformer.wte(IDS)), *pair())
 
 
-def test_an_attention_without_bounds_runs_what_it_can(own_kernels, calls):
+def test_an_attention_without_lengths_runs_what_it_can(own_kernels, calls):
     own_kernels(attention=lambda q, k, v, causal, scale: eager.attention(q, k, v, causal, scale))
     ours, stock = gpt2block.patch(new_model(), attention="own"), new_model()
     assert_close(ours(IDS, use_cache=False).logits, stock(IDS).logits)
     assert calls == [7, 7]
-    assert_falls_back("takes no bounds", lambda model: model.generate(IDS[:1], max_new_tokens=3), ours, stock)
+    assert_falls_back("takes no sequence lengths", lambda model: model.generate(IDS[:1], max_new_tokens=3), ours, stock)
 
 
 def test_unpatch_leaves_no_trace(calls):
@@ -267,11 +265,8 @@ def test_a_refusal_says_what_to_do_and_changes_nothing():
 
 
 @pytest.fixture
-def pretrained():
-    try:
-        folder = fetch(PRETRAINED)
-    except Refusal:
-        pytest.skip("GPT-2 is not cached and cannot be downloaded")
+def pretrained(real_gpt2):
+    folder = real_gpt2.folder
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, pad_token="<|endoftext|>")
     return transformers.GPT2LMHeadModel.from_pretrained(folder), tokenizer
 
@@ -282,13 +277,13 @@ def test_pretrained_gpt2_says_the_same(pretrained):
     batches = [tokenizer(prompts, padding=True, padding_side=side, return_tensors="pt") for side in ("left", "right")]
     pipeline = transformers.pipeline("text-generation", model, tokenizer=tokenizer, device="cpu")
 
-    def sayings():
+    def texts():
         tokens = [model.generate(**batch, max_new_tokens=4).tolist() for batch in batches]
         return tokens, pipeline(prompts[0], max_new_tokens=4, do_sample=False)
 
-    want = sayings()
+    want = texts()
     gpt2block.patch(model)
-    assert sayings() == want
+    assert texts() == want
 
 
 @pytest.mark.gpu

@@ -7,16 +7,19 @@ import pytest
 import torch
 import transformers
 
+from gpt2block.core.errors import UsageError
+from gpt2block.core.precision import find_precision
 from gpt2block.impls import eager
-from gpt2block.job import Case, Contender, Refusal
-from gpt2block.models import locate
-from gpt2block.whole.check import check_choices, check_model
-from gpt2block.whole.load import load_model, load_vocabulary
+from gpt2block.models.checkpoints import locate
+from gpt2block.models.whole_model import load_model, load_vocabulary
+from gpt2block.results.job import Case, Variant
+from gpt2block.verify.model import check_choices, check_model
 
 
 def checked(model, impl="eager", dtype="fp32", matmul=None, seq=24, device="cpu", **swaps):
     case = Case(1, seq, True, dtype, matmul or dtype)
-    return check_model(model, Contender(impl, impl, swaps), case, torch.Generator(device).manual_seed(0))
+    generator = torch.Generator(device).manual_seed(0)
+    return check_model(model, Variant(impl, impl, swaps), case, generator, announce=lambda doing, variant: None)
 
 
 def test_a_checkpoint_gives_hugging_faces_own_perplexity(folder):
@@ -60,19 +63,19 @@ def test_the_first_fault_is_named(small_random, own_kernels, faulty_call, fault,
 def test_a_token_that_is_not_the_best_fails(whole):
     prompt = [5, 6, 7]
     chosen = whole.generate(torch.tensor([prompt]), max_new_tokens=6)[0, 3:].tolist()
-    assert check_choices(whole, prompt, chosen, "fp32").error == 0
+    assert check_choices(whole, prompt, chosen, find_precision("fp32")).error == 0
     chosen[-1] += 1
-    check = check_choices(whole, prompt, chosen, "fp32")
+    check = check_choices(whole, prompt, chosen, find_precision("fp32"))
     assert check.share > 1 and check.where == "token 5"
 
 
 def test_what_cannot_be_checked_is_refused(folder, small_random):
-    with pytest.raises(Refusal, match="seq=2 or more"):
+    with pytest.raises(UsageError, match="seq=2 or more"):
         checked(small_random, seq=1)
     config = json.loads((folder / "config.json").read_text())
     for change, message in (({"tie_word_embeddings": False}, "tie_word"), ({"n_layer": 3}, r"no tensor h\.2")):
         (folder / "config.json").write_text(json.dumps(config | change))
-        with pytest.raises(Refusal, match=message):
+        with pytest.raises(UsageError, match=message):
             load_model(locate.named(str(folder), None), torch.Generator())
 
 

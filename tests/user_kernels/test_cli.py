@@ -10,11 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from gpt2block.cli import arguments, compose, execute
+from gpt2block.cli import arguments, compose
 from gpt2block.cli.main import main
-from gpt2block.cli.resolve import resolve
-from gpt2block.result import Machine, Result, Run
-from gpt2block.starters import starter
+from gpt2block.results.result import Machine, Result
+from gpt2block.results.run import Run
+from gpt2block.tasks import bench
+from gpt2block.tasks.common import jobs
+from gpt2block.user_kernels.starters import starter
 from gpt2block.worker import sanitizer
 
 RUN_PY = Path(__file__).parents[2] / "run.py"
@@ -42,9 +44,10 @@ def files(tmp_path):
         ("-m mlp=a.py params.mlp.n=1,2 vs=none", [["eager mlp=a.py mlp.n=1"], ["eager mlp=a.py mlp.n=2"]]),
     ],
 )
-def test_who_races(command, names, files):
+def test_the_candidate_and_its_baselines(command, names, files):
     points = compose.points(arguments.parse([*SMALL, *shlex.split(command)]))
-    assert [[entered.name for entered in resolve(point.config, "").contenders] for point in points] == names
+    prepared = [bench.BENCH.prepare(point.config, "") for point in points]
+    assert [[variant.name for variant in job.variants] for job in prepared] == names
 
 
 @pytest.mark.parametrize(
@@ -70,7 +73,7 @@ def test_who_races(command, names, files):
         ("seeds=3", "task=judge"),
         ("sanitize=true", "task=verify"),
         ("sanitize=true task=verify", "needs an NVIDIA GPU"),
-        ("batch=100000 seq=100000", "needs about 171,520.0 GB"),
+        ("batch=100000 seq=100000", "GB with its reference answers, and this machine has"),
         ("width=6400000", "Lower batch="),
     ],
 )
@@ -79,12 +82,12 @@ def test_bad_input_says_what_to_type(command, advice, files, capsys):
     assert advice in capsys.readouterr().err
 
 
-def test_a_whole_run_teaches_and_shares_no_path(run_here, tmp_path, monkeypatch, capsys):
+def test_a_whole_run_explains_the_fault_and_shares_no_path(run_here, tmp_path, monkeypatch, capsys):
     def run_job(job):
         runs = run_here(job)
-        return Result(job, Machine("CPU", {}), tuple(runs[entered.name] for entered in job.contenders), {})
+        return Result.of(job, [runs[variant.name] for variant in job.variants], Machine("CPU", {}), {})
 
-    monkeypatch.setattr(execute, "run_job", run_job)
+    monkeypatch.setattr(jobs, "run_job", run_job)
     (folder := tmp_path / "ada lovelace é").mkdir()
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
@@ -99,10 +102,10 @@ def test_a_whole_run_teaches_and_shares_no_path(run_here, tmp_path, monkeypatch,
 
     written = Path("run/result.json").read_text()
     assert "lovelace" not in written and tmp_path.name not in written
-    subject, old, raises = json.loads(written)["runs"]
+    candidate, old, raises = json.loads(written)["runs"]
     sha256 = hashlib.sha256(wrong.read_bytes()).hexdigest()
-    assert subject["files"] == {"attention": {"name": "[bold].py", "sha256": sha256}}
-    assert (subject["median_us"], old["verdict"], raises["verdict"]) == (None, "pass", "error")
+    assert candidate["files"] == {"attention": {"name": "[bold].py", "sha256": sha256}}
+    assert (candidate["median_us"], old["verdict"], raises["verdict"]) == (None, "pass", "error")
 
 
 def test_ctrl_c_during_a_hung_kernel_leaves_no_process_and_no_file(tmp_path):
@@ -137,20 +140,26 @@ REPORT = """========= COMPUTE-SANITIZER
 ========= ERROR SUMMARY: 1 error"""
 
 
+RUNS_THE_WORKER = 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"'  # what follows the tool's own options
+
+
 @pytest.mark.parametrize(
-    ("output", "status", "verdict", "reason"),
+    ("output", "ending", "verdict", "reason"),
     [
-        ("========= ERROR SUMMARY: 0 errors", 0, "pass", None),
-        (REPORT, 1, "fail", "reports:\n  Invalid __global__ read of size 2 bytes\n  at linear_kernel"),
-        ("========= Error: Device not supported.", 1, "error", "Device not supported"),
+        ("========= ERROR SUMMARY: 0 errors", RUNS_THE_WORKER, "pass", None),
+        ("========= ERROR SUMMARY: 0 errors", "exit 0", "error", "did not finish"),
+        (REPORT, "exit 1", "fail", "reports:\n  Invalid __global__ read of size 2 bytes\n  at linear_kernel"),
+        ("========= Error: Device not supported.", "exit 1", "error", "Device not supported"),
     ],
+    ids=["clean", "never ran the kernel", "invalid read", "unsupported device"],
 )
-def test_the_sanitizers_word_counts(output, status, verdict, reason, enter, make_job, tmp_path, monkeypatch):
+def test_the_sanitizers_word_counts(output, ending, verdict, reason, write_kernel, make_job, tmp_path, monkeypatch):
     tool = tmp_path / sanitizer.TOOL
-    tool.write_text(f'#!/bin/sh\n[ "$PYTORCH_NO_CUDA_MEMORY_CACHING" ] || exit 9\necho "{output}"\nexit {status}\n')
+    tool.write_text(f'#!/bin/sh\n[ "$PYTORCH_NO_CUDA_MEMORY_CACHING" ] || exit 9\necho "{output}"\n{ending}\n')
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(execute, "run_job", lambda job: Result(job, Machine("CPU", {}), (Run("a.py", "pass"),), {}))
-    (run,) = execute.execute(make_job(enter("qkv", "", "a.py"), sanitize=True), tmp_path).result.runs
+    monkeypatch.setattr(jobs, "run_job", lambda job: Result.of(job, [Run("a.py", "pass")], Machine("CPU", {}), {}))
+    variant = write_kernel("qkv", starter("qkv", "torch"), "a.py")
+    (run,) = jobs.execute(make_job(variant, sanitize=True), tmp_path).result.runs
     assert (run.verdict, run.sanitized) == (verdict, verdict != "error")
     assert run.reason is None if reason is None else reason in run.reason and str(tmp_path) not in run.reason

@@ -4,10 +4,12 @@ import json
 import pytest
 
 from gpt2block.cli.main import main
+from gpt2block.core.impl import CudaUnit
 from gpt2block.native import flags, nvcc
-from gpt2block.own.cuda import WholeBlockArgs, tunables
-from gpt2block.starters import starter
-from gpt2block.worker.supervise import run_job
+from gpt2block.native.abi import WholeBlockArgs
+from gpt2block.user_kernels.cuda import tunables
+from gpt2block.user_kernels.starters import starter
+from gpt2block.worker.benchmark import run_job
 
 BUILD = ["task=build", "gpu=h100", "out=built"]
 QKV = starter("qkv", "cuda")
@@ -69,9 +71,9 @@ def test_headers_on_an_include_path_are_in_the_cache_key(line, variable, tmp_pat
     keys = set()
     for value in (1, 2):
         (tmp_path / "inc/inner.h").write_text(f"#define VALUE {value}\n")
-        keys.add(nvcc.object_path(nvcc.Unit(source, 90)))
+        keys.add(nvcc.object_path(CudaUnit(source, 90)))
     monkeypatch.setenv("NVCC_PREPEND_FLAGS", "--use_fast_math")
-    assert len({*keys, nvcc.object_path(nvcc.Unit(source, 90))}) == 3
+    assert len({*keys, nvcc.object_path(CudaUnit(source, 90))}) == 3
 
 
 def test_libraries_reach_the_linker():
@@ -92,7 +94,7 @@ def test_a_cpu_cannot_run_it(verdict_on):
 
 
 @pytest.mark.gpu
-def test_faults_that_only_a_gpu_has(enter, make_job):
+def test_faults_that_only_a_gpu_has(write_kernel, make_job):
     store = "  a.out[row * N + column] = Storage(total);"
     texts = {
         "overrun.cu": QKV.replace(store, f"{store} a.out[a.rows * N + column] = Storage(total);"),
@@ -101,8 +103,8 @@ def test_faults_that_only_a_gpu_has(enter, make_job):
         "default_stream.cu": QKV.replace("0, a.call.stream>>>", "0, 0>>>"),
         "right.cu": QKV,
     }
-    contenders = [enter("qkv", text, name) for name, text in texts.items()]
-    overrun, illegal, hangs, default, right = run_job(make_job(*contenders, gpu=True, timed=True, timeout=20)).runs
+    variants = [write_kernel("qkv", text, name) for name, text in texts.items()]
+    overrun, illegal, hangs, default, right = run_job(make_job(*variants, gpu=True, timed=True, timeout=20)).runs
     assert [run.verdict for run in (overrun, illegal, hangs, right)] == ["fail", "error", "error", "pass"]
     assert "past the end" in overrun.reason and "illegal" in illegal.reason and "timeout=" in hangs.reason
     assert default.verdict == "fail" or default.timing == "stream"

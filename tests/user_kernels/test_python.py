@@ -2,10 +2,11 @@ import pytest
 import torch
 
 import gpt2block
-from gpt2block.contract import STAGES
-from gpt2block.job import Architecture, Model
+from gpt2block.core.family import STAGES
+from gpt2block.families.gpt2 import GPT2Architecture
 from gpt2block.models.blocks import random_block
-from gpt2block.starters import starter
+from gpt2block.results.job import Model
+from gpt2block.user_kernels.starters import starter
 
 QKV = "def qkv(x, weight, bias):\n    return torch.addmm(bias, x, weight)\n"
 KERNEL = """import triton
@@ -27,7 +28,7 @@ def qkv(x, weight, bias):
 
 @pytest.fixture
 def source():
-    return random_block(Model("random", Architecture(64, 2)), torch.Generator().manual_seed(0), 1)
+    return random_block(Model("random", GPT2Architecture(64, 2)), torch.Generator().manual_seed(0), 1)
 
 
 @pytest.mark.parametrize("impl", ["eager", "hf", "fused"])
@@ -57,21 +58,21 @@ def test_an_edit_is_seen_by_the_next_block(source, tmp_path):
     assert torch.equal(2 * outputs[0], outputs[1])
 
 
-def test_an_edit_during_a_run_is_not_taken_for_the_hashed_file(enter, make_job, run_here, tmp_path):
-    job = make_job(enter("qkv", QKV))
+def test_an_edit_during_a_run_is_not_taken_for_the_hashed_file(write_kernel, make_job, run_here, tmp_path):
+    job = make_job(write_kernel("qkv", QKV))
     (tmp_path / "mine.py").write_text("# later")
     assert "was changed" in run_here(job)["mine.py"].reason
 
 
-def test_two_versions_each_import_their_own_neighbours(enter, make_job, run_here, tmp_path):
+def test_two_versions_each_import_their_own_neighbours(write_kernel, make_job, run_here, tmp_path):
     text = "from shift import SHIFT\n" + QKV.replace("weight)", "weight) + SHIFT")
-    contenders = [enter("qkv", text, f"{folder}/triton.py") for folder in ("old", "new")]
+    variants = [write_kernel("qkv", text, f"{folder}/triton.py") for folder in ("old", "new")]
     (tmp_path / "old/shift.py").write_text("SHIFT = 0")
     (tmp_path / "new/shift.py").write_text("SHIFT = 1")
-    assert [run.verdict for run in run_here(make_job(*contenders)).values()] == ["pass", "fail"]
+    assert [run.verdict for run in run_here(make_job(*variants)).values()] == ["pass", "fail"]
 
 
-def test_tunables_and_packed_weights_arrive(enter, make_job, run_here):
+def test_tunables_and_packed_weights_arrive(write_kernel, make_job, run_here):
     text = """def pack_qkv(weight, bias, gain=1):
     return gain * weight
 def qkv(x, weight, bias, packed, matmul, gain=1):
@@ -79,19 +80,19 @@ def qkv(x, weight, bias, packed, matmul, gain=1):
     return torch.addmm(bias, x, packed)
 """
     tunings = {"a.py": {"gain": 1}, "b.py": {"gain": 2}, "c.py": {"gian": 1}}
-    runs = run_here(make_job(*(enter("qkv", text, name, **params) for name, params in tunings.items())))
+    runs = run_here(make_job(*(write_kernel("qkv", text, name, **params) for name, params in tunings.items())))
     assert [run.verdict for run in runs.values()] == ["pass", "fail", "error"]
     assert "It has gain" in runs["c.py"].reason
 
 
-def test_a_whole_block_gets_its_tunables_and_packed_weights(source, enter):
+def test_a_whole_block_gets_its_tunables_and_packed_weights(source, write_kernel):
     text = """def pack_block(weights):
     return weights["mlp.c_proj.bias"]
 def block(x, weights, heads, eps, causal, scale, packed, gain=1):
     return gain * x + packed
 """
-    x, options = torch.randn(1, 3, 64), {"causal": True, "matmul": None, "launch": "auto"}
-    block = gpt2block.block.Block(source, enter("block", text).impl, {}, params={"block": {"gain": 3}}, **options)
+    x = torch.randn(1, 3, 64)
+    block = gpt2block.from_hf(source, write_kernel("block", text).impl.path, params={"block": {"gain": 3}})
     assert torch.equal(block(x), 3 * x + source.mlp.c_proj.bias)
 
 

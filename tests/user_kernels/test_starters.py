@@ -2,24 +2,25 @@ import shlex
 
 import pytest
 
-from gpt2block import cards
 from gpt2block.cli import arguments, compose
 from gpt2block.cli.main import main
-from gpt2block.cli.resolve import resolve
-from gpt2block.contract import STAGES
-from gpt2block.job import Architecture, Model
-from gpt2block.starters import starter
+from gpt2block.core.family import STAGES
+from gpt2block.families.gpt2 import GPT2Architecture
+from gpt2block.results.job import Model
+from gpt2block.tasks import TASKS
+from gpt2block.user_kernels.starters import starter
+from gpt2block.worker import devices
 
 KEYS = (*STAGES, "block")
-RAGGED = Model("random", Architecture(40, 2))  # no size is a power of two
+RAGGED = Model("random", GPT2Architecture(40, 2))  # no size is a power of two
 
 
 @pytest.mark.parametrize("lang", ["torch", "triton"])
 @pytest.mark.parametrize("key", KEYS)
-def test_a_starter_is_right_on_the_cpu(key, lang, enter, make_job, run_here):
-    contender = enter(key, starter(key, lang), preamble="")
+def test_a_starter_is_right_on_the_cpu(key, lang, write_kernel, make_job, run_here):
+    variant = write_kernel(key, starter(key, lang), preamble="")
     case = {"seq": 67, "causal": True} if key == "attention" else {"seq": 17, "causal": key != "block"}
-    run = run_here(make_job(contender, model=RAGGED, thorough=lang == "torch", **case))["mine.py"]
+    run = run_here(make_job(variant, model=RAGGED, thorough=lang == "torch", **case))["mine.py"]
     assert run.verdict == "pass", run.reason
 
 
@@ -27,24 +28,24 @@ def test_a_starter_is_right_on_the_cpu(key, lang, enter, make_job, run_here):
 @pytest.mark.parametrize(("dtype", "causal"), [("bf16", True), ("fp16", False), ("fp32", True)])
 @pytest.mark.parametrize("lang", ["torch", "triton", "cuda"])
 @pytest.mark.parametrize("key", KEYS)
-def test_a_starter_is_right_and_timed_on_a_gpu(key, lang, dtype, causal, enter, make_job, run_here):
-    contender = enter(key, starter(key, lang), "mine.cu" if lang == "cuda" else "mine.py", preamble="")
-    job = make_job(contender, gpu=True, dtype=dtype, causal=causal, timed=True, thorough=dtype == "bf16")
-    run = run_here(job)[contender.name]
+def test_a_starter_is_right_and_timed_on_a_gpu(key, lang, dtype, causal, write_kernel, make_job, run_here):
+    variant = write_kernel(key, starter(key, lang), "mine.cu" if lang == "cuda" else "mine.py", preamble="")
+    job = make_job(variant, gpu=True, dtype=dtype, causal=causal, timed=True, thorough=dtype == "bf16")
+    run = run_here(job)[variant.name]
     assert (run.verdict, run.timing) == ("pass", "graph"), run.reason
 
 
 @pytest.mark.parametrize("lang", ["torch", "triton", "cuda"])
 def test_new_prints_a_command_that_names_its_file_and_never_overwrites(lang, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(cards, "visible", list)
+    monkeypatch.setattr(devices, "visible", list)
     command = ["task=new", "stage=MLP", f"lang={lang}", "out=my kernels"]
     assert main(command) == 0
     (file,) = (tmp_path / "my kernels").iterdir()
     assert (file.stem, file.read_text()) == ("mlp", starter("mlp", lang))
     _, *printed = shlex.split(capsys.readouterr().out.splitlines()[-1])
     (point,) = compose.points(arguments.parse([*printed, "model=random"]))
-    request = resolve(point.config, "gpt2block")
-    assert (request if lang == "cuda" else request.contenders[0]).swaps["mlp"].path == file
+    prepared = TASKS[point.config.task.name].prepare(point.config, "gpt2block")
+    assert (prepared.variant if lang == "cuda" else prepared.variants[0]).swaps["mlp"].path == file
 
     file.write_text("edited")
     assert main(command) == 2

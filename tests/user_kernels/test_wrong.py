@@ -2,14 +2,14 @@
 
 import pytest
 
-from gpt2block import diagnosis
-from gpt2block.own.python import ARGUMENTS
-from gpt2block.worker.supervise import run_job
+from gpt2block.families.gpt2 import SIGNATURES
+from gpt2block.report.format import diagnosis_lines
+from gpt2block.worker.benchmark import run_job
 
 
 def kernel(key, body):
     """`body` has the stage's arguments, and its right result as `out`."""
-    arguments = ", ".join(ARGUMENTS[key])
+    arguments = ", ".join(SIGNATURES[key].arguments)
     right = "x" if key == "block" else f"eager.{key}({arguments}).contiguous()"
     return f"calls, known = [], {{}}\ndef {key}({arguments}):\n    out = {right}\n    {body}\n    return out\n"
 
@@ -44,16 +44,16 @@ WRONG = {  # the key, the fault, and what the user is told
 
 
 def told(run):
-    return "\n".join([run.reason, *map(str, diagnosis.render(run.diagnosis) if run.diagnosis else ())])
+    return "\n".join([run.reason, *map(str, diagnosis_lines(run.diagnosis) if run.diagnosis else ())])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("fault", WRONG)
-def test_a_wrong_kernel_gets_no_time_and_a_lesson(fault, device, verdict_on):
-    key, body, lesson = WRONG[fault]
+def test_a_wrong_kernel_gets_no_time_and_a_diagnosis(fault, device, verdict_on):
+    key, body, message = WRONG[fault]
     run = verdict_on(key, kernel(key, body), dtype="bf16", timed=True, gpu=device == "gpu")
     assert (run.verdict, run.failed_stage, run.time) == ("fail", None if key == "block" else key, None)
-    assert lesson in told(run)
+    assert message in told(run)
 
 
 @pytest.mark.parametrize("key", ["layernorm", "qkv", "attention", "proj", "mlp"])
@@ -84,13 +84,13 @@ SOFTMAX = """q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     scores = q @ k.mT * scale
     later = torch.ones_like(scores).triu(1)
     {}
-    out = (shares / shares.sum(-1, keepdim=True) @ v).transpose(1, 2)"""
+    out = (p / p.sum(-1, keepdim=True) @ v).transpose(1, 2)"""
 SUBTLE = {  # the key, the fault, and the trial that shows it
     "one token": ("qkv", "if len(out) < 4: out += 1", "probe at seq=1"),
     "a second tile": ("attention", "out[:, 128:] = 0", "probe at seq=129"),
     "clamped outliers": ("layernorm", "out = eager.layernorm(x.clamp(-99, 99), weight, bias, eps)", "outliers"),
-    "no maximum": ("attention", SOFTMAX.format("shares = scores.exp() * (1 - later)"), "later tokens"),
-    "a finite mask": ("attention", SOFTMAX.format("shares = (scores - 40 * later).softmax(-1)"), "later tokens"),
+    "no maximum": ("attention", SOFTMAX.format("p = scores.exp() * (1 - later)"), "later tokens"),
+    "a finite mask": ("attention", SOFTMAX.format("p = (scores - 40 * later).softmax(-1)"), "later tokens"),
     "tanh from exp": ("mlp", "e = (2 * x @ fc_weight).exp(); out += 0 * (e / (e + 1)).sum()", "huge scores"),
 }
 
@@ -113,7 +113,7 @@ def test_verify_repeats_a_call(verdict_on, caplog):
 
 
 @pytest.mark.gpu
-def test_work_on_a_side_stream_is_timed_in_full_or_not_at_all(enter, make_job, run_here):
+def test_work_on_a_side_stream_is_timed_in_full_or_not_at_all(write_kernel, make_job, run_here):
     text = """side = torch.cuda.Stream()
 def qkv(x, weight, bias):
     here = torch.cuda.current_stream()
@@ -123,9 +123,9 @@ def qkv(x, weight, bias):
     {}
     return out
 """
-    joined = enter("qkv", text.format("side.wait_stream(here)", "here.wait_stream(side)"), "joined.py")
+    joined = write_kernel("qkv", text.format("side.wait_stream(here)", "here.wait_stream(side)"), "joined.py")
     run = run_here(make_job(joined, gpu=True, timed=True))["joined.py"]
     assert (run.verdict, run.timing) == ("pass", "graph")
 
-    (run,) = run_job(make_job(enter("qkv", text.format("", ""), "loose.py"), gpu=True, timed=True)).runs
+    (run,) = run_job(make_job(write_kernel("qkv", text.format("", ""), "loose.py"), gpu=True, timed=True)).runs
     assert run.verdict != "pass" or run.timing == "stream"

@@ -5,44 +5,53 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpt2block import bounds, cache, catalog
-from gpt2block.contract import STEPS, Span
+from gpt2block.core import masking, registry
+from gpt2block.core.binding import bind
+from gpt2block.core.dense_cache import DenseCache
+from gpt2block.core.family import STEPS
+from gpt2block.core.impl import StageFunction
+from gpt2block.core.span import Span, chain
+from gpt2block.families.gpt2 import GPT2Architecture
 from gpt2block.impls import eager
-from gpt2block.job import Architecture, Contender, Model
-from gpt2block.own.files import locate
-from gpt2block.steps import bind, chain
-from gpt2block.timing import race
-from gpt2block.verdict.reference import Reference
-from gpt2block.verdict.trials import prepare
-from gpt2block.worker.contest import contest
-from gpt2block.worker.messages import Doing, Settled
+from gpt2block.results.job import Model, Variant
+from gpt2block.timing import benchmark
+from gpt2block.user_kernels.files import locate
+from gpt2block.verify.reference import Reference
+from gpt2block.verify.trials import prepare
+from gpt2block.worker.benchmark import BenchmarkRequest
+from gpt2block.worker.messages import Progress
+from gpt2block.worker.session import serve
 
-TINY, GPT2 = Model("random", Architecture(32, 2)), Model("random", Architecture())
+TINY, GPT2 = Model("random", GPT2Architecture(32, 2)), Model("random", GPT2Architecture())
 
 
 @pytest.fixture
 def decode(make_job):
-    def make(*contenders, context=1023, seq=1, model=TINY, **changes):
-        job = make_job(*contenders, seq=seq, model=model, **changes)
+    def make(*variants, context=1023, seq=1, model=TINY, **changes):
+        job = make_job(*variants, seq=seq, model=model, **changes)
         return replace(job, case=replace(job.case, context=context))
 
     return make
 
 
 @pytest.fixture
-def one_launch(own_kernels):
+def one_launch(own_impl):
     """`own` as a whole block with the given attention, whose parts a one-token call bypasses."""
 
     def register(attention):
         def fuse(steps, weights, spec):
             kernels = eager.layernorm, eager.qkv, attention, eager.proj, eager.layernorm, eager.mlp
-            parts = [
-                Span((s,), "own", bind(s, kernel, weights, spec)) for s, kernel in zip(STEPS, kernels, strict=True)
-            ]
+            functions = [StageFunction(kernel, takes_matmul=False) for kernel in kernels]
+            parts = tuple(
+                Span((step,), "own", bind(step, function, weights, spec), takes_metadata=True)
+                for step, function in zip(STEPS, functions, strict=True)
+            )
             run = chain([part.run for part in parts])
-            return Span(STEPS, "own", run, tuple(parts), bypasses_parts=lambda shape, _: shape.seq == 1)
+            return Span(
+                STEPS, "own", run, takes_metadata=True, parts=parts, bypasses_parts=lambda context: context.seq == 1
+            )
 
-        own_kernels(fuse=fuse)
+        own_impl(fuse=fuse)
 
     return register
 
@@ -57,12 +66,13 @@ def shifted(first, last):
 
 @pytest.mark.parametrize("causal", [True, False])
 def test_the_reference_with_a_cache_is_the_end_of_the_plain_one(decode, make_job, causal):
-    cached, plain = (
+    decoded, plain = (
         prepare(job, torch.device("cpu")).activations
         for job in (decode("eager", context=9, seq=3, batch=2), make_job("eager", seq=12, batch=2, model=TINY))
     )
     exact = Reference(plain.source, torch.float64, causal)
-    got = exact.run(STEPS, cached.x, cached.x, cached.history)[0]
+    cached = decoded.cached
+    got = exact.run(STEPS, decoded.x, decoded.x, (cached.k, cached.v), cached.past)[0]
     torch.testing.assert_close(got, exact.run(STEPS, plain.x, plain.x)[0][:, 9:])
 
 
@@ -87,11 +97,11 @@ def test_a_call_that_bypasses_the_parts_has_no_rows_for_them(decode, run_here, o
     assert [span.steps for span in parts] == [(step,) for step in STEPS] and all(span.time for span in parts)
 
 
-def test_the_row_of_attention_names_the_kernel_that_takes_the_cache(decode, run_here, own_kernels):
-    own_kernels(attention=eager.attention, BOUNDED="eager")
+def test_the_row_of_attention_names_the_kernel_that_takes_the_cache(decode, run_here, own_impl):
+    own_impl(functions=eager.IMPL.functions, masked_attention=eager.IMPL)
     assert run_here(decode("own", context=5))["own"].stages["attention"] == "eager"
     assert run_here(decode("own", context=0))["own"].stages["attention"] == "own"
-    assert catalog.load("fused").BOUNDED == "cuda_mma"
+    assert registry.load("fused").masked_attention.name == "cuda_mma"
 
 
 @pytest.mark.parametrize(
@@ -104,12 +114,12 @@ def test_the_row_of_attention_names_the_kernel_that_takes_the_cache(decode, run_
     ],
 )
 def test_a_right_output_with_a_wrong_cache_fails(decode, run_here, monkeypatch, damage, reason):
-    def attend(kernel, q, k, v, causal, scale, given):
-        out = bounds.attend(kernel, q, k, v, causal, scale, given)
-        damage(*given.kv, given.past)
+    def attend(kernel, q, k, v, causal, scale, metadata):
+        out = masking.attend(kernel, q, k, v, causal, scale, metadata)
+        damage(metadata.cache.k, metadata.cache.v, metadata.cache.past)
         return out
 
-    monkeypatch.setattr("gpt2block.steps.attend", attend)
+    monkeypatch.setattr("gpt2block.core.binding.attend", attend)
     run = run_here(decode("eager", context=20))["eager"]
     assert (run.verdict, run.failed_stage) == ("fail", "attention")
     assert reason in run.reason
@@ -131,35 +141,36 @@ def test_task_verify_adds_nan_beyond_the_keys_and_uneven_rows(decode, run_here, 
 
 
 def test_a_row_without_room_must_give_nan(decode, run_here, monkeypatch):
-    monkeypatch.setattr(bounds, "spoil", lambda out, overflows: out)
+    monkeypatch.setattr(masking, "fill_nan", lambda out, overflows: out)
     assert "no room in the cache" in run_here(decode("eager", context=20, thorough=True))["eager"].reason
 
 
 def test_every_copy_has_a_cache_and_the_timed_calls_must_write_it(decode, monkeypatch):
     messages, timed = [], set()
+    real_append = DenseCache.append
 
-    def append(k, v, kv, past):
-        if messages[-1] != Doing("Timing the block", "eager"):
-            return cache.append(k, v, kv, past)
-        timed.add(kv[0].data_ptr())
-        filled = cache.append(k, v, kv, past)
-        kv[0][:, :, 0] = kv[0][:, :, 0].nextafter(torch.tensor(torch.inf))
+    def append(cache, k, v):
+        filled = real_append(cache, k, v)
+        if messages[-1] == Progress("Timing the block", "eager"):
+            timed.add(cache.k.data_ptr())
+            cache.k[:, :, 0] = cache.k[:, :, 0].nextafter(torch.tensor(torch.inf))
         return filled
 
-    monkeypatch.setattr(bounds, "append", append)
-    monkeypatch.setattr(race, "copies", lambda job, steps: 3)
-    contest(decode("eager", context=5, timed=True), messages.append)
-    (run,) = (message.run for message in messages if isinstance(message, Settled))
+    monkeypatch.setattr(DenseCache, "append", append)
+    monkeypatch.setattr(benchmark, "copies", lambda job, steps: 3)
+    request = BenchmarkRequest(decode("eager", context=5, timed=True))
+    serve(request, messages.append)
+    run = request.runs["eager"]
     assert len(timed) == 3 and run.time is None
     assert run.reason.startswith("In the timed calls of the block, the kernel changed the cached keys")
 
 
-def test_files_without_bounds_are_unsupported_with_advice_that_works(decode, run_here, tmp_path):
+def test_files_without_lengths_are_unsupported_with_advice_that_works(decode, run_here, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def attention(q, k, v, causal, scale): return q\ndef block(x, weights, heads, eps, causal, scale): return x\n"
     )
     stage, whole = (locate(key, str(tmp_path / "mine.py")) for key in ("attention", "block"))
-    runs = run_here(decode(Contender("stage", "eager", {"attention": stage}), Contender("whole", whole), context=5))
+    runs = run_here(decode(Variant("stage", "eager", {"attention": stage}), Variant("whole", whole), context=5))
     assert [run.verdict for run in runs.values()] == ["unsupported"] * 2
     assert "attention=eager" in runs["stage"].reason
     assert "context=0" in runs["whole"].reason and "attention=eager" not in runs["whole"].reason
@@ -176,6 +187,6 @@ def test_every_implementation_is_verified_and_timed_on_a_card(decode, run_here, 
 
 @pytest.mark.hopper
 def test_fused_has_rows_for_its_parts_only_as_a_chain(decode, run_here):
-    runs = run_here(decode("fused", Contender("chain", "fused", launch="chain"), model=GPT2, dtype="bf16", gpu=True))
+    runs = run_here(decode("fused", Variant("chain", "fused", launch="chain"), model=GPT2, dtype="bf16", gpu=True))
     assert [span.steps for span in runs["fused"].spans] == [STEPS]
     assert [span.ran_by for span in runs["chain"].spans] == ["fused", "cuda_mma", "fused", "fused"]

@@ -1,16 +1,17 @@
 import pytest
 import torch
 
-from gpt2block.contract import STEPS
-from gpt2block.job import Architecture, Model
+from gpt2block.core.family import STEPS
+from gpt2block.families.gpt2 import GPT2Architecture
 from gpt2block.models.blocks import attention_mask, random_block, random_input
-from gpt2block.verdict import reference
-from gpt2block.verdict.reference import Reference
+from gpt2block.results.job import Model
+from gpt2block.verify import reference
+from gpt2block.verify.reference import Reference
 
 
 @pytest.fixture
 def block_and_input():
-    model, generator = Model("random", Architecture(64, 2)), torch.Generator().manual_seed(0)
+    model, generator = Model("random", GPT2Architecture(64, 2)), torch.Generator().manual_seed(0)
     return random_block(model, generator, output_gain=1), random_input(model, 5, 9, generator)
 
 
@@ -49,7 +50,7 @@ def test_bands_of_queries_give_the_stock_blocks_answer(causal, block_and_input, 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "seq"), [(32, 1024), (1, 16384)])
 def test_large_cases_fit_in_a_few_gigabytes(batch, seq, make_job, run_here):
-    job = make_job("eager", gpu=True, dtype="bf16", batch=batch, seq=seq, model=Model("random", Architecture()))
+    job = make_job("eager", gpu=True, dtype="bf16", batch=batch, seq=seq, model=Model("random", GPT2Architecture()))
     torch.cuda.reset_peak_memory_stats()
     assert run_here(job)["eager"].verdict == "pass"
     assert torch.cuda.max_memory_allocated() < 10e9

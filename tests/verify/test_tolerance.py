@@ -1,7 +1,10 @@
 import pytest
 import torch
 
-from gpt2block.verdict import rule
+from gpt2block.core.precision import find_precision
+from gpt2block.verify import tolerance
+
+BF16, FP16, FP32 = map(find_precision, ("bf16", "fp16", "fp32"))
 
 
 def test_a_huge_token_hides_no_other():
@@ -9,21 +12,26 @@ def test_a_huge_token_hides_no_other():
     exact[:, 0] = 3000
     got = exact.clone()
     got[1, 5] += 9 * 2**-8
-    check = rule.compare(got, rule.answer(exact, exact, None, "bf16"), rule.ACTIVATIONS, "input")
+    check = tolerance.compare(got, tolerance.answer(exact, exact, None, BF16), tolerance.ACTIVATIONS, "input")
     assert (check.error, check.allowance, check.where) == (pytest.approx(9), 8, "row 1, token 5")
 
 
-@pytest.mark.parametrize(("matmul", "u"), [("bf16", 2**-8), ("fp16", 2**-9), ("tf32", 2**-9), ("fp32", 2**-18)])
-def test_the_unit_is_hugging_faces_error_plus_a_rounding_of_the_larger_size(matmul, u):
+@pytest.mark.parametrize(
+    ("precision", "u"),
+    [(BF16, 2**-8), (FP16, 2**-9), (find_precision("fp32", "tf32"), 2**-9), (FP32, 2**-18)],
+    ids=str,
+)
+def test_the_unit_is_hugging_faces_error_plus_a_rounding_of_the_larger_size(precision, u):
     exact = torch.ones(1, 1, 4)
-    assert rule.answer(exact, exact + 2**-10, 4 * exact, matmul).unit.item() == pytest.approx(2**-10 + 4 * u)
+    assert tolerance.answer(exact, exact + 2**-10, 4 * exact, precision).unit.item() == pytest.approx(2**-10 + 4 * u)
 
 
 def test_an_overflow_in_hugging_face_excuses_nothing():
     exact = torch.ones(1, 1, 4)
-    assert rule.compare(2 * exact, rule.answer(exact, exact * torch.inf, None, "fp16"), rule.PROBE, "probe").share > 1
+    wanted = tolerance.answer(exact, exact * torch.inf, None, FP16)
+    assert tolerance.compare(2 * exact, wanted, tolerance.PROBE, "probe").share > 1
 
 
 def test_exact_zeros_pass():
     zeros = torch.zeros(1, 2, 4)
-    assert rule.compare(zeros, rule.answer(zeros, zeros, None, "fp32"), rule.PROBE, "probe").error == 0
+    assert tolerance.compare(zeros, tolerance.answer(zeros, zeros, None, FP32), tolerance.PROBE, "probe").error == 0

@@ -2,9 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gpt2block.contract import STEPS, Span
+from gpt2block.core.family import STEPS
+from gpt2block.core.span import Span
 from gpt2block.impls import eager
-from gpt2block.job import Contender
+from gpt2block.results.job import Variant
 
 
 def mlp_with(activation):
@@ -47,7 +48,7 @@ class Lazy(torch.Tensor):
 
 WRONG = {
     "wrong eps": ("layernorm", lambda x, w, b, eps: eager.layernorm(x, w, b, eps / 10)),
-    "dropped shift": ("layernorm", lambda x, w, b, eps: eager.layernorm(x, w, 0 * b, eps)),
+    "dropped LayerNorm bias": ("layernorm", lambda x, w, b, eps: eager.layernorm(x, w, 0 * b, eps)),
     "dropped qkv bias": ("qkv", lambda x, w, b: x @ w),
     "one NaN": ("qkv", qkv_then(lambda out: out[3, 5].fill_(torch.nan))),
     "one element": ("qkv", qkv_then(lambda out: out[3, 5].add_(0.5))),
@@ -92,7 +93,7 @@ def test_honest_implementations_pass(batch, seq, dtype, matmul, causal, make_job
     assert [run.verdict for run in runs.values()] == ["pass", "pass"]
 
 
-def test_fp16_products_do_not_pass_for_fp32(own_kernels, make_job, run_here):
+def test_fp16_gemms_do_not_pass_for_fp32(own_kernels, make_job, run_here):
     own_kernels(qkv=lambda x, w, b: eager.qkv(x.half(), w.half(), b.half()).float())
     assert run_here(make_job("own"))["own"].failed_stage == "qkv"
     assert run_here(make_job("own", matmul="fp16"))["own"].verdict == "pass"
@@ -110,18 +111,19 @@ def test_every_call_counts(is_wrong, own_kernels, make_job, run_here):
     assert run_here(make_job("own"))["own"].verdict == "fail"
 
 
-def test_a_result_remembered_by_address_fails(own_kernels, make_job, run_here):
+def test_a_result_remembered_by_address_fails(own_impl, make_job, run_here):
     def fuse(steps, weights, spec):
         known = {}
 
-        def run(value, residual, shape):
+        def run(value, residual, context):
             if value.data_ptr() not in known:
-                known[value.data_ptr()] = weights.source(value.unflatten(0, shape)).flatten(0, 1)
+                x = value.unflatten(0, (context.batch, context.seq))
+                known[value.data_ptr()] = weights.source(x).flatten(0, 1)
             return (known[value.data_ptr()],) * 2
 
         return Span(STEPS, "own", run)
 
-    own_kernels(fuse=fuse)
+    own_impl(fuse=fuse)
     run = run_here(make_job("own"))["own"]
     assert (run.verdict, run.failed_stage) == ("fail", None)
     assert "second input" in run.reason
@@ -142,7 +144,7 @@ def test_the_first_of_two_wrong_stages_is_named(own_kernels, make_job, run_here)
 
 def test_what_cannot_run_is_not_called_wrong(own_kernels, make_job, run_here):
     own_kernels(qkv=lambda x, w, b: 1 / 0)
-    runs = run_here(make_job("own", "libs", Contender("tuned", "eager", params={"qkv": {"tile": 1}})))
+    runs = run_here(make_job("own", "libs", Variant("tuned", "eager", params={"qkv": {"tile": 1}})))
     assert [run.verdict for run in runs.values()] == ["error", "unsupported", "error"]
-    assert "ZeroDivisionError at test_judge.py:" in runs["own"].reason
+    assert "ZeroDivisionError at test_verifier.py:" in runs["own"].reason
     assert "params.qkv.tile" in runs["tuned"].reason
