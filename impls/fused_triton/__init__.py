@@ -4,7 +4,7 @@
     row statistics, [LayerNorm + fc + GELU], [out + residual]
 
 Each LayerNorm is folded into the GEMM after it (fold.py), so the normalised rows never reach memory. From sm_90 up
-the launches are dependent: each starts while the one before it is still running.
+each kernel starts while the one before it is still running (programmatic dependent launch, PDL).
 """
 
 from typing import Any

@@ -1,10 +1,10 @@
 """Folds a LayerNorm into the linear layer after it.
 
-    layernorm(x) @ W + b  =  rstd * (x @ W' - mean * column_sums(W')) + b'      W' = gain * W,  b' = shift @ W + b
+    layernorm(x) @ W + b  =  rstd * (x @ W' - mean * column_sums(W')) + b'      W' = gamma * W,  b' = beta @ W + b
 
-The product then reads `x` itself, and only two numbers for each row are left to apply. A small kernel, with the tile
-of LayerNorm's, finds them. The product's own loop cannot: when an operand that wgmma reads from shared memory is also
-read into registers, Triton 3.6 refills its buffer while the product is still running.
+The GEMM then reads `x` itself, and only two numbers for each row are left to apply. A small kernel, with the tile
+of LayerNorm's, finds them. The GEMM's main loop cannot: when an operand that wgmma reads from shared memory is also
+read into registers, Triton 3.6 refills its buffer while the MMA is still running.
 """
 
 from dataclasses import replace
@@ -21,18 +21,18 @@ from gpt2block.impls.triton.primitives import await_previous_kernel, tile_offset
 
 
 def fold(norm: tuple[Tensor, ...], weight: Tensor, bias: Tensor, matmul: str) -> Layer:
-    gain, shift = norm
-    scaled = rounded(gain.float()[:, None] * weight.float(), matmul)
+    gamma, beta = norm
+    scaled = rounded(gamma.float()[:, None] * weight.float(), matmul)
     # In float64, which is out of reach of a process's TF32 setting.
-    layer = pack(scaled, (shift.double() @ weight.double() + bias.double()).float(), matmul)
+    layer = pack(scaled, (beta.double() @ weight.double() + bias.double()).float(), matmul)
     if weight.dtype == torch.float32:  # such rows are normalised as they are loaded, so no mean is left to cancel
         return layer
-    # Only sums of the weights as rounded cancel what the mean adds to the product.
+    # Only sums of the weights as rounded cancel what the mean adds to the accumulator.
     return replace(layer, column_sums=scaled.double().sum(0).float())
 
 
 def statistics_of(x: Tensor, eps: float, tunables: dict[str, Any]) -> Tensor:
-    """`(rows, 2)`: the mean and the reciprocal deviation."""
+    """`(rows, 2)`: the mean and the reciprocal standard deviation."""
     out = x.new_empty(len(x), 2, dtype=torch.float32)
     launch_by_rows(row_statistics, x, (out,), eps, tunables)
     return out

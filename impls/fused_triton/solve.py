@@ -1,6 +1,6 @@
 """The block under LeetGPU's rules: fp32 in and out, no mask, and new weights in every call.
 
-The products take fp16 operands and keep their sums and the residual stream in fp32. One launch rounds and transposes
+The GEMMs take fp16 operands, and their accumulators and the residual stream are fp32. One launch rounds and transposes
 the four matrices. The rows have to be rounded too, so a LayerNorm is not folded: the kernel that would take its
 statistics writes the normalised operand.
 """
@@ -24,12 +24,13 @@ from gpt2block.native.triton_launch import Card, card_of, launch
 WIDTH, HEADS, INNER, EPS = 768, 12, 3072, 1e-5
 # Each layer's weight, in the order that they lie in `weights`. Its bias follows it.
 SHAPES = ((1, WIDTH), (WIDTH, 3 * WIDTH), (WIDTH, WIDTH), (1, WIDTH), (WIDTH, INNER), (INNER, WIDTH))
-EXACT_TOKENS = 32  # up to here attention averages too few rounding errors away, so the products are exact fp32
+EXACT_TOKENS = 32  # up to here attention averages too few rounding errors away, so the GEMMs are exact fp32
 TIMED_TOKENS = 1024
 
 
 def solve(x: Tensor, output: Tensor, weights: Tensor, seq_len: int) -> None:
-    card, x = card_of(x.device), x.view(seq_len, WIDTH)
+    card = card_of(x.device)
+    x = x.view(seq_len, WIDTH)
     matmul = "fp32" if seq_len <= EXACT_TOKENS or 0 < card.arch < 80 else "fp16"
     parts = weights.split([size for inputs, outputs in SHAPES for size in (inputs * outputs, outputs)])
     ln_1, *attention_layers, ln_2, fc, out = (
@@ -45,17 +46,17 @@ def solve(x: Tensor, output: Tensor, weights: Tensor, seq_len: int) -> None:
 
     q, k, v = linear(normalised(x, ln_1), qkv).view(1, seq_len, 3, HEADS, -1).unbind(2)
     attended = attend(q, k, v, False, (WIDTH // HEADS) ** -0.5, matmul).view(seq_len, WIDTH)
-    stream = linear(attended, proj, x, **closing_tile(card, proj))
+    stream = linear(attended, proj, x, **residual_tile(card, proj))
     hidden = linear(normalised(stream, ln_2), fc, gelu=True)
-    linear(hidden, out, stream, into=output.view(seq_len, WIDTH), **closing_tile(card, out))
+    linear(hidden, out, stream, into=output.view(seq_len, WIDTH), **residual_tile(card, out))
 
 
 def overlap(card: Card) -> dict[str, bool]:
     return {"OVERLAP": card.has_dependent_launch, "launch_pdl": card.has_dependent_launch}
 
 
-def closing_tile(card: Card, layer: Layer) -> dict[str, Any]:
-    """An fp16 tile for a product whose residual and result are fp32. Those for many rows have no room for them."""
+def residual_tile(card: Card, layer: Layer) -> dict[str, Any]:
+    """An fp16 tile for a GEMM whose residual and result are fp32. Those for many rows have no room for them."""
     if layer.matmul == "fp32":
         return {}
     return tiles.for_gemm(card, "fp16", TIMED_TOKENS, layer.weight.shape[1], WIDTH, True)._asdict()

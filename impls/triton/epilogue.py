@@ -1,4 +1,4 @@
-"""What happens to a GEMM's tile between its last product and its store, while it is still in fp32 registers."""
+"""What happens to a GEMM's tile between its main loop and its store, while it is still in the fp32 accumulator."""
 
 import math
 
@@ -45,22 +45,22 @@ def load_terms(
 
 @triton.jit
 def load_statistics(statistics: tl.tensor, row: tl.tensor, rows: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
-    """The mean and the reciprocal deviation of a tile's rows, as columns."""
+    """The mean and the reciprocal standard deviation of a tile's rows, as columns."""
     down = row + tl.arange(0, HEIGHT)[:, None]
     return tl.load(statistics + 2 * down, down < rows, 0.0), tl.load(statistics + 2 * down + 1, down < rows, 0.0)
 
 
 @triton.jit
-def finish(tile: tl.tensor, terms: tl.tuple, GELU: tl.constexpr) -> tl.tensor:
+def finish(acc: tl.tensor, terms: tl.tuple, GELU: tl.constexpr) -> tl.tensor:
     if len(terms) == 4:
         _, column_sums, mean, rstd = terms
-        tile = rstd * (tile - mean * column_sums[None, :])
+        acc = rstd * (acc - mean * column_sums[None, :])
     elif len(terms) == 2:
-        tile += terms[1]
-    tile += terms[0][None, :]
+        acc += terms[1]
+    acc += terms[0][None, :]
     if GELU is not None:
-        tile = gelu(tile, GELU)
-    return tile
+        acc = gelu(acc, GELU)
+    return acc
 
 
 @triton.jit

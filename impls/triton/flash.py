@@ -1,14 +1,15 @@
 """Attention that never stores its scores: FlashAttention's online softmax.
 
 A program owns `block_m` queries of one head and walks the keys `block_n` at a time (tiles.py has the shapes). For each
-query it keeps the largest score so far, the sum of exponentials and the weighted sum of values, and rescales the two
-sums whenever the largest grows. Only steps that cross the diagonal or the end of the sequence pay for a mask.
+query it keeps the largest score so far (`row_max`), the sum of the unnormalised probabilities (`row_sum`) and the
+accumulator of P @ V, and rescales the last two whenever `row_max` grows. Only steps that cross the diagonal or the end
+of the sequence pay for a mask.
 
 Under a causal mask the last queries have the most keys, so their programs start first and the short ones fill the
 gaps. Heads go in groups whose keys and values fit in L2 together.
 
-Padding and caches are a variant of their own, BOUNDED. It reads keys and values through masked pointers, since TMA
-would also bring in the invalid ones, and a weight of zero does not cancel a NaN.
+Padding and caches are a variant of their own, MASKED. It reads keys and values through masked pointers, since TMA
+would also bring in the invalid ones, and a probability of zero does not cancel a NaN.
 """
 
 import math
@@ -43,31 +44,32 @@ def attend(
     if not scale > 0:
         raise UsageError(f"triton's attention takes a positive scale, and got {scale}. Put the sign into q.")
     batch, seq, heads, head_dim = q.shape
-    card, out = card_of(q.device), q.new_empty(q.shape)
+    card = card_of(q.device)
+    out = q.new_empty(q.shape)
     matmul = matmul or dtype_name(q.dtype)
     precision = "mixed" if matmul == "fp16" and q.element_size() == 4 else matmul
     tile = tiles.for_attention(card, precision, batch * heads, seq, head_dim)._replace(**tunables)
     block_d = max(16, triton.next_power_of_2(head_dim))
 
     views = [(t if has_vector_strides(t) else dense(t)).transpose(1, 2) for t in (q, k, v, out)]
-    bounded = start is not None or length is not None or k.shape[1] != seq
-    tma = tile.tma and not bounded and all(map(has_vector_strides, views))
-    counts = tile.block_m, tile.block_n, tile.block_n, tile.block_m
+    masked = start is not None or length is not None or k.shape[1] != seq
+    tma = tile.tma and not masked and all(map(has_vector_strides, views))
+    tokens = tile.block_m, tile.block_n, tile.block_n, tile.block_m
     groups = min(batch * heads, triton.cdiv(2 * k.numel() * k.element_size(), GROUP_BYTES))
     launch(
         attention,
         (triton.cdiv(batch * heads, groups), triton.cdiv(seq, tile.block_m), groups),
         q.device,
-        *(describe(view, (1, 1, count, block_d), tma) for view, count in zip(views, counts, strict=True)),
+        *(describe(view, (1, 1, count, block_d), tma) for view, count in zip(views, tokens, strict=True)),
         *(None if tma else view.stride()[:3] for view in views),
         *(batch, heads, seq, scale * math.log2(math.e), k.shape[1]),
-        *(None if bound is None else bound.contiguous() for bound in (start, length)),
+        *(None if count is None else count.contiguous() for count in (start, length)),
         HEAD_DIM=head_dim,
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
         BLOCK_D=block_d,
         CAUSAL=bool(causal),
-        BOUNDED=bounded,
+        MASKED=masked,
         MATMUL=matmul,
         OVERLAP=card.has_dependent_launch,
         launch_pdl=card.has_dependent_launch,
@@ -99,7 +101,7 @@ def attention(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     CAUSAL: tl.constexpr,
-    BOUNDED: tl.constexpr,
+    MASKED: tl.constexpr,
     MATMUL: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -110,7 +112,7 @@ def attention(
     head = (index // heads, index % heads)
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M
 
-    if BOUNDED:  # from here on, keys count from the first valid one
+    if MASKED:  # from here on, keys count from the first valid one
         skipped, valid = bound(starts, head[0], 0, capacity), bound(lengths, head[0], capacity, capacity)
         diagonal = first + tl.maximum(valid - seq, 0) - skipped
         valid -= skipped
@@ -123,33 +125,33 @@ def attention(
     if CAUSAL:
         limits = diagonal + 1 + tl.arange(0, BLOCK_M)[:, None]
         shared, end = diagonal + 1, tl.minimum(diagonal + BLOCK_M, valid)
-        if BOUNDED:  # padding on the right sits past the last valid key
+        if MASKED:  # padding on the right sits past the last valid key
             limits, shared = tl.minimum(limits, valid), tl.minimum(shared, valid)
     else:
         limits, shared, end = valid, valid, valid
 
     queries = as_operand(load_tokens(q, q_strides, head, first, seq, BLOCK_M, HEAD_DIM, BLOCK_D), MATMUL)
-    largest = tl.full((BLOCK_M,), LOWEST if BOUNDED else float("-inf"), tl.float32)
-    total = tl.zeros((BLOCK_M,), tl.float32)
-    weighted = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    row_max = tl.full((BLOCK_M,), LOWEST if MASKED else float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for start in range(0, end, BLOCK_N):
         keys = as_operand(load_tokens(k, k_strides, head, start, valid, BLOCK_N, HEAD_DIM, BLOCK_D), MATMUL)
         scores = multiply_add(queries, keys.T, None, MATMUL)
         if start + BLOCK_N > shared:
             scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < limits - start, scores, float("-inf"))
 
-        # Without bounds every query sees key 0, so `largest` is finite from the first step on.
-        previous, largest = largest, tl.maximum(largest, tl.max(scores, 1) * log2_scale)
-        weights = tl.exp2(scores * log2_scale - largest[:, None])
-        decay = tl.exp2(previous - largest)
-        total = total * decay + tl.sum(weights, 1)
+        # Unless MASKED, every query sees key 0, so `row_max` is finite from the first step on.
+        old_max, row_max = row_max, tl.maximum(row_max, tl.max(scores, 1) * log2_scale)
+        probabilities = tl.exp2(scores * log2_scale - row_max[:, None])
+        rescale = tl.exp2(old_max - row_max)
+        row_sum = row_sum * rescale + tl.sum(probabilities, 1)
         values = as_operand(load_tokens(v, v_strides, head, start, valid, BLOCK_N, HEAD_DIM, BLOCK_D), MATMUL)
-        weights = as_operand(weights, MATMUL).to(values.dtype)
-        weighted = multiply_add(weights, values, weighted * decay[:, None], MATMUL)
+        probabilities = as_operand(probabilities, MATMUL).to(values.dtype)
+        acc = multiply_add(probabilities, values, acc * rescale[:, None], MATMUL)
 
-    if BOUNDED:
-        total = tl.where(total == 0, 1.0, total)
-    result = weighted * (1 / total)[:, None]
+    if MASKED:
+        row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    result = acc * (1 / row_sum)[:, None]
     if out_strides is None:
         out.store([head[0], head[1], first, 0], result.to(out.dtype).reshape(1, 1, BLOCK_M, BLOCK_D))
     else:

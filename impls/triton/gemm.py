@@ -1,10 +1,10 @@
 """`x @ weight + bias`, with an optional LayerNorm before it and a GELU or a residual after it.
 
-A program owns a `block_m x block_n` tile of the output and walks the summed axis in steps of `block_k`, while Triton
+A program owns a `block_m x block_n` tile of the output and walks K in steps of `block_k`, while Triton
 keeps `num_stages` steps of loads in flight. tiles.py has the shapes.
 
 - Triton's tensors have power-of-two sides, but 96, 144 or 192 columns often fill a card better. Such a tile is two
-  accumulators side by side, `left` and `right`, which share each load of `x`.
+  accumulators side by side, `left_acc` and `right_acc`, which share each load of `x`.
 - A persistent launch has one program per SM, which takes tile after tile and loads the start of the next while it
   finishes the last. Otherwise there is a program per tile, and the outer loop runs once.
 - A folded LayerNorm (impls/fused_triton/fold.py) is applied to the finished tile. fp32 rows pass through registers
@@ -37,15 +37,18 @@ def linear(
     into: Tensor | None = None,
     **tunables: Any,
 ) -> Tensor:
-    """`statistics` has each row's mean and reciprocal deviation, for a layer with a LayerNorm folded in."""
-    (rows, inputs), outputs = x.shape, len(layer.bias)
-    card, x = card_of(x.device), dense(x)
-    # A GELU's result feeds only the next product, so it is stored as an operand.
+    """`statistics` has each row's mean and reciprocal standard deviation, for a layer with a LayerNorm folded in."""
+    rows, inputs = x.shape
+    outputs = len(layer.bias)
+    card = card_of(x.device)
+    x = dense(x)
+    # A GELU's result feeds only the next GEMM, so it is stored as an operand.
     dtype = layer.weight.dtype if gelu else (x if residual is None else residual).dtype
     out = x.new_empty(rows, outputs, dtype=dtype) if into is None else into
     precision = layer.matmul if layer.matmul != "fp16" or torch.float32 not in (x.dtype, dtype) else "mixed"
     tile = tiles.for_gemm(card, precision, rows, inputs, outputs, residual is not None)._replace(**tunables)
-    m, (left, right), k = tile.block_m, tiles.halves(tile.block_n), tile.block_k
+    m, k = tile.block_m, tile.block_k
+    left, right = tiles.accumulator_widths(tile.block_n)
     tma = tile.tma and all(map(has_vector_strides, (x, layer.weight, out)))
 
     def weight_and_out(n: int) -> tuple[Any, Any]:
@@ -69,7 +72,7 @@ def linear(
         TMA=tma,
         PERSISTENT=bool(tile.persistent),
         # With wgmma and TMA there are registers to spare, so the epilogue's loads can go first and arrive during the
-        # products. A persistent program would hold a copy of them for each stage of its pipeline.
+        # main loop. A persistent program would hold a copy of them for each stage of its pipeline.
         EARLY=tma and card.arch < 100 and not tile.persistent,
         OVERLAP=card.has_dependent_launch,
         launch_pdl=card.has_dependent_launch,
@@ -106,14 +109,14 @@ def gemm(
 ) -> None:
     WIDTHS: tl.constexpr = (LEFT, RIGHT) if RIGHT else (LEFT,)
     down, across = tl.cdiv(rows, BLOCK_M), tl.cdiv(outputs, LEFT + RIGHT)
-    turns = tl.cdiv(down * across - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
-    # A loop that might not run gets a second path: Triton copies the epilogue, and ptxas serialises the products.
-    steps = tl.maximum(tl.cdiv(inputs, BLOCK_K), 1)
-    tl.assume(steps > 0)
+    waves = tl.cdiv(down * across - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    # A loop that might not run gets a second path: Triton copies the epilogue, and ptxas serialises the MMAs.
+    k_steps = tl.maximum(tl.cdiv(inputs, BLOCK_K), 1)
+    tl.assume(k_steps > 0)
     await_previous_kernel(OVERLAP)
 
-    for turn in tl.range(turns, flatten=PERSISTENT):
-        tile = turn * tl.num_programs(0) + tl.program_id(0)
+    for wave in tl.range(waves, flatten=PERSISTENT):
+        tile = wave * tl.num_programs(0) + tl.program_id(0)
         i, j = tl.swizzle2d(tile // across, tile % across, down, across, GROUP)
         row, column = i * BLOCK_M, j * (LEFT + RIGHT)
 
@@ -121,27 +124,27 @@ def gemm(
             terms = load_terms(bias, column_sums, statistics, residual, row, column, rows, outputs, BLOCK_M, WIDTHS)
         if statistics is not None and column_sums is None:
             mean, rstd = load_statistics(statistics, row, rows, BLOCK_M)
-        left = tl.zeros((BLOCK_M, LEFT), tl.float32)
+        left_acc = tl.zeros((BLOCK_M, LEFT), tl.float32)
         if RIGHT:
-            right = tl.zeros((BLOCK_M, RIGHT), tl.float32)
+            right_acc = tl.zeros((BLOCK_M, RIGHT), tl.float32)
 
-        for step in range(steps):
+        for step in range(k_steps):
             k = step * BLOCK_K
             a = load_tile(x, row, k, rows, inputs, BLOCK_M, BLOCK_K, TMA)
             if statistics is not None and column_sums is None:
                 a = (a - mean) * rstd
             a = as_operand(a, MATMUL)
             b = load_weight(left_weight, k, column, inputs, outputs, BLOCK_K, LEFT, MATMUL, TMA)
-            left = multiply_add(a, b, left, MATMUL)
+            left_acc = multiply_add(a, b, left_acc, MATMUL)
             if RIGHT:
                 b = load_weight(right_weight, k, column + LEFT, inputs, outputs, BLOCK_K, RIGHT, MATMUL, TMA)
-                right = multiply_add(a, b, right, MATMUL)
+                right_acc = multiply_add(a, b, right_acc, MATMUL)
 
         if not EARLY:
             terms = load_terms(bias, column_sums, statistics, residual, row, column, rows, outputs, BLOCK_M, WIDTHS)
-        store_tile(left_out, row, column, rows, outputs, finish(left, terms[0], GELU), TMA)
+        store_tile(left_out, row, column, rows, outputs, finish(left_acc, terms[0], GELU), TMA)
         if RIGHT:
-            store_tile(right_out, row, column + LEFT, rows, outputs, finish(right, terms[1], GELU), TMA)
+            store_tile(right_out, row, column + LEFT, rows, outputs, finish(right_acc, terms[1], GELU), TMA)
 
 
 @triton.jit

@@ -14,11 +14,11 @@ class Layer:
     weight: Tensor  # in the operand type; (out, in), but (in, out) for exact fp32
     bias: Tensor
     matmul: str
-    column_sums: Tensor | None = None  # of `weight`, where a LayerNorm is applied after the product
+    column_sums: Tensor | None = None  # of `weight`, where a LayerNorm is applied after the GEMM
 
 
 def pack(weight: Tensor, bias: Tensor, matmul: str | None) -> Layer:
-    """Tensor cores read both operands along the summed axis. Exact fp32 does without them, and reads along `out`."""
+    """Tensor cores read both operands along K. Exact fp32 does without them, and reads along `out`."""
     matmul = matmul or dtype_name(weight.dtype)
     weight = rounded(weight, matmul)
     return Layer(dense(weight if matmul == "fp32" else weight.T), dense(bias), matmul)

@@ -16,14 +16,15 @@ from gpt2block.native.library import dense
 from gpt2block.native.triton_launch import card_of, launch
 
 
-def normalise(x: Tensor, gain: Tensor, shift: Tensor, eps: float, **tunables: Any) -> Tensor:
+def normalise(x: Tensor, weight: Tensor, bias: Tensor, eps: float, **tunables: Any) -> Tensor:
     out = x.new_empty(x.shape)
-    launch_by_rows(layernorm, x, (dense(gain), dense(shift), out), eps, tunables)
+    launch_by_rows(layernorm, x, (dense(weight), dense(bias), out), eps, tunables)
     return out
 
 
 def launch_by_rows(kernel: Any, x: Tensor, others: tuple[Tensor, ...], eps: float, tunables: dict[str, Any]) -> None:
-    (rows, width), card = x.shape, card_of(x.device)
+    rows, width = x.shape
+    card = card_of(x.device)
     tile = tiles.for_layernorm(card, width)._replace(**tunables)
     launch(
         kernel,
@@ -41,8 +42,8 @@ def launch_by_rows(kernel: Any, x: Tensor, others: tuple[Tensor, ...], eps: floa
 @triton.jit(do_not_specialize=["rows"])
 def layernorm(
     x: tl.tensor,
-    gain: tl.tensor,
-    shift: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
@@ -56,15 +57,15 @@ def layernorm(
     await_previous_kernel(OVERLAP)
     # All three loads come first, so that their latencies overlap.
     values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
-    gains = tl.load(gain + columns, columns < width)
-    shifts = tl.load(shift + columns, columns < width)
+    gamma = tl.load(weight + columns, columns < width)
+    beta = tl.load(bias + columns, columns < width)
     mean, rstd = moments(values, inside, width, eps)
-    tl.store(out + offsets, (values - mean) * rstd * gains + shifts, inside)
+    tl.store(out + offsets, (values - mean) * rstd * gamma + beta, inside)
 
 
 @triton.jit
 def moments(values: tl.tensor, inside: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tuple:
-    """Each row's mean and reciprocal deviation, as columns. `values` is zero where it is not `inside`."""
+    """Each row's mean and reciprocal standard deviation, as columns. `values` is zero where it is not `inside`."""
     mean = tl.sum(values, 1, keep_dims=True) / width
     centred = tl.where(inside, values - mean, 0.0)
     return mean, tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / width + eps)

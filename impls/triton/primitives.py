@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
-    """With dependent launch a kernel starts before the previous one has ended, so this precedes every load and store.
+    """With PDL a kernel starts before the previous one has ended, so this precedes every load and store.
 
     It also lets the next kernel start, which hides that one's launch behind this one's work.
     """
@@ -18,7 +18,7 @@ def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
 
 @triton.jit
 def as_operand(x: tl.tensor, MATMUL: tl.constexpr) -> tl.tensor:
-    """Rounds fp32 to the nearest value that the products take. Other types are operands already."""
+    """Rounds fp32 to the nearest value that the GEMMs take. Other types are operands already."""
     if MATMUL == "tf32":
         # Tensor cores drop the low 13 bits, which would shrink every product. The carry would turn a NaN into zero.
         rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
@@ -29,9 +29,9 @@ def as_operand(x: tl.tensor, MATMUL: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, MATMUL: tl.constexpr) -> tl.tensor:
-    """`total + a @ b` in fp32. Left to its default, `tl.dot` would use TF32 for fp32 operands."""
-    return tl.dot(a, b, total, input_precision="ieee" if MATMUL == "fp32" else "tf32")
+def multiply_add(a: tl.tensor, b: tl.tensor, acc: tl.tensor, MATMUL: tl.constexpr) -> tl.tensor:
+    """`acc + a @ b` in fp32. Left to its default, `tl.dot` would use TF32 for fp32 operands."""
+    return tl.dot(a, b, acc, input_precision="ieee" if MATMUL == "fp32" else "tf32")
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Tile shapes by card, and the rules that choose among them. `params.<stage>.<field>` overrides any field.
 
-A precision here is a `matmul`, or `mixed` for fp16 products of fp32 storage.
+A precision here is a `matmul`, or `mixed` for fp16 GEMMs of fp32 storage.
 """
 
 import functools
@@ -40,8 +40,8 @@ class AttentionTile(NamedTuple):
 class Rating(NamedTuple):
     """What a GEMM tile costs an SM: `block_m * block_n * (inputs + overhead) / speed`."""
 
-    speed: float  # of its main loop, as a share of the table's best. Small tiles load more for each product
-    overhead: int  # its start and its epilogue, where nothing hides them, as a length of the summed axis
+    speed: float  # of its main loop, as a share of the table's best. Small tiles load more for each MMA
+    overhead: int  # its start and its epilogue, where nothing hides them, in elements of K
     takes_residual: bool = True  # a residual needs shared memory of its own, to change layout in
 
 
@@ -56,7 +56,7 @@ HOPPER: Table = {
     GemmTile(128, 144, 64, 8, 5, tma=True): Rating(0.85, 380),  # 1024 x 2304 in 128 tiles
     GemmTile(128, 192, 64, 8, 5, tma=True): Rating(0.97, 340),  # 1024 x 3072 in 128 tiles
     # Many tiles to an SM. The output passes through shared memory beside the pipeline, which costs a stage. ptxas
-    # serialises the products of a persistent tile with two accumulators, so these are powers of two.
+    # serialises the MMAs of a persistent tile with two accumulators, so these are powers of two.
     GemmTile(128, 128, 64, 8, 5, persistent=True, tma=True): Rating(0.86, 170),
     GemmTile(128, 256, 64, 8, 3, persistent=True, tma=True): Rating(1.0, 150, takes_residual=False),
 }
@@ -122,12 +122,12 @@ def for_attention(card: Card, precision: str, heads: int, seq: int, head_dim: in
 
 
 def for_layernorm(card: Card, width: int) -> NormTile:
-    """32 elements to a thread: up to a width of 1024 a row stays in one warp, and its sums need no barrier."""
+    """32 elements to a thread: up to a width of 1024 a row stays in one warp, and its reductions need no barrier."""
     return NormTile(1 if card.arch else 64, min(16, max(1, next_power_of_2(width) // 1024)))
 
 
-def halves(block_n: int) -> tuple[int, int]:
-    """The widths of a GEMM tile's two accumulators. The second is 0 for a power of two."""
+def accumulator_widths(block_n: int) -> tuple[int, int]:
+    """A GEMM tile is one accumulator, or two side by side. The second width is 0 for a power of two."""
     left = 1 << (block_n.bit_length() - 1)
     return left, block_n - left
 
@@ -136,10 +136,10 @@ def check_tunables(stage: str, given: Mapping[str, Any], card_has_tma: bool) -> 
     kind: Any = {"layernorm": NormTile, "attention": AttentionTile}.get(stage, GemmTile)
     require_tunables(stage, given, kind._fields)
     sides = [1 << bits for bits in range(0 if kind is NormTile else 4, 9)]
-    sums = sorted({*sides, *(a + b for a in sides for b in sides if a + b <= 256)})
+    pairs = sorted({*sides, *(a + b for a in sides for b in sides if a + b <= 256)})
     choices: dict[str, list[Any]] = {
         "block_m": sides,
-        "block_n": sums if kind is GemmTile else sides,
+        "block_n": pairs if kind is GemmTile else sides,
         "block_k": sides,
         "num_warps": [1, 2, 4, 8, 16, 32],
         "num_stages": list(range(1, 13)),
