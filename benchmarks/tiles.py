@@ -62,7 +62,7 @@ def build() -> None:
         )
         return list(cuda.IMPL.cuda_units(stage, spec))
 
-    nvcc.compile_all([unit for stage, own in VARIANTS.items() for p in own.values() for unit in units(stage, p)])
+    nvcc.compile_all([unit for stage, tiles in VARIANTS.items() for p in tiles.values() for unit in units(stage, p)])
 
 
 def calls_in_a_batch(flops: int) -> int:

@@ -27,6 +27,7 @@ __all__: list[str] = []  # the operators are public, and these names are not
 
 IMPLS = ("cuda", "triton")
 LENGTHS = ("start", "length")  # attention's optional arguments
+PER_CALL = ("rows", "batch", "seq", "keys")  # the sizes on which the choice of a kernel does not depend
 
 
 def register(impl: str, family: Family, stage: str) -> None:
@@ -38,14 +39,13 @@ def register(impl: str, family: Family, stage: str) -> None:
     count = len(signature.arguments)
 
     def empty_result(*args: Any, matmul: str | None = None) -> Tensor:
-        out: Tensor = args[0].new_empty(shape_of(signature.result, sizes_of(signature, args)))
-        return out
+        return args[0].new_empty(shape_of(signature.result, sizes_of(signature, args)))
 
     def run(*args: Any, matmul: str | None = None) -> Tensor:
-        sizes, like = sizes_of(signature, args), args[0]
+        like = args[0]
         if like.numel() == 0:
             return empty_result(*args)
-        fixed = {name: size for name, size in sizes.items() if name not in ("rows", "batch", "seq", "keys")}
+        fixed = {name: size for name, size in sizes_of(signature, args).items() if name not in PER_CALL}
         kernel = kernel_for(impl, family, stage, like.dtype, matmul, like.device, **fixed)
         with on_device(like.device):
             return kernel(*args[:count], **dict(zip(LENGTHS, args[count:], strict=False)))
@@ -68,10 +68,8 @@ def sizes_of(signature: Signature, args: tuple[Any, ...]) -> dict[str, int]:
                 f"{signature.function} takes {name} as ({wanted}) {like.dtype} on {like.device}, "
                 f"and got {described(tensor)}."
             )
-    if "keys" in sizes and sizes["keys"] < sizes["seq"]:
-        raise UsageError(
-            f"attention takes at least as many keys as queries, and got {sizes['keys']} for {sizes['seq']}."
-        )
+    if "keys" in sizes and (keys := sizes["keys"]) < sizes["seq"]:
+        raise UsageError(f"attention takes at least as many keys as queries, and got {keys} for {sizes['seq']}.")
     for name, counts in zip(LENGTHS, args[len(signature.arguments) :], strict=False):
         check_counts(name, counts, like)
     return sizes

@@ -26,7 +26,9 @@ def covers(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, length: Tensor) -> Tensor:
     """No `length` may be negative or past the keys. Under a causal mask, none but 0 may be below the queries'."""
-    (batch, seq), keys, pitch = q.shape[:2], k.shape[1], k.stride(0) // k.stride(1)
+    batch, seq = q.shape[:2]
+    keys = k.shape[1]
+    pitch = k.stride(0) // k.stride(1)
     k, v = (t.as_strided(((batch - 1) * pitch + keys, *t.shape[2:]), t.stride()[1:]) for t in (k, v))
     starts = row_starts(batch, seq, q.device), row_starts(batch, pitch, q.device)
     out = torch_private.flash_attention(

@@ -11,7 +11,8 @@ NATIVE = stages_in(
     attention_tunables=("block_m", "block_n", "warps"),
 )
 layernorm, qkv, attention, proj, mlp = NATIVE.layernorm, NATIVE.qkv, NATIVE.attention, NATIVE.proj, NATIVE.mlp
-pack_qkv, pack_proj, pack_mlp = NATIVE.pack_qkv, NATIVE.pack_proj, NATIVE.pack_mlp  # only fp32 storage packs anything
+# Only fp32 storage packs anything.
+pack_qkv, pack_proj, pack_mlp = (function.pack for function in NATIVE.functions().values() if function.pack)
 
 
 def check(stage: str, spec: Spec) -> None:

@@ -62,9 +62,8 @@ def attention(
 
     valid = valid_keys(keys, start, length, q.device)
     visible = visible_keys(valid, seq, keys - seq if length is None else length.clamp(seq, keys) - seq, causal)
-    k, v = (
-        tensor.where(valid[:, None, :, None], 0) for tensor in (k, v)
-    )  # a probability of zero does not cancel a NaN
+    # A probability of zero does not cancel a NaN.
+    k, v = (tensor.where(valid[:, None, :, None], 0) for tensor in (k, v))
     out = F.scaled_dot_product_attention(q, k, v, visible, scale=scale)
     return out.where(visible.any(-1, keepdim=True), 0).transpose(1, 2)
 

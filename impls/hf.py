@@ -41,10 +41,9 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
         return out if cache.overflows is None else fill_nan(out, cache.overflows)
 
     def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        x = value.unflatten(0, (context.batch, context.seq))
         with torch.no_grad():
-            out = forward(
-                value.unflatten(0, (context.batch, context.seq)), context.metadata, matmul=spec.matmul
-            ).flatten(0, 1)
+            out = forward(x, context.metadata, matmul=spec.matmul).flatten(0, 1)
         return out, out
 
     return Span(steps, "hf", run, takes_metadata=True)

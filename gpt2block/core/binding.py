@@ -13,7 +13,8 @@ from gpt2block.core.spec import Spec, Weights
 
 def bind(step: str, function: StageFunction, weights: Weights, spec: Spec) -> SpanFn:
     """One step of the block: `function` with its weights, its scalars, its tunables and its packed weights."""
-    stage, tensors = stage_of(step), weights[step]
+    stage = stage_of(step)
+    tensors = weights[step]
     signature = spec.family.signatures[stage]
     scalars = [getattr(spec, name) for name in signature.scalars]
     keywords = function.keywords(stage, spec)

@@ -82,7 +82,8 @@ class Block(torch_private.LeanModule):
         metadata = None if unmasked else self._metadata(x, start, length, kv=kv, past=past)
         if metadata is not None and metadata.cache is not None and x.shape[1] > metadata.cache.capacity:
             return torch.full_like(x, torch.nan)  # no row has room, whatever its past
-        run, context = self._steps, ForwardContext(x.shape[0], x.shape[1], metadata)
+        run = self._steps
+        context = ForwardContext(x.shape[0], x.shape[1], metadata)
         residual = (x.detach() if x.requires_grad else x).flatten(0, 1)
 
         hidden, residual = run.ln_1(residual, residual, context)

@@ -19,6 +19,5 @@ class AccumulateInFp32(TorchFunctionMode):
 
 def fp16_gemms(device: torch.device, wanted: bool) -> AbstractContextManager[Any]:
     """Around code whose GEMMs are all in fp16, if `wanted`."""
-    return (
-        AccumulateInFp32() if wanted and device.type == "cpu" and not torch.compiler.is_compiling() else nullcontext()
-    )
+    applies = wanted and device.type == "cpu" and not torch.compiler.is_compiling()
+    return AccumulateInFp32() if applies else nullcontext()

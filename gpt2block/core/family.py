@@ -1,6 +1,6 @@
 """A family is one architecture of block: what its steps compute, and with which of Hugging Face's parameters.
 
-Every family has the same six steps, and five stage keys choose their kernels. Importing this does not import PyTorch.
+Every family has the same six steps, and five stage keys choose their kernels.
 
     x → ln_1 → qkv → attention → proj (+x) → ln_2 → mlp (+residual) → y
 """

@@ -1,4 +1,4 @@
-"""An implementation: its kernels, and what it declares that they can do. Importing this does not import PyTorch."""
+"""An implementation: its kernels, and what it declares that they can do."""
 
 from __future__ import annotations
 

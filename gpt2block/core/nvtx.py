@@ -11,8 +11,8 @@ from gpt2block.core.family import joined
 from gpt2block.core.span import Span
 from gpt2block.core.spec import OpenRange, Spec
 
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 NVTX_LISTENER = "NVTX_INJECTION64_PATH"  # how a tool asks NVTX to load it
 
@@ -22,19 +22,16 @@ def if_listening() -> OpenRange | None:
         return None
     import nvtx
 
-    annotate: OpenRange = nvtx.annotate
-    return annotate
+    return nvtx.annotate
 
 
-def in_range(
-    stages: Iterable[str], function: Callable[Arguments, Returned], spec: Spec
-) -> Callable[Arguments, Returned]:
+def in_range(stages: Iterable[str], function: Callable[P, R], spec: Spec) -> Callable[P, R]:
     """`function` in a range named after its stages, as in `layernorm+qkv`. A kernel belongs to the innermost one."""
     if not (open_range := spec.open_range):
         return function
     name = joined(stages)
 
-    def marked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
+    def marked(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():  # Dynamo cannot trace a range, and would break the graph at it
             return function(*args, **kwargs)
         with open_range(name):

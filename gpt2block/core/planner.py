@@ -19,8 +19,7 @@ class Plan:
     weights: Weights
     spans: tuple[Span, ...]
     attention: Span  # the one that holds that step
-    caches: tuple[str, ...]  # the layouts that its attention takes
-    masked_attention: str | None  # what runs attention for padding and caches, if another implementation does
+    attention_impl: Impl  # which made that span
 
     def require_metadata(self, cache: str | None) -> None:
         """Raises Unsupported unless attention serves padding, and a cache of this layout if one is named."""
@@ -35,7 +34,7 @@ class Plan:
                 f"The attention of {span.name} takes no sequence lengths, so it cannot run with padding or a cache. "
                 "Give an attention function the keywords start=None and length=None, or use attention=eager."
             )
-        if cache is not None and cache not in self.caches:
+        if cache is not None and cache not in self.attention_impl.caches:
             raise Unsupported(f"The attention of {span.name} takes no {cache} cache. Use another implementation's.")
 
     def spans_for(self, context: ForwardContext) -> tuple[Span, ...]:
@@ -43,7 +42,7 @@ class Plan:
 
         def as_run(span: Span) -> Span:
             if span.steps == ("attention",):
-                return replace(span, name=self.masked_attention or span.name)
+                return replace(span, name=(self.attention_impl.masked_attention or span).name)
             bypassed = span.bypasses_parts and span.bypasses_parts(context)
             return replace(span, parts=() if bypassed else tuple(map(as_run, span.parts)))
 
@@ -76,14 +75,8 @@ def plan(owners: Mapping[str, Impl], weights: Weights, spec: Spec) -> Plan:
     runs = groupby(STEPS, key=lambda step: owners[stage_of(step)])
     pieces = [piece for impl, steps in runs for piece in cover(impl, tuple(steps), weights, spec)]
     impl, attention = next(piece for piece in pieces if "attention" in piece[1].steps)
-    return Plan(
-        spec=spec,
-        weights=weights,
-        spans=tuple(nvtx.annotated(span, spec) for _, span in pieces),
-        attention=attention,
-        caches=tuple(impl.caches),
-        masked_attention=impl.masked_attention.name if impl.masked_attention else None,
-    )
+    spans = tuple(nvtx.annotated(span, spec) for _, span in pieces)
+    return Plan(spec=spec, weights=weights, spans=spans, attention=attention, attention_impl=impl)
 
 
 def cover(impl: Impl, steps: tuple[str, ...], weights: Weights, spec: Spec) -> Iterator[tuple[Impl, Span]]:

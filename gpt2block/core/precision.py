@@ -1,4 +1,4 @@
-"""Number formats, and the pairs of them that a block runs in. Importing this does not import PyTorch."""
+"""Number formats, and the pairs of them that a block runs in."""
 
 from __future__ import annotations
 
@@ -67,8 +67,7 @@ def torch_dtype(name: str) -> torch.dtype:
 
     formats = {known.operand.name: known.operand for known in PRECISIONS}
     require_choice("matmul", name, formats)
-    dtype: torch.dtype = getattr(torch, formats[name].torch_name)
-    return dtype
+    return getattr(torch, formats[name].torch_name)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

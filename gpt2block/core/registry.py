@@ -62,13 +62,11 @@ def load(name: str) -> Impl | None:
     prefix, _, member = name.partition(".")
     if member:
         return group(prefix).load(member)
-    impl: Impl | None = module_of(name).IMPL if name in IMPLS else None
-    return impl
+    return module_of(name).IMPL if name in IMPLS else None
 
 
 def group(name: str) -> ImplGroup:
-    found: ImplGroup = module_of(name).GROUP
-    return found
+    return module_of(name).GROUP
 
 
 def module_of(name: str) -> ModuleType:

@@ -1,4 +1,4 @@
-"""A span is one or more consecutive steps that run as one piece. Importing this does not import PyTorch."""
+"""A span is one or more consecutive steps that run as one piece."""
 
 from __future__ import annotations
 

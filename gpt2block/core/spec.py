@@ -1,4 +1,4 @@
-"""What an implementation is told about a block. Importing this does not import PyTorch."""
+"""What an implementation is told about a block."""
 
 from __future__ import annotations
 

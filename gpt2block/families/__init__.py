@@ -1,4 +1,4 @@
-"""One file for each architecture of block. Importing them does not import PyTorch."""
+"""One file for each architecture of block."""
 
 from gpt2block.core.errors import UsageError, require_choice
 from gpt2block.core.family import Family, HFBlock

@@ -9,15 +9,13 @@ from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import BLOCK, Family, HFBlock, HFClasses, Hyperparameters, Signature
 
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")  # one formula
-QKV_GAIN = 1.5  # gives random scores a deviation above 2, so that attention is peaked and a wrong scale shows
-ROWS, QUERIES, KEYS = "rows width", "batch seq heads head_dim", "batch keys heads head_dim"
+QKV_GAIN = 1.5  # gives random scores a standard deviation above 2, so that attention is peaked and a wrong scale shows
+ROWS, Q, KV = "rows width", "batch seq heads head_dim", "batch keys heads head_dim"
 
 SIGNATURES = {
     "layernorm": Signature("layernorm", {"x": ROWS, "weight": "width", "bias": "width"}, ROWS, {"eps": float}),
     "qkv": Signature("qkv", {"x": ROWS, "weight": "width 3*width", "bias": "3*width"}, "rows 3*width"),
-    "attention": Signature(
-        "attention", {"q": QUERIES, "k": KEYS, "v": KEYS}, QUERIES, {"causal": bool, "scale": float}
-    ),
+    "attention": Signature("attention", {"q": Q, "k": KV, "v": KV}, Q, {"causal": bool, "scale": float}),
     "proj": Signature("proj", {"x": ROWS, "weight": "width width", "bias": "width", "residual": ROWS}, ROWS),
     "mlp": Signature(
         "mlp",
@@ -84,10 +82,10 @@ def hf_classes() -> HFClasses:
 
 
 def read_hparams(block: HFBlock) -> Hyperparameters:
-    attn, eps = block.attn, block.ln_1.eps
+    attn = block.attn
     if (activation := attn.config.activation_function) not in TANH_GELUS:
         raise Unsupported(f"activation_function={activation} is not supported: the mlp stage is GPT-2's tanh GELU.")
-    if eps != block.ln_2.eps:
+    if (eps := block.ln_1.eps) != block.ln_2.eps:
         raise Unsupported(f"The two LayerNorms must share one eps, and have {eps} and {block.ln_2.eps}.")
     scale = attn.head_dim**-0.5 if attn.scale_attn_weights else 1.0
     if attn.scale_attn_by_inverse_layer_idx:

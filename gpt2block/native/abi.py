@@ -12,31 +12,27 @@ class Call(Structure):
     _fields_ = fields(c_uint64, "size") + fields(c_void_p, "stream workspace packed")
 
 
-class LayernormArgs(Structure):
-    _fields_ = (
-        fields(Call, "call")
-        + fields(c_void_p, "x weight bias out")
-        + fields(c_int64, "rows width")
-        + fields(c_float, "eps")
-    )
+class Args(Structure):
+    """What a library's function takes. ctypes appends a subclass's fields to these."""
+
+    _fields_ = fields(Call, "call")
 
 
-class LinearArgs(Structure):
-    _fields_ = (
-        fields(Call, "call")
-        + fields(c_void_p, "x weight bias residual out")
-        + fields(c_int64, "rows in_features out_features")
-    )
+class LayernormArgs(Args):
+    _fields_ = fields(c_void_p, "x weight bias out") + fields(c_int64, "rows width") + fields(c_float, "eps")
+
+
+class LinearArgs(Args):
+    _fields_ = fields(c_void_p, "x weight bias residual out") + fields(c_int64, "rows in_features out_features")
 
 
 class HeadsView(Structure):
     _fields_ = fields(c_void_p, "data") + fields(c_int64, "batch_stride seq_stride head_stride")
 
 
-class AttentionArgs(Structure):
+class AttentionArgs(Args):
     _fields_ = (
-        fields(Call, "call")
-        + fields(HeadsView, "q k v")
+        fields(HeadsView, "q k v")
         + fields(c_void_p, "out")
         + fields(c_int64, "batch seq heads head_dim")
         + fields(c_int32, "causal")
@@ -46,18 +42,15 @@ class AttentionArgs(Structure):
     )
 
 
-class MlpArgs(Structure):
-    _fields_ = (
-        fields(Call, "call")
-        + fields(c_void_p, "x fc_weight fc_bias out_weight out_bias residual out")
-        + fields(c_int64, "rows width inner")
+class MlpArgs(Args):
+    _fields_ = fields(c_void_p, "x fc_weight fc_bias out_weight out_bias residual out") + fields(
+        c_int64, "rows width inner"
     )
 
 
-class WholeBlockArgs(Structure):
+class WholeBlockArgs(Args):
     _fields_ = (
-        fields(Call, "call")
-        + fields(c_void_p, "ln_1_weight ln_1_bias qkv_weight qkv_bias proj_weight proj_bias ln_2_weight ln_2_bias")
+        fields(c_void_p, "ln_1_weight ln_1_bias qkv_weight qkv_bias proj_weight proj_bias ln_2_weight ln_2_bias")
         + fields(c_void_p, "fc_weight fc_bias out_weight out_bias x out")
         + fields(c_int64, "batch seq width heads inner")
         + fields(c_int32, "causal")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpt2block.core.impl import CudaUnit
 from gpt2block.core.precision import Precision
-from gpt2block.native import nvcc, torch_private
+from gpt2block.native import abi, nvcc, torch_private
 from gpt2block.native.tools import ToolError
 
 ERRORS = Path(__file__).with_name("errors.cu")
@@ -62,7 +62,7 @@ class CFunction:
         declares = self._symbol(f"{name}_takes_bounds", ctypes.c_int)
         self.takes_lengths = bool(declares and declares())
 
-    def pack(self, args: Any, device: torch.device) -> Tensor | None:
+    def pack(self, args: abi.Args, device: torch.device) -> Tensor | None:
         """The repacked weights, if the function wants any."""
         if not self._pack:
             return None
@@ -73,7 +73,7 @@ class CFunction:
         self.check(self._pack(ctypes.byref(args)))
         return packed
 
-    def __call__(self, args: Any, device: torch.device, packed: Tensor | None) -> None:
+    def __call__(self, args: abi.Args, device: torch.device, packed: Tensor | None) -> None:
         """Launches on the current stream, repacking first if that has not been done."""
         if packed is None and self._pack:
             packed = self.pack(args, device)
@@ -88,7 +88,7 @@ class CFunction:
         finally:
             torch_private.free(workspace)
 
-    def workspace_bytes(self, args: Any) -> int:
+    def workspace_bytes(self, args: abi.Args) -> int:
         args.call.size = ctypes.sizeof(args)
         return self._workspace_bytes(ctypes.byref(args)) if self._workspace_bytes else 0
 

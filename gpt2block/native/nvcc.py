@@ -28,7 +28,6 @@ INCLUDE = Path(__file__).parent / "include"
 FLAGS = ("-O3", "-std=c++17", "-lineinfo", "-Xcompiler=-fPIC,-fno-gnu-unique", "-Xptxas=-v")
 INCLUDE_LINE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
-
 # Told of each build before it starts, so that a supervisor can allow for it.
 on_build: ContextVar[Callable[[str], None]] = ContextVar("on_build", default=log.info)
 
@@ -114,8 +113,5 @@ def produce(target: Path, arguments: Sequence[str]) -> None:
         if target.exists():
             return
         draft = Path(scratch) / target.name
-        done = tools.run("nvcc", *arguments, "-o", draft)
-        if done.status:
-            raise tools.ToolError(f"nvcc failed:\n{done.output.strip()}")
-        target.with_suffix(".log").write_text(done.output)
+        target.with_suffix(".log").write_text(tools.output_of("nvcc", *arguments, "-o", draft))
         draft.replace(target)

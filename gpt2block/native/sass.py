@@ -5,13 +5,14 @@ import hashlib
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpt2block.native import nvcc, tools
+from gpt2block.native import nvcc
+from gpt2block.native.tools import output_of
 
 # Strongest first. Blackwell has one opcode per operand kind, such as UTCHMMA and UTCQMMA.
 INSTRUCTIONS = {"tcgen05": r"UTC\w*MMA", "wgmma": r"[HQI]GMMA", "mma.sync": r"[HQI]MMA", "FFMA": r"FFMA"}
@@ -49,24 +50,25 @@ class Listing:
 def cuda_kernels(compiled: Path) -> tuple[CompiledKernel, ...]:
     """The kernels of one object file from `nvcc.compile_all`."""
     log = nvcc.report(compiled)
-    entries = re.findall(r"Compiling entry function '(\S+)'(.*?Used \d+ registers[^\n]*)", log, re.DOTALL)
+    entries = dict(re.findall(r"Compiling entry function '(\S+)'(.*?Used \d+ registers[^\n]*)", log, re.DOTALL))
     if not entries:
         return ()
     found = instructions(compiled)
-    launches = demangle(re.findall(r"\S*gpt26launchI\S*", output_of("nm", compiled)))
+    signatures, names = demangle(entries), demangle(entries, "--no-params")
+    launches = "\n".join(demangle(re.findall(r"\S*gpt26launchI\S*", output_of("nm", compiled))).values())
     losses = [line for line in log.splitlines() if "Potential Performance Loss" in line]
     kernels = [
         CompiledKernel(
-            name=short_name(signature),
-            identity=signature,
+            name=short_name(names[symbol]),
+            identity=signatures[symbol],
             registers=number(r"Used (\d+) registers", text),
             static_shared=number(r"(\d+) bytes smem", text),
-            dynamic_shared=dynamic_shared(signature, launches),
+            dynamic_shared=dynamic_shared(signatures[symbol], names[symbol], launches),
             spilled=number(r"(\d+) bytes spill stores", text),
             instruction=found[symbol],
             serialised=any(f"'{symbol}'" in line for line in losses),
         )
-        for (symbol, text), signature in zip(entries, demangle([symbol for symbol, _ in entries]), strict=True)
+        for symbol, text in entries.items()
     ]
     return tuple(sorted(kernels, key=lambda kernel: kernel.name))
 
@@ -96,11 +98,11 @@ def cubin_of(compiled: Any) -> Iterator[Path]:
 
 def listings(binary: Path) -> Iterator[Listing]:
     by_symbol = disassemble(binary)
-    for signature, code in zip(demangle(list(by_symbol)), by_symbol.values(), strict=True):
-        lines = [(address, text) for address, text in INSTRUCTION.findall(code) if text != "NOP"]
+    for symbol, name in demangle(by_symbol, "--no-params").items():
+        lines = [(address, text) for address, text in INSTRUCTION.findall(by_symbol[symbol]) if text != "NOP"]
         opcodes = Counter(match[1] for _, text in lines if (match := OPCODE.match(text)))
         text = "".join(f"{address}  {text}\n" for address, text in lines)
-        yield Listing(short_name(signature), tuple(opcodes.most_common()), text)
+        yield Listing(short_name(name), tuple(opcodes.most_common()), text)
 
 
 def instructions(binary: Path) -> dict[str, str]:
@@ -121,39 +123,23 @@ def exports(compiled: Path, symbol: str) -> bool:
     return f" T {symbol}\n" in output_of("nm", compiled)
 
 
-def dynamic_shared(signature: str, launches: Sequence[str]) -> int | None:
+def dynamic_shared(signature: str, name: str, launches: str) -> int | None:
     """The `bytes` of this kernel's `gpt2::launch<kernel, bytes>`, which the demangler spells in one of two ways."""
-    pattern = rf"launch<&(?:\({re.escape(signature)}\)|{re.escape(without_parameters(signature))}), (\d+)"
-    return max(map(int, re.findall(pattern, "\n".join(launches))), default=None)
+    pattern = rf"launch<&(?:\({re.escape(signature)}\)|{re.escape(name)}), (\d+)"
+    return max(map(int, re.findall(pattern, launches)), default=None)
 
 
-def without_parameters(signature: str) -> str:
-    depth = 0
-    for index in reversed(range(len(signature))):
-        depth += {")": 1, "(": -1}.get(signature[index], 0)
-        if depth == 0:
-            return signature[:index] if signature.endswith(")") else signature
-    return signature
-
-
-def short_name(signature: str) -> str:
-    """Without namespaces, parameters and the 16-bit type, which is the same throughout a build."""
-    name = re.sub(r"^void |\w+::|\(anonymous namespace\)::", "", without_parameters(signature)).replace(" ", "")
+def short_name(name: str) -> str:
+    """Without namespaces and the 16-bit type, which is the same throughout a build."""
+    name = re.sub(r"\w+::|\(anonymous namespace\)::", "", name).replace(" ", "")
     return re.sub(rf"{SIXTEEN_BIT},|,{SIXTEEN_BIT}(?=>)|<{SIXTEEN_BIT}>", "", name)
 
 
-def demangle(symbols: Sequence[str]) -> list[str]:
-    return output_of("c++filt", *symbols).splitlines() if symbols else []
+def demangle(symbols: Collection[str], *options: str) -> dict[str, str]:
+    return dict(zip(symbols, output_of("c++filt", *options, *symbols).splitlines(), strict=True))
 
 
 def number(pattern: str, text: str) -> int:
     """Zero where the tool leaves the figure out."""
     found = re.search(pattern, text)
     return int(found[1]) if found else 0
-
-
-def output_of(tool: str, *arguments: Path | str) -> str:
-    done = tools.run(tool, *arguments, env={"NVDISASM_PATH": str(tools.find(tool).parent)})
-    if done.status:
-        raise tools.ToolError(f"{tool} failed:\n{done.output.strip()}")
-    return done.output

@@ -1,5 +1,6 @@
 """Presents CUDA sources in the `extern "C"` form as Python stage functions."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from gpt2block.core.spec import Spec
 from gpt2block.native import abi
 from gpt2block.native.library import CFunction, defines, dense, has_vector_strides, pointers
 
+Tensors = Sequence[Tensor]
+
 
 @dataclass(frozen=True)
 class StageSource:
@@ -28,17 +31,18 @@ class NativeStages:
     """Each stage is built on its first use with a given precision, card and set of tunables."""
 
     def __init__(self, sources: Mapping[str, StageSource], macros: tuple[str, ...] = ()) -> None:
-        self._sources, self._macros = sources, macros
+        self._sources = sources
+        self._macros = macros
         self._built: dict[tuple[Any, ...], CFunction] = {}
 
     def functions(self, takes_lengths: bool = True) -> dict[str, StageFunction]:
         """For an `Impl`. A library that does not take lengths is only found out by its first call with some."""
         every = {
             "layernorm": StageFunction(self.layernorm),
-            "qkv": StageFunction(self.qkv, self.pack_qkv),
+            "qkv": StageFunction(self.qkv, functools.partial(self.pack, "qkv")),
             "attention": StageFunction(self.attention, takes_lengths=takes_lengths),
-            "proj": StageFunction(self.proj, self.pack_proj),
-            "mlp": StageFunction(self.mlp, self.pack_mlp),
+            "proj": StageFunction(self.proj, functools.partial(self.pack, "proj")),
+            "mlp": StageFunction(self.mlp, functools.partial(self.pack, "mlp")),
         }
         return {stage: replace(every[stage], tunables=source.tunables) for stage, source in self._sources.items()}
 
@@ -49,11 +53,13 @@ class NativeStages:
     def layernorm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, **options: Any) -> Tensor:
         out = x.new_empty(x.shape)
         tensors = [dense(t) for t in (x, weight, bias, out)]
-        self._run("layernorm", abi.LayernormArgs(abi.Call(), *pointers(tensors), *x.shape, eps), x, **options)
+        args = abi.LayernormArgs(rows=x.shape[0], width=x.shape[1], eps=eps)
+        args.x, args.weight, args.bias, args.out = pointers(tensors)
+        self._function("layernorm", x, **options)(args, x.device, options.get("packed"))
         return out
 
     def qkv(self, x: Tensor, weight: Tensor, bias: Tensor, **options: Any) -> Tensor:
-        return self._linear("qkv", x, weight, bias, None, options)
+        return self._gemms("qkv", x, (weight, bias), None, **options)
 
     def attention(
         self,
@@ -67,19 +73,25 @@ class NativeStages:
         length: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
-        out, keys = q.new_empty(q.shape), k.shape[1]
-        tensors = [t if has_vector_strides(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v)]
-        views = [abi.HeadsView(t.data_ptr(), *t.stride()[:3]) for t in tensors]
-        args = abi.AttentionArgs(abi.Call(), *views, out.data_ptr(), *q.shape, causal, scale, keys)
-        if start is not None or length is not None or keys != args.seq:
-            self._require_lengths(q, **options)
-            counts = [None if tensor is None else tensor.contiguous() for tensor in (start, length)]
-            args.start, args.length = pointers(counts)
-        self._run("attention", args, q, **options)
+        function = self._function("attention", q, **options)
+        if (start is not None or length is not None or k.shape[1] != q.shape[1]) and not function.takes_lengths:
+            raise Unsupported(
+                f"{self._sources['attention'].files[0].name} takes no sequence lengths, so it cannot run with padding "
+                'or a cache. Honour keys, start and length, and export extern "C" int attention_takes_bounds() '
+                "{ return 1; }, or use attention=eager."
+            )
+        out = q.new_empty(q.shape)
+        views = [t if has_vector_strides(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v)]
+        counts = [None if tensor is None else tensor.contiguous() for tensor in (start, length)]
+        args = abi.AttentionArgs(out=out.data_ptr(), causal=causal, scale=scale, keys=k.shape[1])
+        args.q, args.k, args.v = [abi.HeadsView(view.data_ptr(), *view.stride()[:3]) for view in views]
+        args.batch, args.seq, args.heads, args.head_dim = q.shape
+        args.start, args.length = pointers(counts)
+        function(args, q.device, options.get("packed"))
         return out
 
     def proj(self, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, **options: Any) -> Tensor:
-        return self._linear("proj", x, weight, bias, dense(residual), options)
+        return self._gemms("proj", x, (weight, bias), dense(residual), **options)
 
     def mlp(
         self,
@@ -91,47 +103,23 @@ class NativeStages:
         residual: Tensor,
         **options: Any,
     ) -> Tensor:
-        out = x.new_empty(x.shape)
-        tensors = [dense(t) for t in (x, fc_weight, fc_bias, out_weight, out_bias, residual, out)]
-        self._run("mlp", abi.MlpArgs(abi.Call(), *pointers(tensors), len(x), *fc_weight.shape), x, **options)
-        return out
+        return self._gemms("mlp", x, (fc_weight, fc_bias, out_weight, out_bias), dense(residual), **options)
 
-    def pack_qkv(self, weight: Tensor, bias: Tensor, **options: Any) -> Tensor | None:
-        return self._pack_linear("qkv", weight, bias, options)
-
-    def pack_proj(self, weight: Tensor, bias: Tensor, **options: Any) -> Tensor | None:
-        return self._pack_linear("proj", weight, bias, options)
-
-    def pack_mlp(self, *weights: Tensor, **options: Any) -> Tensor | None:
+    def pack(self, stage: str, /, *weights: Tensor, **options: Any) -> Tensor | None:
         tensors = [dense(t) for t in weights]
-        args = abi.MlpArgs(abi.Call(), None, *pointers(tensors), None, None, 0, *weights[0].shape)
-        return self._function("mlp", weights[0], **options).pack(args, weights[0].device)
+        return self._function(stage, tensors[0], **options).pack(gemm_args(stage, tensors), tensors[0].device)
 
-    def _linear(
-        self, stage: str, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, options: dict[str, Any]
-    ) -> Tensor:
-        out = x.new_empty(len(x), weight.shape[1])
-        tensors = [dense(x), dense(weight), dense(bias), residual, out]
-        self._run(stage, abi.LinearArgs(abi.Call(), *pointers(tensors), len(x), *weight.shape), x, **options)
+    def _gemms(self, stage: str, x: Tensor, weights: Tensors, residual: Tensor | None, /, **options: Any) -> Tensor:
+        out = x.new_empty(x.shape[0], weights[-1].shape[0])
+        x, *tensors = [dense(t) for t in (x, *weights)]
+        args = gemm_args(stage, tensors)
+        args.x, args.residual, args.out = pointers((x, residual, out))
+        args.rows = x.shape[0]
+        self._function(stage, x, **options)(args, x.device, options.get("packed"))
         return out
 
-    def _pack_linear(self, stage: str, weight: Tensor, bias: Tensor, options: dict[str, Any]) -> Tensor | None:
-        tensors = [None, dense(weight), dense(bias), None, None]
-        args = abi.LinearArgs(abi.Call(), *pointers(tensors), 0, *weight.shape)
-        return self._function(stage, weight, **options).pack(args, weight.device)
-
-    def _require_lengths(self, like: Tensor, packed: Tensor | None = None, **options: Any) -> None:
-        if not self._function("attention", like, **options).takes_lengths:
-            raise Unsupported(
-                f"{self._sources['attention'].files[0].name} takes no sequence lengths, so it cannot run with padding "
-                'or a cache. Honour keys, start and length, and export extern "C" int attention_takes_bounds() '
-                "{ return 1; }, or use attention=eager."
-            )
-
-    def _run(self, stage: str, args: Any, like: Tensor, packed: Tensor | None = None, **options: Any) -> None:
-        self._function(stage, like, **options)(args, like.device, packed)
-
-    def _function(self, stage: str, like: Tensor, matmul: str | None = None, **params: Any) -> CFunction:
+    def _function(self, stage: str, like: Tensor, /, matmul: str | None = None, **params: Any) -> CFunction:
+        params.pop("packed", None)  # the other keywords are tunables
         key = (stage, like.device, like.dtype, matmul, *params.items())
         if key not in self._built:
             precision = find_precision(dtype_name(like.dtype), matmul)
@@ -144,6 +132,18 @@ class NativeStages:
         source = self._sources[stage]
         require_tunables(stage, params, source.tunables)
         return [CudaUnit(file, arch, (*defines(precision, params), *self._macros)) for file in source.files]
+
+
+def gemm_args(stage: str, weights: Tensors) -> abi.Args:
+    """With the weights and their sizes, which is all that packing is given."""
+    args = abi.MlpArgs() if stage == "mlp" else abi.LinearArgs()
+    if stage == "mlp":
+        args.fc_weight, args.fc_bias, args.out_weight, args.out_bias = pointers(weights)
+        args.width, args.inner = weights[0].shape
+    else:
+        args.weight, args.bias = pointers(weights)
+        args.in_features, args.out_features = weights[0].shape
+    return args
 
 
 def arch_of(device: torch.device) -> int | None:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,7 +92,7 @@ def in_nsight(homes: list[Path], *patterns: str) -> list[Path]:
     return [path for pattern in patterns for root in roots for path in sorted(root.glob(pattern), reverse=True)]
 
 
-def run(tool: str, *arguments: str | Path, limit: float | None = None, env: Mapping[str, str] | None = None) -> Exit:
+def run(tool: str, *arguments: str | Path, limit: float | None = None) -> Exit:
     try:
         done = subprocess.run(
             [find(tool), *arguments],
@@ -100,10 +100,17 @@ def run(tool: str, *arguments: str | Path, limit: float | None = None, env: Mapp
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             timeout=limit,
-            env={**os.environ, **(env or {})},
+            env={**os.environ, "NVDISASM_PATH": str(find(tool).parent)} if tool == "cuobjdump" else None,
         )
     except subprocess.TimeoutExpired as error:
         raise ToolError(f"{tool} gave no answer in {limit:g} s. If it is just slow, raise timeout=.") from error
     except OSError as error:
         raise ToolError(f"{tool} could not be started ({error.strerror}). Install it again.") from error
     return Exit(done.returncode, done.stdout.decode(errors="replace"))
+
+
+def output_of(tool: str, *arguments: str | Path) -> str:
+    done = run(tool, *arguments)
+    if done.status:
+        raise ToolError(f"{tool} failed:\n{done.output.strip()}")
+    return done.output

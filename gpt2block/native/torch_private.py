@@ -26,8 +26,7 @@ if torch.backends.cuda.is_built():
 
 def flash_attention(*arguments: Any, scale: float, seqused_k: Tensor) -> Tensor:
     """FlashAttention-2's variable-length form."""
-    out: Tensor = torch.ops.aten._flash_attention_forward(*arguments, scale=scale, seqused_k=seqused_k)[0]
-    return out
+    return torch.ops.aten._flash_attention_forward(*arguments, scale=scale, seqused_k=seqused_k)[0]
 
 
 class WatchedModule(nn.Module):

@@ -17,7 +17,6 @@ from gpt2block.impls._portable_cuda import CSRC
 from gpt2block.impls.fused import decode, trace
 from gpt2block.impls.fused.abi import BlockArgs, FoldedArgs
 from gpt2block.impls.fused.plain_call import plain_call
-from gpt2block.native.abi import Call
 from gpt2block.native.library import CFunction, defines, dense, pointers
 from gpt2block.native.stages import StageSource
 
@@ -25,6 +24,7 @@ FOLDED = {
     "qkv": StageSource([CSRC / "fused/norm_qkv.cu"], cuda.GEMM_TUNABLES),
     "mlp": StageSource([CSRC / "fused/norm_mlp.cu", CSRC / "sm90/mlp_out.cu"], cuda.RESIDUAL_TUNABLES),
 }
+FOLDED_WEIGHTS = ("norm_weight", "norm_bias", "weight", "bias", "out_weight", "out_bias")  # qkv lacks the last two
 DECODE = CSRC / "fused/decode/decode.cu"
 WHOLE_BLOCK = (CSRC / "fused/block.cu", CSRC / "fused/megakernel.cu", DECODE)
 PARTS = (("ln_1", "qkv"), ("attention",), ("proj",), ("ln_2", "mlp"))
@@ -124,6 +124,7 @@ class Fusions:
             return Span(steps, self.name, run), packed
         (stage,) = steps
         function = self.unfused.functions[stage]
+        # Packed here and not in `bind`, since the whole block's launch reads the same copy.
         packed = function.pack(*weights[stage], **function.keywords(stage, spec)) if function.pack else None
         run = bind(stage, replace(function, pack=lambda *_, **__: packed), weights, spec)
         return Span(steps, self.name, run, takes_metadata=function.takes_lengths), packed
@@ -133,7 +134,7 @@ class Fusions:
         norm, stage = steps
         function = built(f"norm_{stage}", tuple(self.units(stage, spec)))
         tensors = [dense(tensor) for tensor in (*weights[norm], *weights[stage])]
-        template = FoldedArgs(Call(), *pointers(tensors), eps=spec.eps)
+        template = FoldedArgs(**dict(zip(FOLDED_WEIGHTS, pointers(tensors), strict=False)), eps=spec.eps)
         template.width, template.features = weights[stage][0].shape
         packed = function.pack(template, tensors[0].device)
 

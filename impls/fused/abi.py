@@ -2,13 +2,12 @@
 
 from ctypes import Structure, c_float, c_int32, c_int64, c_uint64, c_void_p
 
-from gpt2block.native.abi import Call, fields
+from gpt2block.native.abi import Args, fields
 
 
-class FoldedArgs(Structure):
+class FoldedArgs(Args):
     _fields_ = (
-        fields(Call, "call")
-        + fields(c_void_p, "norm_weight norm_bias weight bias out_weight out_bias")
+        fields(c_void_p, "norm_weight norm_bias weight bias out_weight out_bias")
         + fields(c_int64, "width features")
         + fields(c_float, "eps")
         + fields(c_void_p, "x out")
@@ -16,10 +15,9 @@ class FoldedArgs(Structure):
     )
 
 
-class BlockArgs(Structure):
+class BlockArgs(Args):
     _fields_ = (
-        fields(Call, "call")
-        + fields(c_void_p, "qkv proj mlp")
+        fields(c_void_p, "qkv proj mlp")
         + fields(c_int64, "width heads inner")
         + fields(c_float, "eps scale")
         + fields(c_int32, "causal launch")
@@ -32,10 +30,9 @@ class CacheView(Structure):
     _fields_ = fields(c_void_p, "data") + fields(c_int64, "batch_stride head_stride")
 
 
-class DecodeArgs(Structure):
+class DecodeArgs(Args):
     _fields_ = (
-        fields(Call, "call")
-        + fields(c_void_p, "qkv proj mlp")
+        fields(c_void_p, "qkv proj mlp")
         + fields(c_int32, "width heads inner")
         + fields(c_float, "eps scale")
         + fields(c_void_p, "x out")

@@ -24,6 +24,15 @@ def take(library: ctypes.CDLL) -> list[TileRun]:
     if count.value > MOST_RECORDS:
         raise UsageError(f"A trace holds {MOST_RECORDS:,} tiles, and {count.value:,} ran. Lower batch= or seq=.")
     return [
-        TileRun(STAGES[r.stage], r.sm, r.worker, r.row, r.column, r.asked, r.started, r.ended)
-        for r in records[: count.value]
+        TileRun(
+            stages=STAGES[record.stage],
+            sm=record.sm,
+            worker=record.worker,
+            row=record.row,
+            column=record.column,
+            asked=record.asked,
+            started=record.started,
+            ended=record.ended,
+        )
+        for record in records[: count.value]
     ]

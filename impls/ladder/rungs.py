@@ -1,4 +1,4 @@
-"""Every rung, and the cases that it covers. Importing this does not import PyTorch."""
+"""Every rung, and the cases that it covers."""
 
 from dataclasses import dataclass
 
@@ -55,15 +55,16 @@ RUNGS = (
 def find(name: str, stage: str) -> Rung:
     """Raises Unsupported if no rung of this name runs the stage."""
     require_choice("stage", stage, STAGES)
-    own = {rung.name: rung for rung in RUNGS if stage in rung.stages}
-    if name not in own:
-        raise Unsupported(f"ladder.{name} is not a rung of {stage}. Choose from ladder.{', ladder.'.join(own)}.")
-    return own[name]
+    by_name = {rung.name: rung for rung in RUNGS if stage in rung.stages}
+    if name not in by_name:
+        raise Unsupported(f"ladder.{name} is not a rung of {stage}. Choose from ladder.{', ladder.'.join(by_name)}.")
+    return by_name[name]
 
 
 def covering(name: str, stage: str, spec: Spec) -> Rung:
     """Raises Unsupported unless the rung covers this card, precision and shape."""
-    rung, instead = find(name, stage), f"Use {stage}=eager."
+    rung = find(name, stage)
+    instead = f"Use {stage}=eager."
     if spec.arch is None or spec.arch not in rung.archs:
         needed = "a Hopper GPU (sm_90)" if rung.archs == HOPPER else f"an NVIDIA GPU from sm_{rung.archs[0]} up"
         raise Unsupported(f"ladder.{name} needs {needed}, and this is {spec.where}. {instead}")
