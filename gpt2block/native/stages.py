@@ -136,13 +136,13 @@ class NativeStages:
 
 def gemm_args(stage: str, weights: Tensors) -> abi.Args:
     """With the weights and their sizes, which is all that packing is given."""
-    args = abi.MlpArgs() if stage == "mlp" else abi.LinearArgs()
+    inputs, outputs = weights[0].shape
     if stage == "mlp":
+        args: abi.Args = abi.MlpArgs(width=inputs, inner=outputs)
         args.fc_weight, args.fc_bias, args.out_weight, args.out_bias = pointers(weights)
-        args.width, args.inner = weights[0].shape
     else:
+        args = abi.LinearArgs(in_features=inputs, out_features=outputs)
         args.weight, args.bias = pointers(weights)
-        args.in_features, args.out_features = weights[0].shape
     return args
 
 
