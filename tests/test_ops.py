@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import gpt2block.ops  # noqa: F401
-from gpt2block.contract import STAGES, Unsupported
+from gpt2block.core.errors import Unsupported
+from gpt2block.core.family import STAGES
 from gpt2block.impls import eager
 from tests.impls.cases import cases, each
 from tests.impls.reference import EPS, assert_block_right, assert_right, parameters
@@ -33,11 +34,11 @@ def test_an_operator_is_right_and_passes_opcheck(case, stage):
 
 
 @each(EVERY)
-def test_attention_takes_bounds(case):
+def test_attention_takes_lengths(case):
     q, k, v = (case.normal(1, count, 2, 64, seed=seed) for seed, count in enumerate((1, 9, 9)))
     start, length = (torch.tensor([count], dtype=torch.int32, device=case.device) for count in (2, 7))
-    for bounds, valid in (({"start": start}, slice(2, 9)), ({"length": length}, slice(7))):
-        got = operator(case, "attention")(q, k, v, True, 0.125, **bounds, matmul=case.matmul)
+    for keywords, valid in (({"start": start}, slice(2, 9)), ({"length": length}, slice(7))):
+        got = operator(case, "attention")(q, k, v, True, 0.125, **keywords, matmul=case.matmul)
         assert_right(got, eager.attention, (q, k[:, valid], v[:, valid], False, 0.125), case.matmul)
 
 
@@ -67,7 +68,7 @@ def test_no_rows_give_no_rows():
 def test_wrong_arguments_say_what_was_expected():
     ops, (x, weight, bias) = torch.ops.gpt2block, arguments(INTERPRETED, "qkv")
     q, k, v, *settings = arguments(INTERPRETED, "attention")
-    with pytest.raises(ValueError, match=r"takes weight as \(width=128, out=384\) .* got \(384, 128\)"):
+    with pytest.raises(ValueError, match=r"takes weight as \(width=128, 3\*width=384\) .* got \(384, 128\)"):
         ops.triton_qkv(x, weight.T, bias)
     with pytest.raises(ValueError, match=r"takes x as \(rows=128, width\)"):
         ops.triton_qkv(x[0], weight, bias)

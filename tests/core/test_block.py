@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import gpt2block
-from gpt2block.contract import STAGES, Unsupported
+from gpt2block.core.errors import Unsupported
+from gpt2block.core.family import STAGES
 from tests.impls.reference import new_hf_block
 
 WIDTH = 32
@@ -32,8 +33,8 @@ def assert_matches(block, source, x):
 
 
 def test_importing_the_package_does_not_import_torch():
-    code = "import sys, gpt2block, gpt2block.catalog as c; c.names(); print({'torch', 'triton'} & set(sys.modules))"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    code = "import sys, gpt2block.core.registry as r; r.names(); print({'torch', 'triton'} & set(sys.modules))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.stdout == "set()\n", done.stderr
 
 

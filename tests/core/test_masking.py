@@ -7,19 +7,20 @@ import pytest
 import torch
 
 import gpt2block
-from gpt2block import cache, cache_kernel, catalog, plan
-from gpt2block.block import read_spec, read_weights
-from gpt2block.contract import Bounds, Shape, Unsupported
+from gpt2block.core.dense_cache import DenseCache
+from gpt2block.core.errors import Unsupported
+from gpt2block.core.impl import CudaUnit
+from gpt2block.core.precision import find_precision
+from gpt2block.core.span import AttentionMetadata, ForwardContext, chain
 from gpt2block.impls import compile as compile_impl
 from gpt2block.impls import cuda_mma, eager, libs
 from gpt2block.impls.triton import flash
-from gpt2block.impls.triton.launch import cross_compile, launch
-from gpt2block.native import nvcc
-from gpt2block.native.library import Entry, defines
-from gpt2block.native.stages import NativeStages, Source
-from gpt2block.steps import chain
+from gpt2block.native.library import CFunction, defines
+from gpt2block.native.stages import NativeStages, StageSource
+from gpt2block.native.triton_launch import cross_compile, launch
 from tests.impls.cases import GPU, Case, cases, each, either_mask
-from tests.impls.reference import EPS, assert_right, hf_block, parameters
+from tests.impls.masked import assert_by_definition, by_definition, check_call, counts, new_cache, same_bits
+from tests.impls.reference import assert_right, hf_block, spec_of, weights_of
 
 ON_GPU = [*GPU, *cases("cuda", "hf", "bf16"), *cases("cuda", "eager", "bf16", "fp32"), *cases("cuda", "cuda", "fp32")]
 IN_PYTORCH = cases("cpu", "hf", "fp32", "fp32-fp16") + cases("cpu", "eager", "fp32", "bf16", "fp32-fp16")
@@ -27,70 +28,6 @@ EVERY = ON_GPU + IN_PYTORCH + cases("cpu", "triton", "fp32") + cases("cpu", "fus
 ATTENTIONS = [case for case in ON_GPU if case.impl not in ("hf", "fused", "fused_triton")]
 ATTENTIONS += cases("cpu", "eager", "fp32") + cases("cpu", "triton", "fp16")
 EAGER = Case("eager", "fp32", "fp32", "cpu")
-
-
-def counts(case, values):
-    return None if values is None else torch.tensor(values, dtype=torch.int32, device=case.device)
-
-
-def by_definition(q, k, v, causal, scale, firsts, starts, ends, matmul=None):
-    """Each row's valid keys are cut out, and its queries sit at the keys from its entry of `firsts` on."""
-    out = torch.zeros_like(q)
-    if matmul == "fp16":
-        q, k, v = q.half(), k.half(), v.half()
-    for row, (first, start, end) in enumerate(zip(firsts, starts, ends, strict=True)):
-        scores = torch.einsum("qhd,khd->hqk", q[row], k[row, start:end]) * scale
-        if causal:
-            scores += torch.full_like(scores, -torch.inf).triu(first - start + 1)
-        out[row] = torch.einsum("hqk,khd->qhd", scores.softmax(-1).nan_to_num(0), v[row, start:end])
-    return out
-
-
-def block_by_definition(x, k_cache, v_cache, *w, causal, past, starts, ends, matmul=None):
-    batch, seq, width = x.shape
-    rows = x.reshape(-1, width)
-    mixed = eager.qkv(eager.layernorm(rows, *w[0:2], EPS), *w[2:4], matmul=matmul)
-    q, *new = mixed.view(batch, seq, 3, k_cache.shape[1], -1).unbind(2)
-    k, v = k_cache.transpose(1, 2).clone(), v_cache.transpose(1, 2).clone()
-    for row, first in enumerate(past):
-        k[row, first : first + seq], v[row, first : first + seq] = new[0][row], new[1][row]
-    attended = by_definition(q, k, v, causal, q.shape[3] ** -0.5, past, starts, ends, matmul)
-    rows = eager.proj(attended.reshape(-1, width), *w[4:6], rows, matmul=matmul)
-    return eager.mlp(eager.layernorm(rows, *w[6:8], EPS), *w[8:12], rows, matmul=matmul).view(x.shape)
-
-
-def new_cache(case, past, capacity, start=None):
-    """NaN wherever a row has no valid key."""
-    kv = [case.normal(len(past), case.width // 64, capacity, 64, seed=seed) for seed in (1, 2)]
-    for tensor in kv:
-        for row, filled in enumerate(past):
-            tensor[row, :, max(filled, 0) :] = tensor[row, :, : start[row] if start else 0] = torch.nan
-    return tuple(kv)
-
-
-def same_bits(a, b):
-    return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
-
-
-def assert_by_definition(got, case, x, kv, past, start=None, length=None, causal=True):
-    ends = [min(first + x.shape[1], length[row] if length else 2**31) for row, first in enumerate(past)]
-    bounds = {"past": past, "starts": start or [0] * len(past), "ends": ends}
-    function = functools.partial(block_by_definition, causal=causal, **bounds)
-    assert_right(got, function, (x, *kv, *parameters(case.source())), case.matmul, residual=x)
-
-
-def check_call(case, seq, past, capacity, start=None, length=None, causal=True, block=None):
-    x, kv = case.normal(len(past), seq, case.width), new_cache(case, past, capacity, start)
-    before, on_device = [tensor.clone() for tensor in kv], counts(case, past)
-    block = block or case.block(causal=causal)
-    got = block(x, kv=kv, past=on_device, start=counts(case, start), length=counts(case, length))
-    assert_by_definition(got, case, x, before, past, start, length, causal)
-    assert on_device.tolist() == past
-    for tensor, old in zip(kv, before, strict=True):
-        for row, first in enumerate(past):
-            assert tensor[row, :, first : first + seq].isfinite().all()
-            old[row, :, first : first + seq] = tensor[row, :, first : first + seq]
-        assert same_bits(tensor, old)
 
 
 @pytest.mark.parametrize("seq", [1, 5])
@@ -159,18 +96,13 @@ def test_the_stage_reads_only_valid_keys(case, seq, keys, head_dim, causal):
     q, k, v = (case.normal(5, count, 2, head_dim, seed=seed) for seed, count in enumerate((seq, keys, keys)))
     for row, (first, end) in enumerate(zip(starts, ends, strict=True)):
         k[row, :first] = k[row, end:] = v[row, :first] = v[row, end:] = torch.nan
-    bounds = {"start": counts(case, start), "length": counts(case, length)}
+    keywords = {"start": counts(case, start), "length": counts(case, length)}
     source = hf_block(2 * head_dim, 2, case.dtype, case.device)
-    function = attention_of(case, source)
-    got = function(q, k, v, causal, 0.125, matmul=case.matmul, **bounds)
+    function = case.stage_function("attention", source).call
+    got = function(q, k, v, causal, 0.125, matmul=case.matmul, **keywords)
     firsts = [max(end - seq, 0) for end in ends]
     assert_right(got, by_definition, (q, k, v, causal, 0.125, firsts, starts, ends), case.matmul)
     assert not got[3].any()
-
-
-def attention_of(case, source):
-    spec = read_spec(source, True, case.matmul, "auto", {})
-    return catalog.load(plan.owner(case.impl, "attention", spec)).attention
 
 
 @each(ATTENTIONS)
@@ -215,12 +147,13 @@ def test_compile_serves_a_cache_of_any_capacity(case, monkeypatch):
 
 
 @each(cases("cpu", "libs", "fp32"))
-def test_the_halves_of_libs_take_a_cache(case):
-    spec, weights = read_spec(case.source(), True, None, "auto", {}), read_weights(case.source())
-    run = chain([libs.fuse(steps, weights, spec).run for steps in (libs.ATTENTION_HALF, libs.MLP_HALF)])
+def test_the_sublayers_of_libs_take_a_cache(case):
+    sublayers = libs.ATTENTION_SUBLAYER, libs.MLP_SUBLAYER
+    run = chain([libs.fuse(steps, weights_of(case.source()), spec_of(case.source())).run for steps in sublayers])
 
-    def block(x, **bounds):
-        return run(x.flatten(0, 1), x.flatten(0, 1), Shape(*x.shape[:2]), Bounds(**bounds))[0].view(x.shape)
+    def block(x, kv, past, start, length):
+        context = ForwardContext(*x.shape[:2], AttentionMetadata(DenseCache(*kv, past), start, length))
+        return run(x.flatten(0, 1), x.flatten(0, 1), context)[0].view(x.shape)
 
     check_call(case, 2, [0, 5], 8, block=block)
 
@@ -231,47 +164,48 @@ def test_the_cache_kernel_writes_what_pytorch_does(device):
     _, k, v = case.normal(5, 19, 3, 2, 20).unbind(2)
     past = counts(case, [0, 0, 11, 0, 12, 0, -1, 0, 2**31 - 1, 0])[::2]
     ours, theirs = (tuple(case.normal(2, 5, 32, 2, 20, seed=1)[:, :, 1:31].transpose(2, 3)) for _ in range(2))
-    got, want = cache_kernel.append(k, v, ours, past, launch), cache.append_with_pytorch(k, v, theirs, past)
+    got = DenseCache(*ours, past).append(k, v, launch)
+    want = DenseCache(*theirs, past).append_with_pytorch(k, v)
     assert got[0].tolist() == want[0].tolist() == [19, 30, 0, 0, 0]
     assert got[1].tolist() == want[1].tolist() == [False, False, True, True, True]
     assert torch.equal(ours[0]._base, theirs[0]._base)
 
 
 def test_the_triton_kernels_compile_for_hopper():
-    spec = dataclasses.replace(read_spec(hf_block(128, 2), True, None, "auto", {}), arch=90)
-    new, kv = (
-        torch.empty(1, 1, 12, 64, device="meta").bfloat16(),
-        torch.empty(1, 12, 1024, 64, device="meta").bfloat16(),
-    )
+    spec = dataclasses.replace(spec_of(hf_block(128, 2)), arch=90)
+    new = torch.empty(1, 1, 12, 64, device="meta").bfloat16()
+    kv = torch.empty(1, 12, 1024, 64, device="meta").bfloat16()
     with cross_compile(spec) as kernels:
-        filled, _ = cache_kernel.append(new, new, (kv, kv), new.new_empty(1, dtype=torch.int32), launch)
+        filled, _ = DenseCache(kv, kv, new.new_empty(1, dtype=torch.int32)).append(new, new, launch)
         flash.attend(new, kv.transpose(1, 2), kv.transpose(1, 2), True, 0.125, None, None, filled)
     assert [kernel.name for kernel in kernels] == ["append_to_cache", "attention"]
     assert kernels[1].metadata.shared <= 232448
 
 
-def test_a_kernel_without_the_keywords_is_refused_for_bounds_only(own_kernels):
+def test_a_kernel_without_the_keywords_is_refused_for_lengths_only(own_kernels):
     own_kernels(attention=lambda q, k, v, causal, scale, **ignored: eager.attention(q, k, v, causal, scale))
     block, x = gpt2block.from_hf(EAGER.source(), "eager", attention="own"), EAGER.normal(1, 3, EAGER.width)
     assert torch.equal(block(x), EAGER.block()(x))
-    for bounds in ({"length": counts(EAGER, [2])}, {"kv": new_cache(EAGER, [0], 4), "past": counts(EAGER, [0])}):
-        with pytest.raises(Unsupported, match=r"attention of own takes no bounds.*start=None and length=None"):
-            block(x, **bounds)
+    message = r"attention of own takes no sequence lengths.*start=None and length=None"
+    for keywords in ({"length": counts(EAGER, [2])}, {"kv": new_cache(EAGER, [0], 4), "past": counts(EAGER, [0])}):
+        with pytest.raises(Unsupported, match=message):
+            block(x, **keywords)
 
 
 @pytest.mark.parametrize("declaration", ["", 'extern "C" int attention_takes_bounds() { return 1; }'])
-def test_a_cuda_file_declares_bounds_by_a_function(tmp_path, declaration):
+def test_a_cuda_file_declares_lengths_by_a_function(tmp_path, declaration):
     (tmp_path / "mine.cu").write_text(f'extern "C" int attention(const void*) {{ return 0; }} {declaration}')
-    entry = Entry([nvcc.Unit(tmp_path / "mine.cu", 80, defines("bf16", "bf16"))], "attention")
-    assert entry.takes_bounds == bool(declaration)
+    function = CFunction([CudaUnit(tmp_path / "mine.cu", 80, defines(find_precision("bf16")))], "attention")
+    assert function.takes_lengths == bool(declaration)
 
 
 @pytest.mark.gpu
-def test_a_cuda_file_without_that_function_is_refused_for_bounds_only(tmp_path):
+def test_a_cuda_file_without_that_function_is_refused_for_lengths_only(tmp_path):
     (tmp_path / "mine.cu").write_text('extern "C" int attention(const void*) { return 0; }')
-    attention, q = NativeStages(attention=Source([tmp_path / "mine.cu"])).attention, torch.ones(1, 4, 1, 64).cuda()
+    attention = NativeStages({"attention": StageSource([tmp_path / "mine.cu"])}).attention
+    q = torch.ones(1, 4, 1, 64).cuda()
     assert attention(q, q, q, True, 1.0).shape == q.shape
-    with pytest.raises(Unsupported, match=r"mine\.cu takes no bounds.*attention_takes_bounds"):
+    with pytest.raises(Unsupported, match=r"mine\.cu takes no sequence lengths.*attention_takes_bounds"):
         attention(q, q, q, True, 1.0, length=q.new_ones(1, dtype=torch.int32))
 
 
@@ -279,7 +213,7 @@ KV, PAST = (torch.zeros(2, 2, 8, 64),) * 2, torch.zeros(2, dtype=torch.int32)
 
 
 @pytest.mark.parametrize(
-    ("bounds", "message"),
+    ("keywords", "message"),
     [
         ({"kv": KV}, "kv= and past= go together"),
         ({"past": PAST}, "kv= and past= go together"),
@@ -293,6 +227,6 @@ KV, PAST = (torch.zeros(2, 2, 8, 64),) * 2, torch.zeros(2, dtype=torch.int32)
         ({"kv": (None, None), "past": PAST}, "NoneType"),
     ],
 )
-def test_wrong_bounds_say_what_was_expected(bounds, message):
+def test_a_wrong_cache_or_length_says_what_was_expected(keywords, message):
     with pytest.raises(ValueError, match=message):
-        EAGER.block()(EAGER.normal(2, 1, EAGER.width), **bounds)
+        EAGER.block()(EAGER.normal(2, 1, EAGER.width), **keywords)

@@ -4,16 +4,16 @@ An id reads `impl[-launch]-dtype[-matmul]-device`. `-k fused-`  leaves out `fuse
 """
 
 import functools
-import inspect
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 import gpt2block
-from gpt2block import catalog, plan
-from gpt2block.block import read_spec
-from gpt2block.contract import torch_dtype
+from gpt2block.core.planner import owner
+from gpt2block.core.precision import torch_dtype
+from gpt2block.impls.ladder.rungs import HOPPER, RUNGS
+from gpt2block.user_kernels.load import load
 from tests.impls import reference
 
 
@@ -24,6 +24,7 @@ class Case:
     matmul: str
     device: str
     launch: str = "auto"
+    hopper: bool = False  # it runs on no other card
 
     def __str__(self):
         precision = self.dtype if self.matmul == self.dtype else f"{self.dtype}-{self.matmul}"
@@ -36,7 +37,9 @@ class Case:
 
     @property
     def marks(self):
-        return [pytest.mark.hopper if self.launch == "single" else pytest.mark.gpu] * self.on_gpu
+        if not self.on_gpu:
+            return []
+        return [pytest.mark.hopper if self.hopper or self.launch == "single" else pytest.mark.gpu]
 
     @property
     def width(self):
@@ -60,16 +63,27 @@ class Case:
 
     def run_stage(self, stage, *args, head_dim=64, **params):
         """Calls the stage function that a block of this case would, with nothing packed beforehand."""
-        spec = read_spec(self.source(head_dim=head_dim), True, self.matmul, "auto", {})
-        function = getattr(catalog.load(plan.owner(self.impl, stage, spec)), stage)
-        declared = inspect.signature(function).parameters
-        if "matmul" in declared or any(p.kind is p.VAR_KEYWORD for p in declared.values()):
+        function = self.stage_function(stage, self.source(head_dim=head_dim))
+        if function.takes_matmul:
             params["matmul"] = self.matmul
-        return function(*args, **params)
+        return function.call(*args, **params)
+
+    def stage_function(self, stage, source):
+        return owner(load(self.impl), stage, reference.spec_of(source, matmul=self.matmul)).functions[stage]
 
 
 def cases(device, impl, *precisions):
     return [Case(impl, precision[:4], precision[-4:], device) for precision in precisions]
+
+
+def rungs(stage):
+    """The ladder's own kernels for a stage, in each of their types. Its other rungs are production kernels."""
+    return [
+        Case(f"ladder.{rung.name}", dtype, dtype, "cuda", hopper=rung.archs == HOPPER)
+        for rung in RUNGS
+        if rung.source and stage in rung.stages
+        for dtype in rung.dtypes
+    ]
 
 
 EVERY_PRECISION = ("bf16", "fp16", "fp32", "fp32-tf32", "fp32-fp16")
@@ -93,6 +107,16 @@ def each(selection):
     """Runs a test once for every case of `selection`, which it gets as `case`."""
     params = [pytest.param(case, id=str(case), marks=case.marks) for case in selection]
     return pytest.mark.parametrize("case", params)
+
+
+def each_stage(stages, selection):
+    """Runs a test for every stage, with each case of `selection` and each of the stage's `rungs`."""
+    params = [
+        pytest.param(case, stage, id=f"{case}-{stage}", marks=case.marks)
+        for stage in stages
+        for case in (*selection, *rungs(stage))
+    ]
+    return pytest.mark.parametrize(("case", "stage"), params)
 
 
 def either_mask(test):

@@ -1,4 +1,4 @@
-"""Seeded blocks, and a judge that compares a result with float64, row by row.
+"""Seeded blocks, and a check that compares a result with float64, row by row.
 
 A row's unit of error is PyTorch's own error on that row at the same precision, plus one rounding of the row's size.
 """
@@ -10,8 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GPT2Config
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
-from gpt2block.contract import torch_dtype
+from gpt2block.core.precision import torch_dtype
+from gpt2block.families import family_of
 from gpt2block.impls import eager
+from gpt2block.models.from_hf import BlockOptions, read_spec, read_weights
 
 EPS = 1e-5
 ROUNDING = {"bf16": 2**-8, "fp16": 2**-9, "tf32": 2**-9, "fp32": 2**-18}
@@ -26,7 +28,7 @@ def normal(*shape, like, seed=0):
 
 
 def new_hf_block(width, heads, dtype="fp32", device="cpu", layer=0, seed=0, **options):
-    """Non-zero biases, varied gains and peaked attention: Hugging Face's own initialisation hides faults."""
+    """Non-zero biases, varied norm weights and peaked attention: Hugging Face's own initialisation hides faults."""
     with torch.device(device):
         block = GPT2Block(GPT2Config(n_embd=width, n_head=heads, **{"attn_implementation": "sdpa", **options}), layer)
     for index, (name, parameter) in enumerate(block.named_parameters()):
@@ -43,6 +45,15 @@ hf_block = functools.cache(new_hf_block)  # shared between tests, so never modif
 
 def parameters(block):
     return [parameter.detach() for parameter in block.parameters()]
+
+
+def weights_of(block):
+    return read_weights(block, family_of(block))
+
+
+def spec_of(block, **options):
+    """What `from_hf` tells an implementation about `block`."""
+    return read_spec(weights_of(block), BlockOptions(**options))
 
 
 def whole_block(x, *w, heads, causal=True, matmul=None):

@@ -17,7 +17,9 @@ def check(case, x, causal=True, head_dim=64, **options):
 @either_mask
 @each(ALL)
 def test_any_batch_and_length(case, causal):
-    shapes = [(1, 1), (3, 17), (1, 129)] + [(1, 15), (3, 127), (1, 1023), (1, 4096)] * case.on_gpu
+    shapes = [(1, 1), (3, 17), (1, 129)]
+    if case.on_gpu:
+        shapes += [(1, 15), (3, 127), (1, 1023), (1, 4096)]
     for batch, seq in shapes:
         check(case, case.normal(batch, seq, case.width), causal)
 
@@ -41,7 +43,7 @@ def test_heads_of_128(case):
 
 
 @each([*cases("cuda", "cuda", "fp32"), *cases("cuda", "fused", "fp32"), *cases("cpu", "fused", "fp32")])
-def test_fp32_goes_to_a_variant_that_is_named(case):
+def test_fp32_goes_to_a_backend_that_is_named(case):
     check(case, case.normal(3, 17, case.width))
     layernorm, *others = case.block().stages.values()  # cuda's LayerNorm is the same for every card and precision
     assert (layernorm, *set(others)) == (("cuda", "cuda_fp32") if case.impl == "cuda" else ("fused_triton",) * 2)

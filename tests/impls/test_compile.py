@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import gpt2block
-from gpt2block.contract import STAGES, STEPS
+from gpt2block.core.family import STAGES, STEPS
 from gpt2block.impls import compile as compile_impl
 from tests.impls.cases import cases, each
 from tests.impls.reference import assert_block_right, hf_block, new_hf_block, normal
@@ -83,7 +83,7 @@ def test_a_stage_compiles_alone(graph_runs, stage):
 @pytest.mark.parametrize("stage", STAGES)
 def test_what_a_swap_leaves_is_compiled_in_the_longest_runs(graph_runs, stage):
     block = check(hf_block(32, 2), **{stage: "eager"})
-    spans = [span.steps for span in block._spans if span.name == "compile"]
+    spans = [span.steps for span in block.plan.spans if span.name == "compile"]
     assert len(spans) == sum(graph_runs) == (1 if stage == "mlp" else 2)
     assert sum(map(len, spans)) == len(STEPS) - (2 if stage == "layernorm" else 1)
 

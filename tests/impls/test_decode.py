@@ -1,12 +1,12 @@
-"""What only fused's one-launch decode has. test_bounds.py holds it to the contract, like every implementation."""
+"""What only fused's one-launch decode has. tests/core/test_masking.py checks it like every implementation."""
 
 import pytest
 import torch
 
 from gpt2block.impls.fused.decode import MOST_ROWS
 from tests.impls.cases import Case
+from tests.impls.masked import block_by_definition, check_call, counts, new_cache
 from tests.impls.reference import assert_right, new_hf_block, parameters
-from tests.test_bounds import block_by_definition, check_call, counts, new_cache
 
 pytestmark = pytest.mark.hopper
 
@@ -21,11 +21,9 @@ def kernels_of(call):
 
 
 def step(block, batch=1, seed=0):
-    x, kv, past = (
-        FUSED.normal(batch, 1, 768, seed=seed),
-        new_cache(FUSED, [1023] * batch, 1024),
-        counts(FUSED, [1023] * batch),
-    )
+    x = FUSED.normal(batch, 1, 768, seed=seed)
+    kv = new_cache(FUSED, [1023] * batch, 1024)
+    past = counts(FUSED, [1023] * batch)
     return lambda: block(x, kv=kv, past=past)
 
 
@@ -45,17 +43,15 @@ def test_any_batch(batch):
 @pytest.mark.parametrize("batch", [2, 11])
 @pytest.mark.parametrize(("width", "inner"), [(64, 64), (192, 4096), (1024, None), (1280, None), (1600, None)])
 def test_any_width(width, inner, batch):
-    source, past = (
-        new_hf_block(width, width // 64, "bf16", "cuda", n_inner=inner),
-        [299 - 20 * row for row in range(batch)],
-    )
+    source = new_hf_block(width, width // 64, "bf16", "cuda", n_inner=inner)
+    past = [299 - 20 * row for row in range(batch)]
     x, kv = FUSED.normal(batch, 1, width), [FUSED.normal(batch, width // 64, 300, 64, seed=seed) for seed in (1, 2)]
     before = [tensor.clone() for tensor in kv]
     got = FUSED.build(source)(x, kv=kv, past=counts(FUSED, past))
 
     def definition(*tensors, matmul=None):
-        bounds = {"past": past, "starts": [0] * batch, "ends": [first + 1 for first in past]}
-        return block_by_definition(*tensors, causal=True, matmul=matmul, **bounds)
+        positions = {"past": past, "starts": [0] * batch, "ends": [first + 1 for first in past]}
+        return block_by_definition(*tensors, causal=True, matmul=matmul, **positions)
 
     assert_right(got, definition, (x, *before, *parameters(source)), "bf16", residual=x)
 
@@ -65,7 +61,7 @@ def test_ten_thousand_replays_give_the_same_bits(batch):
     ours, other = step(FUSED.block(), batch), step(FUSED.block(), batch, seed=1)
     want, differs = ours(), torch.zeros((), dtype=torch.bool, device="cuda")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        other()  # leaves wrong values in the workspace, so that a read before its gate shows
+        other()  # leaves wrong values in the workspace, so that a read before its barrier shows
         differs |= (ours() != want).any()
     for _ in range(10_000):
         graph.replay()

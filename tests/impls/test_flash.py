@@ -1,4 +1,4 @@
-"""How `libs` hands a cache to FlashAttention. On a card, tests/test_bounds.py checks the kernel's results."""
+"""How `libs` hands a cache to FlashAttention. On a card, tests/core/test_masking.py checks the kernel's results."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""What only the Hopper kernels have: a choice of tiles, tunables, and the single launch."""
+"""What only the Hopper kernels have: a choice of tiles, tunables, and the megakernel."""
 
 import random
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gpt2block
-from gpt2block.contract import Unsupported
+from gpt2block.core.errors import Unsupported
 from tests.impls.cases import Case, each
 from tests.impls.reference import assert_block_right, new_hf_block
 
@@ -45,9 +45,12 @@ def test_tunables(impl):
 
 
 @pytest.mark.parametrize(("block_n", "teams", "multicast"), [(160, 2, 2), (192, 2, 2), (224, 1, 2), (256, 1, 1)])
-def test_a_residual_through_the_ring_with_many_tiles_and_ragged_edges(block_n, teams, multicast):
+def test_a_residual_through_the_pipeline_with_many_tiles_and_ragged_edges(block_n, teams, multicast):
     tile = {"block_n": block_n, "teams": teams, "multicast": multicast}
-    for width, batch in ((128, 70), (1600, 8)):  # fewer steps than the ring has stages, and a residual that L2 lacks
+    for width, batch in (
+        (128, 70),
+        (1600, 8),
+    ):  # fewer K steps than pipeline stages, and a residual that L2 lacks
         source, x = CUDA.source(width), CUDA.normal(batch, 1001, width)
         block = gpt2block.from_hf(source, "cuda", params={"proj": tile})
         first = block(x)
@@ -63,7 +66,7 @@ def test_attention_in_groups_of_heads_with_a_remainder(case, batch, seq):
 
 
 @pytest.mark.parametrize("options", [{"mlp": "eager"}, {"params": {"attention": {"cluster": 2}}}])
-def test_the_single_launch_refuses_what_it_cannot_run(options):
+def test_the_megakernel_refuses_what_it_cannot_run(options):
     with pytest.raises(Unsupported, match="launch=chain"):
         SINGLE.build(SINGLE.source(), **options)
 

@@ -8,12 +8,20 @@ import pytest
 import torch
 
 import gpt2block
-from gpt2block.block import read_spec, read_weights
-from gpt2block.contract import Shape, Unsupported
-from gpt2block.impls import libs
-from gpt2block.steps import chain
+from gpt2block.core.errors import Unsupported
+from gpt2block.core.span import ForwardContext, chain
+from gpt2block.impls import eager, libs
 from tests.impls.cases import cases, each, either_mask
-from tests.impls.reference import assert_block_right, hf_block, new_hf_block, normal, parameters, whole_block
+from tests.impls.reference import (
+    assert_block_right,
+    hf_block,
+    new_hf_block,
+    normal,
+    parameters,
+    spec_of,
+    weights_of,
+    whole_block,
+)
 
 IN_FP32 = [
     *(case for impl in ("hf", "eager") for case in cases("cpu", impl, "fp32", "fp32-fp16")),
@@ -44,8 +52,17 @@ def test_the_reference_of_these_tests_is_hugging_face():
     torch.testing.assert_close(whole_block(x, *parameters(source), heads=2), source(x, attention_mask=mask))
 
 
+@either_mask
+def test_eagers_block_is_hugging_faces(causal):
+    source = new_hf_block(32, 2, layer=3, attn_implementation="eager", scale_attn_by_inverse_layer_idx=True).double()
+    x = normal(2, 9, 32, like=source.ln_1.weight)
+    mask = torch.full((1, 1, 9, 9), float("-inf") if causal else 0, dtype=x.dtype).triu(1)
+    got = eager.block(x, source.state_dict(), heads=2, eps=1e-5, causal=causal, scale=16**-0.5 / 4)
+    torch.testing.assert_close(got, source(x, attention_mask=mask))
+
+
 @pytest.mark.parametrize("fault", [float("nan"), 1e-3])
-def test_the_judge_of_these_tests_sees_one_wrong_element(fault):
+def test_the_check_of_these_tests_sees_one_wrong_element(fault):
     source = hf_block(32, 2)
     x = normal(2, 9, 32, like=source.ln_1.weight)
     got = gpt2block.from_hf(source, "eager")(x)
@@ -93,11 +110,12 @@ def test_libs_is_refused_on_a_cpu():
         gpt2block.from_hf(hf_block(32, 2), "libs")
 
 
-def test_the_halves_of_libs_add_up_to_the_block():
+def test_the_sublayers_of_libs_add_up_to_the_block():
     source = hf_block(48, 2)
-    spec, x = read_spec(source, True, None, "auto", {}), normal(18, 48, like=source.ln_1.weight)
-    halves = [libs.fuse(steps, read_weights(source), spec).run for steps in (libs.ATTENTION_HALF, libs.MLP_HALF)]
-    got, _ = chain(halves)(x, x, Shape(2, 9))
+    x = normal(18, 48, like=source.ln_1.weight)
+    sublayers = libs.ATTENTION_SUBLAYER, libs.MLP_SUBLAYER
+    run = chain([libs.fuse(steps, weights_of(source), spec_of(source)).run for steps in sublayers])
+    got, _ = run(x, x, ForwardContext(2, 9))
     assert_block_right(got.view(2, 9, 48), x.view(2, 9, 48), source, "fp32")
 
 
@@ -120,6 +138,6 @@ def test_running_libs_first_leaves_pytorch_its_own_choice_of_attention():
 
 
 def test_libs_names_its_attention_backends():
-    spec = read_spec(hf_block(32, 2), True, None, "auto", {"attention": {"backend": "flsh"}})
+    spec = spec_of(hf_block(32, 2), params={"attention": {"backend": "flsh"}})
     with pytest.raises(ValueError, match=r"Did you mean params\.attention\.backend=flash"):
         libs.check("attention", dataclasses.replace(spec, arch=90))

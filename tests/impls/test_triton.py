@@ -6,21 +6,22 @@ import pytest
 import torch
 
 import gpt2block
-from gpt2block.block import read_spec
-from gpt2block.contract import STAGES, Unsupported
+from gpt2block.core.errors import Unsupported
+from gpt2block.core.family import STAGES
+from gpt2block.core.precision import find_precision
+from gpt2block.core.span import ForwardContext
 from gpt2block.impls import eager, fused_triton, triton
 from gpt2block.impls.triton import gemm, tiles
-from gpt2block.impls.triton.launch import Card
+from gpt2block.native.triton_launch import Card
 from tests.impls.cases import cases, each, either_mask
-from tests.impls.reference import assert_block_right, assert_right, hf_block, parameters
+from tests.impls.reference import assert_block_right, assert_right, hf_block, parameters, spec_of
 
 INTERPRETED, COMPILED = cases("cpu", "triton", "fp16"), cases("cuda", "triton", "bf16")
 H100 = Card(90, 132)
 
 
 def spec_for(arch, dtype="bf16"):
-    spec = read_spec(hf_block(128, 2), True, None, "auto", {})
-    return dataclasses.replace(spec, arch=arch, dtype=dtype, matmul=dtype)
+    return dataclasses.replace(spec_of(hf_block(128, 2)), arch=arch, precision=find_precision(dtype))
 
 
 def check_mlp(case, rows, **tile):
@@ -155,7 +156,7 @@ def test_cross_compiling_after_interpreting(arch, instruction, tmp_path, monkeyp
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))  # a cached kernel would not touch the patched language
     x = torch.ones(1, 32)
     assert triton.layernorm(x, x[0], x[0], 1e-5).tolist() == x.tolist()
-    statistics, product = fused_triton.compiled_kernels("qkv", spec_for(arch), 1, 128)
-    assert (statistics.name, product.name) == ("row_statistics", "gemm")
-    assert instruction in product.asm["ptx"]
-    assert ("griddepcontrol.wait" in product.asm["ptx"]) == product.metadata.launch_pdl == (arch >= 90)
+    statistics, folded = fused_triton.triton_kernels("qkv", spec_for(arch), ForwardContext(1, 128))
+    assert (statistics.name, folded.name) == ("row_statistics", "gemm")
+    assert instruction in folded.asm["ptx"]
+    assert ("griddepcontrol.wait" in folded.asm["ptx"]) == folded.metadata.launch_pdl == (arch >= 90)

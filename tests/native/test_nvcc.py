@@ -9,15 +9,17 @@ from pathlib import Path
 
 import pytest
 
-from gpt2block.native import nvcc
+from gpt2block.core.impl import CudaUnit
+from gpt2block.native import nvcc, tools
 
 ROOT = Path(__file__).parents[2]
 ARCH = 80
 PATIENCE = 300  # seconds; only so that a broken builder fails and does not hang
 BUILD = f"""
 import pathlib, sys
+from gpt2block.core.impl import CudaUnit
 from gpt2block.native import nvcc
-print(nvcc.build([nvcc.Unit(pathlib.Path(sys.argv[1]), {ARCH})]))
+print(nvcc.build([CudaUnit(pathlib.Path(sys.argv[1]), {ARCH})]))
 """
 
 
@@ -36,7 +38,7 @@ def wrap_nvcc(tmp_path, monkeypatch):
     """Puts a script in nvcc's place that runs the real one, then `after` for a compile step."""
 
     def wrap(after):
-        real = nvcc.find_nvcc()
+        real = tools.find("nvcc")
         script = executable(tmp_path / "toolkit/bin/nvcc", f'"{real}" "$@" || exit\nif [ "$1" = -c ]; then {after}; fi')
         (tmp_path / "toolkit/lib").symlink_to(real.parent.parent / "lib")
         monkeypatch.setenv("CUDA_HOME", str(script.parent.parent))
@@ -61,7 +63,7 @@ def start_build(source):
 
 
 def test_an_edited_header_is_built_and_an_unchanged_one_is_not(source):
-    unit = nvcc.Unit(source, ARCH)
+    unit = CudaUnit(source, ARCH)
     first = nvcc.build([unit])
     stamp = first.stat().st_mtime_ns
     assert answer_of(first) == 1
@@ -72,7 +74,7 @@ def test_an_edited_header_is_built_and_an_unchanged_one_is_not(source):
 
 
 def test_the_card_the_macros_and_the_compiler_are_part_of_the_key(source, tmp_path, monkeypatch):
-    units = [nvcc.Unit(source, ARCH), nvcc.Unit(source, 90), nvcc.Unit(source, ARCH, ("ANSWER=3",))]
+    units = [CudaUnit(source, ARCH), CudaUnit(source, 90), CudaUnit(source, ARCH, ("ANSWER=3",))]
     paths = [nvcc.object_path(unit) for unit in units]
     executable(tmp_path / "other/bin/nvcc", "echo another release")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "other"))
@@ -89,7 +91,7 @@ def test_a_build_killed_half_way_leaves_nothing_that_the_next_one_trusts(source,
             time.sleep(0.05)
         os.killpg(process.pid, signal.SIGKILL)
     assert stalled.exists()
-    assert answer_of(nvcc.build([nvcc.Unit(source, ARCH)])) == 1
+    assert answer_of(nvcc.build([CudaUnit(source, ARCH)])) == 1
 
 
 def test_four_cold_builds_at_once_compile_once(source, tmp_path, wrap_nvcc):
@@ -104,8 +106,8 @@ def test_four_cold_builds_at_once_compile_once(source, tmp_path, wrap_nvcc):
 
 def test_a_compile_error_shows_the_file_and_line_and_caches_nothing(source, cache):
     source.write_text("// one\n// two\nint answer() { return undeclared; }\n")
-    with pytest.raises(nvcc.BuildError, match=r"answer\.cu\(3\).*undeclared"):
-        nvcc.build([nvcc.Unit(source, ARCH)])
+    with pytest.raises(tools.ToolError, match=r"answer\.cu\(3\).*undeclared"):
+        nvcc.build([CudaUnit(source, ARCH)])
     assert not list(cache.rglob("*.o"))
 
 
@@ -116,9 +118,9 @@ def test_nvcc_is_taken_from_cuda_home_then_path_then_the_wheels_then_the_usual_p
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PATH", str(tmp_path / "path/bin"))
     monkeypatch.setattr("importlib.util.find_spec", lambda name: wheels)
-    monkeypatch.setattr(nvcc, "USUAL_NVCC", places[-1])
+    monkeypatch.setattr(tools, "TOOLKIT", tmp_path / "usual")
     for place in places:
-        assert nvcc.find_nvcc() == place
+        assert tools.find("nvcc") == place
         place.unlink()
-    with pytest.raises(nvcc.BuildError, match=r"need nvcc.*`nvcc` extra"):
-        nvcc.find_nvcc()
+    with pytest.raises(tools.ToolError, match=r"need nvcc.*`nvcc` extra"):
+        tools.find("nvcc")
