@@ -39,11 +39,8 @@ RUNS = {
     "counters": "impl=fused model=random vs=none profile=ncu",
     "tiles": "impl=fused model=random launch=single vs=fused profile=tiles",
     "decode": "impl=fused model=random workload=decode",
-    **{
-        f"ladder/{name}": f"task=ladder ladder={name} model=random profile=ncu"
-        + (" batch=64" if name == "layernorm" else "")
-        for name in LADDERS
-    },
+    **{f"ladder/{name}": f"task=ladder ladder={name} model=random profile=ncu" for name in LADDERS},
+    "ladder/layernorm": "task=ladder ladder=layernorm model=random profile=ncu batch=64",  # too large for the L2 cache
 }
 # The profilers' own files hold paths and the environment.
 KEPT = ("result.json", "timeline.png", "tiles.png", "ladder.png", "ladder.csv")
@@ -84,7 +81,8 @@ def micros(result: LabelledResult, name: str) -> float:
 def headline(stored: dict[str, LabelledResult]) -> str:
     def row(name: str) -> list[str]:
         result = stored[name]
-        ours, theirs, rates = micros(result, "fused"), micros(result, "libs"), result.candidate.rates
+        ours, theirs = micros(result, "fused"), micros(result, "libs")
+        rates = result.candidate.rates
         shape = f"{result.case.batch} × {result.case.seq} × {result.hparams.width}"
         times = f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}×"
         return [f"`{name}`", shape, *times, f"{rates.tflops:.0f}" if rates else ""]

@@ -1,1 +1,1 @@
-"""The command line. Only this package knows Hydra, and only it prints."""
+"""The command line. Only this package knows Hydra."""

@@ -19,6 +19,7 @@ FILE_KEYS = (*STAGES, BLOCK)
 FILE_IN_VS = re.compile(  # up to its suffix, without running into the next override
     rf"""([{{,]\s*(?:{"|".join(FILE_KEYS)})\s*:\s*+)(?!['"])((?:(?![,{{]\s*[\w.]+\s*:).)+?\.(?:py|cu))(?=\s*[,}}])"""
 )
+MULTIRUN = ("-m", "--multirun")
 CHDIR = "hydra.job.chdir"  # a habit of Hydra's users. Paths always count from where the command was typed.
 LAUNCHER, SETTING = "hydra/launcher", "hydra.launcher."
 BASIC, LOCAL, SLURM = "basic", "submitit_local", "submitit_slurm"
@@ -33,8 +34,8 @@ class Command:
 
 
 def parse(arguments: Sequence[str]) -> Command:
-    sweep = any(argument in ("-m", "--multirun") for argument in arguments)
-    pairs = dict(split(argument) for argument in arguments if argument not in ("-m", "--multirun"))  # the last wins
+    sweep = any(argument in MULTIRUN for argument in arguments)
+    pairs = dict(split(argument) for argument in arguments if argument not in MULTIRUN)  # the last wins
     overrides = tuple(override(key, value, sweep) for key, value in pairs.items() if not key.startswith("hydra"))
     settings = tuple(setting(key, value) for key, value in pairs.items() if key.startswith(SETTING))
     launcher = pairs.get(LAUNCHER, BASIC).lower()
@@ -43,7 +44,7 @@ def parse(arguments: Sequence[str]) -> Command:
         raise UsageError(f"{settings[0]} sets up a launcher, and none is named. Add {LAUNCHER}={LOCAL} or {SLURM}.")
     if launcher != BASIC and not sweep:
         raise UsageError(f"{LAUNCHER}={launcher} launches the jobs of a sweep. Add -m.")
-    return Command(overrides, sweep, None if launcher == BASIC else launcher, settings)
+    return Command(overrides, sweep, launcher=None if launcher == BASIC else launcher, settings=settings)
 
 
 def setting(key: str, value: str) -> str:
@@ -57,12 +58,10 @@ def split(argument: str) -> tuple[str, str]:
     if key.startswith("-") or not equals:
         example = f"{key.lstrip('-')}={value or 'VALUE'}" if key.lstrip("-") in KEYS else "impl=eager seq=128"
         raise UsageError(f"'{argument}' is not of the form key=value. Type it as in {example}, or see --help.")
-    if key.partition(".")[0] == "params":
-        if not TUNABLE.fullmatch(key):
-            raise UsageError(
-                f"{key} does not name a tunable. Type params.STAGE.NAME=VALUE, as in params.qkv.block_n=128."
-            )
-    elif key not in (*KEYS, CHDIR, LAUNCHER) and not key.startswith(SETTING):
+    is_tunable = TUNABLE.fullmatch(key)
+    if key.partition(".")[0] == "params" and not is_tunable:
+        raise UsageError(f"{key} does not name a tunable. Type params.STAGE.NAME=VALUE, as in params.qkv.block_n=128.")
+    if not (is_tunable or key in (*KEYS, CHDIR, LAUNCHER) or key.startswith(SETTING)):
         close = difflib.get_close_matches(key.lower().rpartition(".")[2], KEYS, n=1)
         close = [LAUNCHER] if key.lower().endswith("launcher") else close
         hint = f"Did you mean {close[0]}={value}?" if close else f"The keys are {', '.join(KEYS)}."

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple, cast, get_args, get_type_hints
+from typing import Any, NamedTuple, cast, get_args, get_type_hints
 
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,7 +13,9 @@ from omegaconf.errors import OmegaConfBaseException
 from gpt2block.cli import schema
 from gpt2block.cli.arguments import Command
 from gpt2block.core.errors import UsageError, require_choice
+from gpt2block.tasks import TASKS
 from gpt2block.tasks.common.config import PACKAGE, Config
+from gpt2block.tasks.common.task import Task
 from gpt2block.tasks.common.variants import VS_EXAMPLE
 
 KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
@@ -22,6 +24,10 @@ KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 class Point(NamedTuple):
     config: Config
     swept: dict[str, str]  # its value of each key that has several
+
+    @property
+    def task(self) -> Task[Any, Any]:
+        return TASKS[self.config.task.name]
 
 
 def points(command: Command) -> list[Point]:

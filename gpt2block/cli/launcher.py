@@ -1,15 +1,13 @@
 """Hands the jobs of a sweep to Hydra's submitit launcher, for this machine's cards or a Slurm cluster's."""
 
 import contextlib
-import importlib.util
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import hydra
-from hydra._internal.callbacks import Callbacks  # HydraContext needs one, and there is no public way to it
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
@@ -20,6 +18,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from gpt2block.cli.arguments import LAUNCHER, LOCAL, Command, quoted
+from gpt2block.cli.compose import Point
 from gpt2block.core.errors import UsageError
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.job import Job
@@ -38,10 +37,10 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 class LaunchedJobs:
     """What each launched process calls."""
 
-    requests: tuple[Job | Config, ...]  # a Config waits for its node to tell which card it gets
-    folders: tuple[Path, ...]
+    requests: Sequence[Job | Config]  # a Config waits for its node to tell which card it gets
+    folders: Sequence[Path]
     program: str
-    visible: str | None  # the cards that the Jobs' ordinals count in
+    visible: str | None = field(default_factory=lambda: os.environ.get(VISIBLE))  # what the Jobs' ordinals count in
 
     def __call__(self, _: DictConfig) -> Outcome:
         number = HydraConfig.get().job.num
@@ -58,41 +57,38 @@ class LaunchedJobs:
                 return execute(job, self.folders[number])
 
 
-def prepare(command: Command, configs: Sequence[Config], program: str) -> list[Job | Config]:
+def prepare(command: Command, points: Sequence[Point], program: str) -> list[Job | Config]:
     """Checks all that can be checked on this machine."""
-    if not importlib.util.find_spec("hydra_plugins") or not importlib.util.find_spec(
-        "hydra_plugins.hydra_submitit_launcher"
-    ):
-        raise UsageError(
-            f"{LAUNCHER}={command.launcher} needs Hydra's submitit plugin. Install gpt2block's `submitit` extra "
-            "(in a checkout: pip install '.[submitit]')."
-        )
+    chosen = f"{LAUNCHER}={command.launcher}"
     with hydra.initialize_config_module(PACKAGE, version_base="1.3"):
+        if command.launcher not in GlobalHydra.instance().config_loader().get_group_options(LAUNCHER):
+            raise UsageError(
+                f"{chosen} needs Hydra's submitit plugin. Install gpt2block's `submitit` extra "
+                "(in a checkout: pip install '.[submitit]')."
+            )
         settings(command)
-    for config in configs:
-        if not TASKS[config.task.name].launches:
-            raise UsageError(f"task={config.task.name} does not run under a launcher. Leave {LAUNCHER} out.")
+    for point in points:
+        if not point.task.launches:
+            raise UsageError(f"task={point.config.task.name} does not run under a launcher. Leave {LAUNCHER} out.")
     if command.launcher == LOCAL:
-        return [
-            assigned(TASKS[config.task.name].prepare(config, program), number) for number, config in enumerate(configs)
-        ]
+        return [assigned(point.task.prepare(point.config, program), number) for number, point in enumerate(points)]
     if not shutil.which("srun"):
-        raise UsageError(
-            f"{LAUNCHER}={command.launcher} needs Slurm, and there is no srun on PATH. Use {LAUNCHER}={LOCAL}."
-        )
-    return list(configs)
+        raise UsageError(f"{chosen} needs Slurm, and there is no srun on PATH. Use {LAUNCHER}={LOCAL}.")
+    return [point.config for point in points]
 
 
 def assigned(job: Job, number: int) -> Job:
-    """Cards of one model take the jobs in turn."""
+    """Spreads the jobs round-robin over the cards of one model."""
     if not job.device:
         return job
-    twins = [card for card in devices.visible() if card.name == job.device.name]
-    return replace(job, device=twins[number % len(twins)])
+    alike = [card for card in devices.visible() if card.name == job.device.name]
+    return replace(job, device=alike[number % len(alike)])
 
 
-def launch(command: Command, requests: Sequence[Job | Config], folders: Sequence[Path], program: str) -> list[Outcome]:
-    task, root = LaunchedJobs(tuple(requests), tuple(folders), program, os.environ.get(VISIBLE)), folders[0].parent
+def launch(command: Command, jobs: LaunchedJobs) -> list[Outcome]:
+    from hydra._internal.callbacks import Callbacks  # HydraContext needs one, and there is no public way to it
+
+    root = jobs.folders[0].parent
     path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     with (
         hydra.initialize_config_module(PACKAGE, version_base="1.3"),
@@ -100,14 +96,14 @@ def launch(command: Command, requests: Sequence[Job | Config], folders: Sequence
     ):
         config = settings(command, f"hydra.sweep.dir={quoted(str(root / LOGS))}")
         context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
-        launcher = Plugins.instance().instantiate_launcher(context, task, config)
+        launcher = Plugins.instance().instantiate_launcher(context, jobs, config)
         try:
-            outcomes = [job.return_value for job in launcher.launch([[] for _ in requests], 0)]
+            outcomes = [job.return_value for job in launcher.launch([[] for _ in jobs.requests], 0)]
         except Exception as error:  # submitit's own, or whatever a job raised
             cause = str(error).strip().partition("\n")[0]
             raise UsageError(
                 f"{command.launcher} could not run every job: {cause}\nIts logs are in {root / LOGS}. "
-                f"Any others go on, and `{program} task=report runs={root}` reports on those that finish."
+                f"Any others go on, and `{jobs.program} task=report runs={root}` reports on those that finish."
             ) from error
     shutil.rmtree(root / LOGS, ignore_errors=True)
     return outcomes

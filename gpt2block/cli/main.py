@@ -3,20 +3,20 @@
 import signal
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.text import Text
 
-from gpt2block.cli import arguments, compose, schema
+from gpt2block.cli import arguments, compose, launcher, schema
 from gpt2block.cli.usage import usage
 from gpt2block.core.errors import UsageError
+from gpt2block.report.format import assignments
 from gpt2block.report.load import load
 from gpt2block.report.terminal import comparisons
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.result import COULD_NOT_RUN
-from gpt2block.tasks import TASKS, bench, report
-from gpt2block.tasks.common.task import Outcome
+from gpt2block.tasks import bench, report
 
 INTERRUPTED = 128 + signal.SIGINT
 
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     program = "python run.py" if Path(sys.argv[0]).name == "run.py" else "gpt2block"
     if {"-h", "--help"} & set(argv):
-        print(usage(program))
+        print(*usage(program), sep="\n")
         return 0
     terminal = Terminal()
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
@@ -46,56 +46,35 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run(command: arguments.Command, program: str, terminal: Terminal) -> int:
     """Checks every job of a sweep before it starts the first. The exit status is the highest of theirs."""
     points = compose.points(command)
-    configs = [point.config for point in points]
-    tasks = [TASKS[config.task.name] for config in configs]
-    for config, task in zip(configs, tasks, strict=True):
-        if command.sweep and not task.sweeps:
-            raise UsageError(f"task={config.task.name} is not swept. Leave -m out.")
-        schema.check(config)
+    for point in points:
+        if command.sweep and not point.task.sweeps:
+            raise UsageError(f"task={point.config.task.name} is not swept. Leave -m out.")
+        schema.check(point.config)
     with terminal.progress():
         if command.launcher:
-            from gpt2block.cli import launcher  # imports Hydra's plugins
-
-            prepared = launcher.prepare(command, configs, program)
+            prepared = launcher.prepare(command, points, program)
         else:
-            prepared = [task.prepare(config, program) for config, task in zip(configs, tasks, strict=True)]
-    with tasks[0].folder(configs[0].out, len(points), command.sweep) as folders:
-        outcomes: Iterable[Outcome]
+            prepared = [point.task.prepare(point.config, program) for point in points]
+    with points[0].task.folder(points[0].config.out, len(points), command.sweep) as folders:
+        launched = None
         if command.launcher:
             terminal.err.print(f"Waiting for the jobs under {command.launcher}...")
-            outcomes = (
-                bench.shown(outcome, terminal) for outcome in launcher.launch(command, prepared, folders, program)
-            )
-        else:
-            outcomes = (
-                task.run(one, folder, terminal) for task, one, folder in zip(tasks, prepared, folders, strict=True)
-            )
-        return go_through(iter(outcomes), points, folders, command.sweep, terminal)
-
-
-def go_through(
-    outcomes: Iterator[Outcome],
-    points: Sequence[compose.Point],
-    folders: Sequence[Path],
-    is_sweep: bool,
-    terminal: Terminal,
-) -> int:
-    """Taking an outcome runs its job and prints its tables. A sweep or a profile also gets a report."""
-    statuses, rows, reported = [], [], []
-    for number, (point, folder) in enumerate(zip(points, folders, strict=True)):
-        if is_sweep:
-            terminal.out.rule(Text(" ".join([f"job {number}", *map("=".join, point.swept.items())])), align="left")
-        outcome = next(outcomes)
-        terminal.error(*outcome.faults)
-        terminal.wrote(*outcome.written)
-        statuses.append(outcome.status)
-        if TASKS[point.config.task.name].launches:
-            rows.append((number, point.swept, outcome.result))
-        if outcome.result and (is_sweep or point.config.profile.name != "none"):
-            reported.append(folder)
-    if is_sweep and rows:
-        terminal.out.rule("sweep", align="left")
-        terminal.out.print(comparisons.sweep_table(rows))
-    if reported:
-        terminal.wrote(report.write(load(reported), folders[0].parent if is_sweep else folders[0]))
+            launched = launcher.launch(command, launcher.LaunchedJobs(prepared, folders, program))
+        statuses, rows, reported = [], [], []
+        for number, (point, job, folder) in enumerate(zip(points, prepared, folders, strict=True)):
+            if command.sweep:
+                terminal.out.rule(Text(f"job {number} {assignments(point.swept)}".rstrip()), align="left")
+            outcome = bench.shown(launched[number], terminal) if launched else point.task.run(job, folder, terminal)
+            terminal.error(*outcome.faults)
+            terminal.wrote(*outcome.written)
+            statuses.append(outcome.status)
+            if command.sweep and point.task.launches:
+                rows.append((number, point.swept, outcome.result))
+            if outcome.result and (command.sweep or point.config.profile.name != "none"):
+                reported.append(folder)
+        if rows:
+            terminal.out.rule("sweep", align="left")
+            terminal.out.print(comparisons.sweep_table(rows))
+        if reported:
+            terminal.wrote(report.write(load(reported), folders[0].parent if command.sweep else folders[0]))
     return max(statuses)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import make_dataclass
 from typing import Any
 
@@ -27,10 +27,10 @@ KEYS = keys_of(Schema)
 @functools.cache
 def options() -> dict[str, Mapping[str, Any]]:
     """Each group's, by name."""
-    profiles = {"none": "no profiler"} | {name: profiler.summary for name, profiler in PROFILERS.items()}
+    summaries = {"none": "no profiler"} | {name: profiler.summary for name, profiler in PROFILERS.items()}
     return {
         "task": {name: Option(name, task.summary) for name, task in TASKS.items()},
-        "profile": {name: Option(name, summary) for name, summary in profiles.items()},
+        "profile": {name: Option(name, summary) for name, summary in summaries.items()},
         "impl": impl_options(),
         "gpu": group_options("gpu", Gpu),
         "workload": group_options("workload", Workload),
@@ -56,36 +56,28 @@ def check(config: Config) -> None:
     if not 0 < config.timeout < math.inf:
         raise UsageError(f"timeout={config.timeout:g} is out of range. Give seconds above 0, as in timeout=120.")
     check_task_keys(config)
-    candidate_of(config, usual_impl="")
+    candidate_of(config, default_impl="")
 
 
 def check_task_keys(config: Config) -> None:
-    chosen, unwanted = config.task.name, []
+    chosen = config.task.name
+    unwanted = []
     for name, setting in settings_of(config):
         takers = [task for task, its in TASKS.items() if {name, setting} & {*its.own_keys, *its.takes}]
         if takers and chosen not in takers:
-            tasks = " or ".join(f"task={task}" for task in takers)
-            raise UsageError(
-                f"{setting} belongs to {tasks}, and this is task={chosen}. Type task={takers[0]}, or leave it out."
-            )
+            owners = f"{setting} belongs to task={' or task='.join(takers)}"
+            raise UsageError(f"{owners}, and this is task={chosen}. Type task={takers[0]}, or leave it out.")
         if name in TASKS[chosen].refuses and setting not in TASKS[chosen].implied:
             unwanted.append(setting)
-    if unwanted:
-        raise UsageError(
-            f"task={chosen} {TASKS[chosen].because}, and has no use for {', '.join(unwanted)}. Leave that out."
-        )
+    if given := ", ".join(unwanted):
+        raise UsageError(f"task={chosen} {TASKS[chosen].because}, and has no use for {given}. Leave that out.")
 
 
-def settings_of(config: Config) -> list[tuple[str, str]]:
+def settings_of(config: Config) -> Iterator[tuple[str, str]]:
     """The keys that were set, each with its `key=value` as it would be typed."""
     defaults = Schema()
     changed = {name: value for name in KEYS if (value := getattr(config, name)) != getattr(defaults, name)}
-    settings = []
     for path, value in flatten(changed).items():
-        text = (
-            ",".join(map(str, value))
-            if isinstance(value, list)
-            else spelled(value.name if path in options() else value)
-        )
-        settings.append((path.partition(".")[0], f"{path}={text}"))
-    return [(name, setting) for name, setting in settings if setting not in AS_IF_UNSET]
+        typed = ",".join(map(str, value)) if isinstance(value, list) else spelled(getattr(value, "name", value))
+        if (setting := f"{path}={typed}") not in AS_IF_UNSET:
+            yield path.partition(".")[0], setting

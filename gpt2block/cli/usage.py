@@ -1,4 +1,4 @@
-"""The text of --help, made from the keys and the tasks."""
+"""The lines of --help, made from the keys and the tasks."""
 
 from collections.abc import Iterator
 
@@ -8,27 +8,19 @@ from gpt2block.tasks import TASKS
 from gpt2block.tasks.common.config import Config, Workload, keys_of
 
 
-def usage(program: str) -> str:
-    lines = [
-        "Verifies a GPT-2 block against Hugging Face, and times it.",
-        "",
-        f"Usage: {program} [-m] [key=value ...]",
-        "",
-    ]
+def usage(program: str) -> Iterator[str]:
+    yield "Verifies a GPT-2 block against Hugging Face, and times it.\n"
+    yield f"Usage: {program} [-m] [key=value ...]\n"
     for task in TASKS.values():
         for arguments, effect in task.examples.items():
-            lines += [f"  # {effect}", f"  {program} {arguments}".rstrip()]
+            yield f"  # {effect}\n  {program} {arguments}".rstrip()
     for name, key in keys_of(Config).items():
-        lines += ["", key.section] if key.section else []
-        lines += [f"  {name:17}{key.help}", *choices(name)]
-    return "\n".join(
-        [
-            *lines,
-            f"  {'hydra/launcher':17}with -m: submitit_local or submitit_slurm, set up by hydra.launcher.NAME",
-            "",
-            "Exit status: 0 correct, 1 a wrong result, 2 could not run.",
-        ]
-    )
+        if key.section:
+            yield f"\n{key.section}"
+        yield f"  {name:17}{key.help}"
+        yield from choices(name)
+    yield f"  {'hydra/launcher':17}with -m: submitit_local or submitit_slurm, set up by hydra.launcher.NAME"
+    yield "\nExit status: 0 correct, 1 a wrong result, 2 could not run."
 
 
 def choices(group: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The values of `task=`. Importing them does not import PyTorch or matplotlib."""
+"""The values of `task=`."""
 
 from typing import Any
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from gpt2block.core.errors import UsageError
 from gpt2block.native import tools
@@ -27,31 +28,19 @@ def prepare_bench(config: Config, program: str) -> Job:
 
 
 def prepare_verify(config: VerifyConfig, program: str) -> Job:
-    whole_model = config.layer == "all"
-    if whole_model:
+    if config.layer == "all":
         check_all_layers(config)
     device = choose_device(config.gpu, program)
     if config.sanitize:
         if not device:
             raise UsageError("sanitize=true needs an NVIDIA GPU, and this run is on the CPU. Leave it out.")
         tools.find(sanitizer.TOOL)
-    variants = variants_of(config, device)
-    return job_of(
-        config,
-        device,
-        variants,
-        timed=False,
-        thorough=not whole_model,
-        sanitize=config.sanitize,
-        all_layers=whole_model,
-    )
+    return replace(job_of(config, device, variants_of(config, device), timed=False), sanitize=config.sanitize)
 
 
 def check_all_layers(config: Config) -> None:
-    if config.profile.name != "none":
-        raise UsageError(
-            f"profile={config.profile.name} watches one block, and layer=all runs them all. Leave one out."
-        )
+    if (profiler := config.profile.name) != "none":
+        raise UsageError(f"profile={profiler} watches one block, and layer=all runs them all. Leave one out.")
     case = case_of(config, on_gpu=True)
     needs = {
         "batch=1": case.batch == 1,
@@ -66,9 +55,10 @@ def check_all_layers(config: Config) -> None:
 def prepare_ablate(config: Config, program: str) -> Job:
     device = choose_device(config.gpu, program)
     variants = variants_of(config, device)
-    steps, names = ablate(variants[0])
-    named = {variant.name for variant in variants}
-    return job_of(config, device, [*variants, *(step for step in steps if step.name not in named)], ablation=names)
+    steps, ablation = ablate(variants[0])
+    names = {variant.name for variant in variants}
+    variants += tuple(step for step in steps if step.name not in names)
+    return replace(job_of(config, device, variants), ablation=ablation)
 
 
 def run(job: Job, folder: Path, terminal: Terminal) -> Outcome:
@@ -89,7 +79,7 @@ def shown(outcome: Outcome, terminal: Terminal) -> Outcome:
     return outcome
 
 
-BENCH = Task(
+BENCH: Task[Any, Job] = Task(
     summary="verify, then time",
     config=Config,
     prepare=prepare_bench,
@@ -107,14 +97,12 @@ BENCH = Task(
         "workload=decode batch=8": "one new token a row, behind a cache",
     },
 )
-VERIFY = Task(
+VERIFY = replace(
+    BENCH,
     summary="verify more widely, and do not time",
     config=VerifyConfig,
     prepare=prepare_verify,
-    run=run,
-    takes=("profile", "context", "layer=all"),
-    sweeps=True,
-    launches=True,
+    takes=(*BENCH.takes, "layer=all"),
     examples={
         "task=verify layer=all": "every block, the logits and the perplexity",
         "task=verify gpu=cpu impl=triton seq=33": "check Triton kernels without a GPU",

@@ -59,7 +59,7 @@ def prepare(config: NewConfig, program: str) -> Starter:
         text = (STARTERS / starters.SOURCES[lang]).read_text(encoding="utf-8")
     else:
         text = starters.starter(stage, lang)
-    return Starter(stage, lang, text, program)
+    return Starter(stage=stage, lang=lang, text=text, program=program)
 
 
 def run(starter: Starter, folder: Path, terminal: Terminal) -> Outcome:
@@ -76,20 +76,20 @@ def run(starter: Starter, folder: Path, terminal: Terminal) -> Outcome:
     except OSError as error:
         raise folders.unwritable(file, error) from error
     terminal.wrote(file)
-    terminal.line("\n".join(advice(starter.stage, starter.lang, file, starter.program)))
+    terminal.line(advice(starter, file))
     return Outcome(CORRECT)
 
 
-def advice(stage: str, lang: str, file: Path, program: str) -> tuple[str, str]:
-    """A command that works on this machine."""
-    if stage == SOLVE:
-        return "Judge it with:", f"  {program} task=judge solution={shlex.quote(str(file))}"
-    command = f"  {program} {stage}={shlex.quote(str(file))}"
-    if lang == "torch" or devices.visible():
-        return "Verify and time it with:", command
-    if lang == "cuda":
-        return "There is no GPU here to run it on. Compile it with:", f"{command} task=build gpu=h100"
-    return "There is no GPU here. Verify it in Triton's interpreter with:", f"{command} task=verify {INTERPRETED}"
+def advice(starter: Starter, file: Path) -> str:
+    """With a command that works on this machine."""
+    if starter.stage == SOLVE:
+        return f"Judge it with:\n  {starter.program} task=judge solution={shlex.quote(str(file))}"
+    command = f"\n  {starter.program} {starter.stage}={shlex.quote(str(file))}"
+    if starter.lang == "torch" or devices.visible():
+        return f"Verify and time it with:{command}"
+    if starter.lang == "cuda":
+        return f"There is no GPU here to run it on. Compile it with:{command} task=build gpu=h100"
+    return f"There is no GPU here. Verify it in Triton's interpreter with:{command} task=verify {INTERPRETED}"
 
 
 TASK = Task(

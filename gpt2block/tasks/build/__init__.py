@@ -38,8 +38,9 @@ def prepare(config: Config, program: str) -> Build:
             raise UsageError("task=build compiles for a GPU, and none is named or present. Add one, as in gpu=h100.")
         arch = device.arch
     find_arch(arch)
-    variant = candidate_of(config, usual_impl="")
-    case, model = case_of(config, on_gpu=True), model_of(config, needs_weights=False)
+    variant = candidate_of(config, default_impl="")
+    case = case_of(config, on_gpu=True)
+    model = model_of(config, needs_weights=False)
     spec = Spec(
         **vars(model.hparams),
         family=model.family,
@@ -49,7 +50,8 @@ def prepare(config: Config, program: str) -> Build:
         launch=variant.launch,
         params=variant.params,
     )
-    return Build(variant.impl or (BASE if variant.files else None), variant, spec, case)  # BASE has no kernels
+    impl = variant.impl or (BASE if variant.files else None)  # BASE has no kernels
+    return Build(impl=impl, variant=variant, spec=spec, case=case)
 
 
 def run(build: Build, folder: Path, terminal: Terminal) -> Outcome:
@@ -63,15 +65,12 @@ def run(build: Build, folder: Path, terminal: Terminal) -> Outcome:
     except Exception as error:  # a user's file can raise any, and so can Triton's passes
         return Outcome(COULD_NOT_RUN, faults=(explain(error, list(build.variant.files.values())),))
     terminal.out.print(Group(*render(report)))
-    texts = {
-        folder / f"{key}.sass": [f"// {one.kernel}\n{one.text}" for one in own] for key, own in report.listings.items()
-    }
-    for file, kernels in texts.items():
-        file.write_text("\n".join(kernels), encoding="utf-8")
+    written = {folder / f"{key}.sass": listings for key, listings in report.listings.items()}
+    for file, listings in written.items():
+        file.write_text("\n".join(f"// {one.kernel}\n{one.text}" for one in listings), encoding="utf-8")
     named = {str(choice) for choice in (build.impl, *build.variant.swaps.values())}
-    if any(found.impl in named for found in report.not_covered):
-        return Outcome(COULD_NOT_RUN, written=tuple(texts))
-    return Outcome(WRONG if report.faults else CORRECT, written=tuple(texts))
+    status = COULD_NOT_RUN if named & report.not_covered.keys() else WRONG if report.faults else CORRECT
+    return Outcome(status, written=tuple(written))
 
 
 TASK = Task(

@@ -1,8 +1,9 @@
 """What a build found, what counts as a fault, and its table."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import chain
+from typing import NamedTuple
 
 from rich.console import RenderableType
 from rich.table import Table
@@ -18,25 +19,17 @@ KB = 1024
 OPCODES_SHOWN = 8
 
 
-@dataclass(frozen=True)
-class KernelRow:
+class KernelRow(NamedTuple):
     impl: str
     stages: tuple[str, ...]
     kernel: CompiledKernel
 
 
 @dataclass(frozen=True)
-class NotCovered:
-    impl: str
-    stages: tuple[str, ...]
-    reason: str
-
-
-@dataclass(frozen=True)
 class BuildReport:
     spec: Spec
     rows: tuple[KernelRow, ...]
-    not_covered: tuple[NotCovered, ...]
+    not_covered: Mapping[str, Mapping[str, str]]  # the reasons, by implementation and stage
     listings: Mapping[str, Sequence[Listing]]  # of a user's kernels, by the stage that its file runs or `block`
 
     @property
@@ -70,10 +63,9 @@ def render(report: BuildReport) -> Iterator[RenderableType]:
         commonest = ", ".join(f"{count} {opcode}" for opcode, count in listing.opcodes[:OPCODES_SHOWN])
         total = sum(count for _, count in listing.opcodes)
         yield Text(f"{listing.kernel} has {total:,} instructions, among them {commonest}.")
-    for impl, group in groupby(report.not_covered, key=lambda found: found.impl):
-        first, *others = group  # one reason is enough: the rest tend to differ only in the stage's name
-        stages = listed([stage for found in (first, *others) for stage in found.stages])
-        yield Text(f"Not covered by {impl} ({stages}): {first.reason}", "yellow")
+    for impl, reasons in report.not_covered.items():
+        reason, *_ = reasons.values()  # one is enough: the rest tend to differ only in the stage's name
+        yield Text(f"Not covered by {impl} ({listed(reasons)}): {reason}", "yellow")
     yield from (Text(f"Fault: {fault}", "red") for fault in report.faults)
     if report.rows and not report.faults:
         fits = f"No kernel spills, and all fit the card's {report.shared_limit // KB} KB of shared memory"
@@ -87,19 +79,12 @@ def table(report: BuildReport) -> Table:
     columns = "impl", "stage", "kernel", "registers", "shared", "spills", "instruction"
     kernels = grid_of(columns, left=("impl", "stage", "kernel", "instruction"), wrapping=("stage", "kernel"))
     kernels.columns[2].overflow = "fold"
-    for row in report.rows:
-        kernel = row.kernel
-        cells = (row.impl, listed(row.stages), kernel.name, str(kernel.registers), shared(kernel))
-        kernels.add_row(
-            *map(Text, (*cells, f"{kernel.spilled} B", kernel.instruction)),
-            style="red" if report.faults_of(kernel) else None,
-        )
+    for impl, stages, kernel in report.rows:
+        shared = f"{kernel.shared / KB:.1f} KB" + (" + ?" if kernel.dynamic_shared is None else "")
+        cells = impl, listed(stages), kernel.name, str(kernel.registers), shared, f"{kernel.spilled} B"
+        kernels.add_row(*map(Text, cells), kernel.instruction, style="red" if report.faults_of(kernel) else None)
     return kernels
 
 
-def shared(kernel: CompiledKernel) -> str:
-    return f"{kernel.shared / KB:.1f} KB" + (" + ?" if kernel.dynamic_shared is None else "")
-
-
-def listed(stages: Sequence[str]) -> str:
+def listed(stages: Collection[str]) -> str:
     return "whole block" if len(stages) == len(STAGES) else ", ".join(stages)

@@ -20,7 +20,7 @@ from gpt2block.native import nvcc, sass
 from gpt2block.native.tools import ToolError
 from gpt2block.native.triton_launch import cross_compile, launch, meta_tensor
 from gpt2block.results.job import Case
-from gpt2block.tasks.build.report import BuildReport, KernelRow, NotCovered
+from gpt2block.tasks.build.report import BuildReport, KernelRow
 from gpt2block.user_kernels.files import Choice
 from gpt2block.user_kernels.load import load
 
@@ -45,25 +45,21 @@ def survey(impl: Choice | None, swaps: Mapping[str, Choice], spec: Spec, case: C
         context = context._replace(metadata=AttentionMetadata(cache))
     impls: Sequence[Choice] = registry.names() if impl is None else [impl]
     parts: dict[tuple[str, str], Part] = {}
-    refused: dict[tuple[str, str], list[str]] = defaultdict(list)
+    not_covered: dict[str, dict[str, str]] = defaultdict(dict)
     for choice, stage in dict.fromkeys((swaps.get(stage, choice), stage) for choice in impls for stage in STAGES):
         try:
             for part in parts_of(load(choice), stage, spec, context, cut=bool(swaps)):
                 parts.setdefault((part.impl.name, stage), part)
         except Unsupported as reason:
-            refused[str(choice), str(reason)].append(stage)
+            not_covered[str(choice)][stage] = str(reason)
     rows = rows_of(list(parts.values()))
     files = {BLOCK if part.impl.whole_block else part.stage: part for part in parts.values() if part.impl.from_file}
-    return BuildReport(
-        spec=spec,
-        rows=rows,
-        not_covered=tuple(NotCovered(name, tuple(stages), reason) for (name, reason), stages in refused.items()),
-        listings={key: found for key, part in files.items() if (found := list(listings_of(part, key)))},
-    )
+    listings = {key: found for key, part in files.items() if (found := list(listings_of(part, key)))}
+    return BuildReport(spec=spec, rows=rows, not_covered=dict(not_covered), listings=listings)
 
 
 def parts_of(impl: Impl, stage: str, spec: Spec, context: ForwardContext, cut: bool) -> Iterator[Part]:
-    """The fallback of one that fuses counts too, where it has no kernel for the stage or a swap may cut its fusions."""
+    """A fusing implementation's fallback counts too: for a stage that it lacks, or if a swap may `cut` its fusions."""
     impl = owner(impl, stage, spec)
     function = impl.functions.get(spec.family.signatures[stage].function)
     cache = context.metadata.cache if context.metadata and stage == "attention" else None
@@ -76,7 +72,8 @@ def parts_of(impl: Impl, stage: str, spec: Spec, context: ForwardContext, cut: b
         raise Unsupported(
             f"{impl.name} takes no sequence lengths. Add the keywords start and length, or use context=0."
         )
-    units, triton = impl.cuda_units(stage, spec), impl.triton_kernels(stage, spec, context)
+    units = impl.cuda_units(stage, spec)
+    triton = impl.triton_kernels(stage, spec, context)
     if cache and (units or triton) and (spec.arch or 0) >= OLDEST_TRITON:
         triton = [*cache_write(cache, spec, context), *triton]
     yield Part(impl, stage, units, triton)

@@ -19,12 +19,12 @@ def choose_device(gpu: Gpu, program: str) -> Device | None:
     found = devices.visible()
     if gpu.name == "auto":
         return found[0] if found else None
-    if alike := [card for card in found if card.arch == gpu.arch]:
-        card = max(alike, key=lambda card: bool(matching(card, gpu.peaks)))
-        if not matching(card, gpu.peaks):
-            log.warning(
-                "There is no %s here, so this runs on the %s, which is sm_%d too.", gpu.name, card.name, card.arch
-            )
+    alike = [card for card in found if card.arch == gpu.arch]
+    if exact := [card for card in alike if matching(card, gpu.peaks)]:
+        return exact[0]
+    if alike:
+        card = alike[0]
+        log.warning("There is no %s here, so this runs on the %s, which is sm_%d too.", gpu.name, card.name, card.arch)
         return card
     here = ", ".join(f"{card.name} (sm_{card.arch})" for card in found) or "no NVIDIA GPU"
     commands = {

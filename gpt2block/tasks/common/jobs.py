@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from gpt2block.core import registry
 from gpt2block.core.errors import UsageError
@@ -29,10 +28,8 @@ PRETRAINED_WIDTH = 768
 QUICK_TOKENS = 128  # in Triton's interpreter
 
 
-def job_of(
-    config: Config, device: Device | None, variants: Sequence[Variant], timed: bool = True, **settings: Any
-) -> Job:
-    """`settings` are more of the job's fields."""
+def job_of(config: Config, device: Device | None, variants: Sequence[Variant], timed: bool = True) -> Job:
+    """One that is not timed is verified more widely instead."""
     case = case_of(config, on_gpu=device is not None)
     job = Job(
         variants=tuple(variants),
@@ -40,11 +37,12 @@ def job_of(
         device=device,
         peak=hardware.peak_of(device, case.precision) if device and timed else None,
         profile=profile_of(config, device, traceable=any(has_megakernel(variant, case) for variant in variants)),
-        model=model_of(config, needs_weights=True),
+        model=model_of(config),
         seed=config.seed,
         timeout=config.timeout,
         timed=timed,
-        **settings,
+        thorough=not timed and config.layer != "all",
+        all_layers=config.layer == "all",
     )
     memory.require_room(job)
     if not device and (timed or case.batch * case.seq > QUICK_TOKENS):
@@ -67,14 +65,13 @@ def case_of(config: Config, on_gpu: bool) -> Case:
     )
 
 
-def model_of(config: Config, needs_weights: bool) -> Model:
+def model_of(config: Config, needs_weights: bool = True) -> Model:
     layer = config.layer if isinstance(config.layer, int) else None
     sized = config.width is not None or config.heads is not None
-    if config.model.lower() not in ("auto", "random"):
-        if sized:
-            raise UsageError(
-                f"width and heads size a random model, and model={config.model} has its own. Leave them out."
-            )
+    is_checkpoint = config.model.lower() not in ("auto", "random")
+    if is_checkpoint and sized:
+        raise UsageError(f"width and heads size a random model, and model={config.model} has its own. Leave them out.")
+    if is_checkpoint:
         return locate.named(config.model, layer)
     width = config.width or config.workload.width
     if config.model.lower() == "auto" and needs_weights and not sized and width == PRETRAINED_WIDTH:

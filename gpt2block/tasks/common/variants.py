@@ -4,34 +4,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from gpt2block.core import registry
 from gpt2block.core.errors import UsageError, require_choice
 from gpt2block.core.family import BLOCK, STAGES
-from gpt2block.core.registry import default_impl
-from gpt2block.core.spec import LAUNCHES
+from gpt2block.core.spec import LAUNCHES, Params
 from gpt2block.results.job import Ablation, Device, Variant, numbered
 from gpt2block.tasks.common.config import Config, impl_options
 from gpt2block.user_kernels import files
-from gpt2block.user_kernels.files import KernelFile
+from gpt2block.user_kernels.files import Choice, KernelFile
 
-BASE = "eager"  # of an ablation
+BASE = "eager"  # what single stages are swapped into, in an ablation or a ladder
+OVERRIDES = "impl, block, launch, params.STAGE.NAME and the stages"
 VS_EXAMPLE = "vs=eager,libs or 'vs=[libs,{attention:eager}]'"
 
 
-def candidate_of(config: Config, usual_impl: str) -> Variant:
+def candidate_of(config: Config, default_impl: str) -> Variant:
     swaps = {stage: name for stage in (BLOCK, *STAGES) if (name := getattr(config, stage)) is not None}
     changes = {**swaps, "launch": config.launch, "params": config.params}
-    return changed(plain(config.impl.name if config.impl else usual_impl), changes)
+    return changed(plain(config.impl.name if config.impl else default_impl), changes)
 
 
 def variants_of(config: Config, device: Device | None, default_baselines: bool = False) -> tuple[Variant, ...]:
     """The candidate and then its baselines, under unique names."""
-    impl = config.impl.name if config.impl else default_impl(device.arch if device else None)
-    candidate, others = candidate_of(config, impl), []
-    if config.vs is not None:
-        others = [variant for entry in config.vs for variant in baselines(entry, candidate)]
-    elif default_baselines:
-        others = [plain(name) for name in dict.fromkeys((impl, "libs" if device else "hf")) if name != candidate.name]
-    everyone = [candidate, *others]
+    impl = config.impl.name if config.impl else registry.default_impl(device.arch if device else None)
+    candidate = candidate_of(config, impl)
+    everyone = [candidate, *(variant for entry in config.vs or () for variant in baselines(entry, candidate))]
+    if config.vs is None and default_baselines:
+        library = "libs" if device else "hf"
+        everyone += [plain(name) for name in dict.fromkeys((impl, library)) if name != candidate.name]
     names = numbered([variant.name for variant in everyone])
     return tuple(replace(variant, name=name) for variant, name in zip(everyone, names, strict=True))
 
@@ -40,9 +40,7 @@ def baselines(entry: Any, candidate: Variant) -> list[Variant]:
     if isinstance(entry, Mapping):
         return [changed(candidate, entry)]
     if not isinstance(entry, str):
-        raise UsageError(
-            f"vs holds {entry}, which is neither a name nor a set of overrides. Type it as in {VS_EXAMPLE}."
-        )
+        raise UsageError(f"vs holds {entry}, which is no name and no set of overrides. Type it as in {VS_EXAMPLE}.")
     if files.is_path(entry):
         key = next(iter(candidate.files), "attention")
         raise UsageError(f"vs needs to know what {entry} runs. Type it as in 'vs=[{{{key}:{entry}}}]'.")
@@ -58,7 +56,8 @@ def ablate(candidate: Variant) -> tuple[tuple[Variant, ...], Ablation]:
     """The base with each of the candidate's stages alone, and with more and more of them, up to all."""
     if BLOCK in candidate.files:
         raise UsageError(f"task=ablate swaps single stages, and block={candidate.impl} has none. Use task=bench.")
-    base, choices = plain(BASE), {stage: candidate.swaps.get(stage, candidate.impl) for stage in STAGES}
+    base = plain(BASE)
+    choices = {stage: candidate.swaps.get(stage, candidate.impl) for stage in STAGES}
     if set(choices.values()) == {BASE}:
         raise UsageError(
             f"task=ablate swaps the stages of impl into {BASE}, and here they are all {BASE} already. "
@@ -72,8 +71,12 @@ def ablate(candidate: Variant) -> tuple[tuple[Variant, ...], Ablation]:
     alone = {stage: swapped([stage]) for stage in STAGES}
     cumulative = {stage: swapped(STAGES[: index + 1]) for index, stage in enumerate(STAGES)} | {STAGES[-1]: candidate}
     steps = {step.name: step for step in (base, *alone.values(), *cumulative.values())}
-    names = ({stage: step.name for stage, step in series.items()} for series in (alone, cumulative))
-    return tuple(steps.values()), Ablation(base.name, *names)
+    ablation = Ablation(
+        base=base.name,
+        alone={stage: step.name for stage, step in alone.items()},
+        cumulative={stage: step.name for stage, step in cumulative.items()},
+    )
+    return tuple(steps.values()), ablation
 
 
 def plain(impl: str) -> Variant:
@@ -81,23 +84,20 @@ def plain(impl: str) -> Variant:
 
 
 def changed(base: Variant, changes: Mapping[str, Any]) -> Variant:
-    impl, launch, swaps = base.impl, base.launch, dict(base.swaps)
-    params = {stage: dict(tunables) for stage, tunables in base.params.items()}
+    """`base` with overrides, under a name that says how it differs from its plain `impl`."""
     flat = flatten(changes)
-    if BLOCK in flat:  # it takes the place of every stage
-        swaps, params = {}, {BLOCK: params[BLOCK]} if BLOCK in params else {}
-    elif "impl" in flat:
-        params.pop(BLOCK, None)
+    fields: dict[str, Any] = {"impl": base.impl, "launch": base.launch}
+    # A file for the whole block takes the place of every stage, and an impl takes the place of such a file.
+    swaps = {} if BLOCK in flat else dict(base.swaps)
+    kept = (BLOCK,) if BLOCK in flat else STAGES if "impl" in flat else base.params
+    params = {stage: dict(tunables) for stage, tunables in base.params.items() if stage in kept}
     for key, value in flat.items():
         match key.split("."):
-            case ["impl"]:
-                require_choice(key, value, impl_options())
-                impl = value
+            case ["impl" | "launch"]:
+                require_choice(key, value, impl_options() if key == "impl" else LAUNCHES)
+                fields[key] = value
             case ["block"]:
-                impl = files.locate(key, str(value))
-            case ["launch"]:
-                require_choice(key, value, LAUNCHES)
-                launch = value
+                fields["impl"] = files.locate(key, str(value))
             case [stage] if stage in STAGES:
                 swaps[stage] = files.choose(key, value)
             case ["params", stage, name]:
@@ -107,22 +107,21 @@ def changed(base: Variant, changes: Mapping[str, Any]) -> Variant:
                     raise UsageError(f"{key}={value} is not a single value. To try several, add -m and type {key}=A,B.")
                 params.setdefault(stage, {})[name] = value
             case _:
-                raise UsageError(
-                    f"vs cannot override {key}. It takes impl, block, launch, params.STAGE.NAME and the stages."
-                )
+                raise UsageError(f"vs cannot override {key}. It takes {OVERRIDES}.")
+    return named(**fields, swaps=swaps, params=params)
+
+
+def named(impl: Choice, launch: str, swaps: Mapping[str, Choice], params: Params) -> Variant:
     is_file = isinstance(impl, KernelFile)
     if is_file and swaps:
-        raise UsageError(
-            f"block={impl} runs every stage, so {next(iter(swaps))} cannot be swapped. Leave one of them out."
-        )
-    if stray := [stage for stage in params if (stage == BLOCK) != is_file]:
-        raise UsageError(
-            f"params.{stray[0]} tunes nothing here. Use params.block with block=FILE, and else a stage's name."
-        )
+        stage = next(iter(swaps))
+        raise UsageError(f"block={impl} runs every stage, so {stage} cannot be swapped. Leave one of them out.")
+    if stray := next((stage for stage in params if (stage == BLOCK) != is_file), None):
+        raise UsageError(f"params.{stray} tunes nothing here. Use params.block with block=FILE, else a stage's name.")
     swaps = {stage: swaps[stage] for stage in STAGES if swaps.get(stage, impl) != impl}
     settings = {**swaps, **({} if launch == "auto" else {"launch": launch}), **flatten(params)}
     name = " ".join([f"block={impl}" if is_file else str(impl), *(f"{key}={value}" for key, value in settings.items())])
-    return Variant(name, impl, swaps, launch, params)
+    return Variant(name, impl, swaps=swaps, launch=launch, params=params)
 
 
 def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:

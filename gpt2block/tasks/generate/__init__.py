@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Group
 from rich.text import Text
@@ -13,14 +14,18 @@ from gpt2block.report.terminal.console import Terminal
 from gpt2block.report.terminal.table import error_cell, grid_of, legend_of
 from gpt2block.results.job import Job
 from gpt2block.results.result import CORRECT, FORMAT, WRONG
+from gpt2block.results.run import Check
 from gpt2block.tasks.common.config import Config, key
 from gpt2block.tasks.common.hardware import choose_device
 from gpt2block.tasks.common.jobs import case_of, model_of, warn_of_interpreter
 from gpt2block.tasks.common.task import Outcome, Task
 from gpt2block.tasks.common.variants import variants_of
-from gpt2block.tasks.generate.request import GenerateRequest, Generation
 from gpt2block.worker import lock, memory
+from gpt2block.worker.messages import Progress, Request, Stopped
 from gpt2block.worker.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from gpt2block.worker.session import Session
 
 FILE = "generation.json"
 PROMPT_TOKENS = 32  # of the bundled text, where there is no prompt
@@ -33,6 +38,42 @@ class GenerateConfig(Config):
     tokens: int | None = key(None, "how many to add", least=1)
 
 
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_s: float  # from the call to the last token, so the prompt's time counts
+    first_token_ms: float
+
+
+@dataclass(frozen=True)
+class Generation:
+    stages: dict[str, str]
+    prompt_tokens: int
+    tokens: tuple[int, ...]
+    text: str
+    check: Check
+    agreed: int  # how many of the first tokens are Hugging Face's too
+    ours: Speed | None  # None if the check failed
+    stock: Speed
+    rounds: int
+
+
+@dataclass
+class GenerateRequest(Request):
+    """Its findings are the pieces of the text as they come, and last a `Generation`."""
+
+    prompt: str | None  # None for the case's `seq` tokens of the bundled text
+    count: int
+
+    def serve(self, session: "Session") -> None:
+        from gpt2block.tasks.generate.measure import generate
+
+        session.report(generate(self, session))
+
+    def record_crash(self, step: Progress, stopped: Stopped) -> bool:
+        name = self.job.variants[0].name
+        raise UsageError(stopped.reason if stopped.bad_input else f"{name} could not generate. {stopped.reason}")
+
+
 def prepare(config: GenerateConfig, program: str) -> GenerateRequest:
     if config.prompt is not None and config.seq is not None:
         raise UsageError("seq= takes a prompt of that length from the bundled text, and prompt= is one. Leave one out.")
@@ -42,7 +83,7 @@ def prepare(config: GenerateConfig, program: str) -> GenerateRequest:
     job = Job(
         variants=variants_of(config, device),
         case=replace(case_of(config, on_gpu=device is not None), batch=1, seq=config.seq or PROMPT_TOKENS, causal=True),
-        model=model_of(config, needs_weights=True),
+        model=model_of(config),
         device=device,
         seed=config.seed,
         timeout=config.timeout,
@@ -54,13 +95,14 @@ def prepare(config: GenerateConfig, program: str) -> GenerateRequest:
 
 
 def run(request: GenerateRequest, folder: Path, terminal: Terminal) -> Outcome:
-    job, file = request.job, folder / FILE
-    if file.exists():
+    job = request.job
+    if (file := folder / FILE).exists():
         raise UsageError(f"out={folder} holds another run. Name a new folder, or remove that one.")
     with terminal.progress(), lock.holding(job.device):
         Supervisor(request, lambda finding: terminal.stream(finding) if isinstance(finding, str) else None).run()
     generation: Generation = request.findings[-1]
-    name, device = job.variants[0].name, job.device.name if job.device else "CPU"
+    name = job.variants[0].name
+    device = job.device.name if job.device else "CPU"
     terminal.out.print(render(generation, name, f"{job.model.name} in {job.case.dtype} on the {device}"))
     setting = {"format": FORMAT, "name": name, "model": job.model.name, "device": device, "seed": job.seed}
     setting |= {"dtype": job.case.dtype, "matmul": job.case.matmul, "prompt": request.prompt}
@@ -69,7 +111,7 @@ def run(request: GenerateRequest, folder: Path, terminal: Terminal) -> Outcome:
 
 
 def render(result: Generation, name: str, setting: str) -> Group:
-    count, ours, stock = len(result.tokens), result.ours, result.stock
+    ours, stock = result.ours, result.stock
     grid = grid_of(("", "verdict", "error", "tokens/s", "first token ms", "speed-up"), left=("", "verdict"))
     speeds = (figure(ours.tokens_per_s), figure(ours.first_token_ms)) if ours else ()
     grid.add_row(Text(name), Text("pass", "green") if ours else Text("fail", "red"), error_cell(result.check), *speeds)
@@ -83,11 +125,11 @@ def render(result: Generation, name: str, setting: str) -> Group:
     }
     if not ours:
         closing = Text(f"{name}: fail. It chose an unlikely {result.check.where}. Try task=verify.", "red")
-    elif result.agreed < count:
+    elif result.agreed < len(result.tokens):
         closing = Text(f"The first {result.agreed} tokens are Hugging Face's. Rounding then decided a near tie.")
     else:
         closing = Text("Every token is Hugging Face's.")
-    heading = Text(f"{setting}: {count} tokens after a prompt of {result.prompt_tokens}", "bold")
+    heading = Text(f"{setting}: {len(result.tokens)} tokens after a prompt of {result.prompt_tokens}", "bold")
     return Group(heading, grid, *legend_of(legend), closing)
 
 

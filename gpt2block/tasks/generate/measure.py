@@ -13,7 +13,7 @@ from gpt2block.models.decoder import Decoder
 from gpt2block.models.from_hf import arguments_of
 from gpt2block.models.tokens import Vocabulary
 from gpt2block.models.whole_model import load_model, load_vocabulary
-from gpt2block.tasks.generate.request import GenerateRequest, Generation, Speed
+from gpt2block.tasks.generate import GenerateRequest, Generation, Speed
 from gpt2block.timing.timers import HostTimer, Schedule, interleave
 from gpt2block.verify.model import check_choices
 from gpt2block.worker.session import Session
@@ -28,7 +28,8 @@ class Streamer:
     def __init__(self, watch: Callable[[list[int]], None] | None = None) -> None:
         self.tokens: list[int] = []
         self.first_token_ms = 0.0
-        self._watch, self._started = watch, time.perf_counter()
+        self._watch = watch
+        self._started = time.perf_counter()
 
     def add(self, tokens: list[int]) -> None:
         if not self.tokens:
@@ -63,9 +64,8 @@ def generate(request: GenerateRequest, session: Session) -> Generation:
     def run_stock(streamer: Streamer, tokens: int = count) -> Streamer:
         """The model has no end-of-text token set, so this too gives them all."""
         ids = torch.tensor([prompt], device=session.device)
-        model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False, streamer=streamer
-        )
+        mask = torch.ones_like(ids)
+        model.generate(ids, attention_mask=mask, max_new_tokens=tokens, do_sample=False, streamer=streamer)
         return streamer
 
     session.announce(f"Building {variant.name}", owner)
@@ -103,14 +103,13 @@ def generate(request: GenerateRequest, session: Session) -> Generation:
     )
 
 
-def require_positions(known: int, count: int, positions: int) -> None:
-    if not known:
+def require_positions(length: int, count: int, positions: int) -> None:
+    if not length:
         raise UsageError("The prompt has no token that the model knows. Type another.")
-    if known + count > positions:
-        advice = f"Use tokens={positions - known} or fewer." if known < positions else "Shorten the prompt."
-        raise UsageError(
-            f"A prompt of {known} tokens and tokens={count} pass the model's {positions} positions. {advice}"
-        )
+    if length + count > positions:
+        excess = f"A prompt of {length} tokens and tokens={count} pass the model's {positions} positions."
+        advice = f"Use tokens={positions - length} or fewer." if length < positions else "Shorten the prompt."
+        raise UsageError(f"{excess} {advice}")
 
 
 def text_reporter(vocabulary: Vocabulary, count: int, report: Callable[[str], None]) -> Callable[[list[int]], None]:

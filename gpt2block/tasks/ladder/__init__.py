@@ -19,8 +19,8 @@ from gpt2block.tasks.common.jobs import case_of, execute, job_of
 from gpt2block.tasks.common.task import Outcome, Task
 from gpt2block.tasks.ladder import table
 from gpt2block.tasks.ladder.copying import CopyRequest
-from gpt2block.tasks.ladder.ladders import LADDERS, Ladder
-from gpt2block.tasks.ladder.panels import LadderResult, ladder_result
+from gpt2block.tasks.ladder.ladders import LADDERS
+from gpt2block.tasks.ladder.panels import LadderResult, panel_of
 from gpt2block.worker import lock
 from gpt2block.worker.supervisor import Supervisor
 
@@ -48,16 +48,9 @@ def prepare(config: LadderConfig, program: str) -> dict[str, Job]:
 
 def run(jobs: dict[str, Job], root: Path, terminal: Terminal) -> Outcome:
     """The exit status is the highest of the ladders'. A rung that does not cover the card is listed, and no fault."""
-    statuses = []
     with contextlib.ExitStack() as claims:
-        places = [claims.enter_context(folders.claimed(str(root / name), 1, sweep=False))[0] for name in jobs]
-        for (name, job), folder in zip(jobs.items(), places, strict=True):
-            with terminal.progress():
-                measured, outcome = measure(LADDERS[name], job, folder)
-            drawn = show(measured, folder, terminal) if measured else ()
-            terminal.error(*outcome.faults)
-            terminal.wrote(*outcome.written, *drawn)
-            statuses.append(status_of(measured, outcome))
+        places = {name: claims.enter_context(folders.claimed(str(root / name), 1, sweep=False))[0] for name in jobs}
+        statuses = [run_ladder(name, job, places[name], terminal) for name, job in jobs.items()]
     if all(status is None for status in statuses):
         raise UsageError("No rung covers this card and case. The reasons are above.")
     return Outcome(max(status or CORRECT for status in statuses))
@@ -65,10 +58,9 @@ def run(jobs: dict[str, Job], root: Path, terminal: Terminal) -> Outcome:
 
 def dtypes_of(config: LadderConfig) -> dict[str, str]:
     """The ladders to run, each with its type. A `dtype` that the user gives leaves out those that lack it."""
-    names = list(LADDERS)
     if config.ladder is not None:
         require_choice("ladder", config.ladder, LADDERS)
-        names = [config.ladder]
+    names = [config.ladder] if config.ladder else list(LADDERS)
     case = case_of(config, on_gpu=True)
     if case.context or case.repack:
         raise UsageError(f"The rungs have no cache and repack once, so leave workload={config.workload.name} out.")
@@ -79,42 +71,38 @@ def dtypes_of(config: LadderConfig) -> dict[str, str]:
         return {name: case.dtype if case.dtype in own else own[0] for name, own in choices.items()}
     if chosen := {name: case.dtype for name, own in choices.items() if case.dtype in own}:
         return chosen
-    offer = " or dtype=".join(choices[names[0]])
-    raise UsageError(
-        f"ladder={names[0]} does not run in {case.dtype}. Leave dtype and matmul out, or use dtype={offer}."
-    )
+    offer = f"dtype={' or dtype='.join(choices[names[0]])}"
+    raise UsageError(f"ladder={names[0]} does not run in {case.dtype}. Leave dtype and matmul out, or use {offer}.")
 
 
-def measure(ladder: Ladder, job: Job, folder: Path) -> tuple[LadderResult | None, Outcome]:
-    log.info("Measuring the %s ladder", ladder.name)
-    outcome, copying = execute(job, folder), CopyRequest(job)
-    if not (result := outcome.result):
-        return None, outcome
-    if ladder.library is None and any(run.time for run in result.runs):
-        try:
-            with lock.holding(job.device):
-                Supervisor(copying).run()
-        except UsageError as error:
-            outcome = replace(outcome, faults=(*outcome.faults, str(error)))
-    counted = ncu.read(folder / ncu.EXPORT) if any(run.counters for run in result.runs) else []
-    return ladder_result(ladder, job, result, next(iter(copying.findings), None), counted), outcome
-
-
-def show(measured: LadderResult, folder: Path, terminal: Terminal) -> list[Path]:
-    """Gives the files that it wrote."""
+def run_ladder(name: str, job: Job, folder: Path, terminal: Terminal) -> int | None:
+    """Gives its exit status, or None if it has no rung for this card and case."""
     from gpt2block.tasks.ladder import chart  # matplotlib is slow to import
 
+    ladder = LADDERS[name]
+    with terminal.progress():
+        log.info("Measuring the %s ladder", name)
+        outcome = execute(job, folder)
+        if not (result := outcome.result):
+            terminal.error(*outcome.faults)
+            return COULD_NOT_RUN
+        copying = CopyRequest(job)
+        if ladder.library is None and any(run.time for run in result.runs):
+            try:
+                with lock.holding(job.device):
+                    Supervisor(copying).run()
+            except UsageError as error:
+                outcome = replace(outcome, faults=(*outcome.faults, str(error)))
+    copy = next(iter(copying.findings), None)
+    counters = ncu.read(folder / ncu.EXPORT) if any(run.counters for run in result.runs) else []
+    panels = tuple(panel_of(ladder, stage, job, result, copy, counters) for stage in ladder.stages or (None,))
+    measured = LadderResult(ladder, result, panels)
     terminal.out.print(table.render(measured, terminal.out.width))
-    if any(run.timeline for run in measured.result.runs):
-        terminal.out.print(profile.render(measured.result))
-    return [file for file in (table.write_csv(measured, folder / CSV), chart.write(measured, folder)) if file]
-
-
-def status_of(measured: LadderResult | None, outcome: Outcome) -> int | None:
-    """None if the ladder has no rung for this card and case."""
-    if measured is None:
-        return COULD_NOT_RUN
-    verdicts = {run.verdict for run in measured.result.runs}
+    if any(run.timeline for run in result.runs):
+        terminal.out.print(profile.render(result))
+    terminal.error(*outcome.faults)
+    terminal.wrote(*outcome.written, table.write_csv(measured, folder / CSV), *chart.write(measured, folder))
+    verdicts = {run.verdict for run in result.runs}
     if "fail" in verdicts:
         return WRONG
     if "error" in verdicts or outcome.faults:

@@ -20,17 +20,18 @@ CAPTION_ROOM = 0.75  # inches, right of the longest bar
 BLOCK_COLOUR = LINE_COLOURS[2]
 
 
-def write(measured: LadderResult, folder: Path) -> Path | None:
+def write(measured: LadderResult, folder: Path) -> list[Path]:
     """As SVG and PNG, unless no rung has a time. Gives the SVG's path."""
     if not any(rung.time for panel in measured.panels for rung in panel.rungs):
-        return None
+        return []
     with canvas.style():
         saved(draw(measured), folder, NAME)
-    return folder / f"{NAME}.svg"
+    return [folder / f"{NAME}.svg"]
 
 
 def draw(measured: LadderResult) -> Figure:
-    panels, steps = measured.panels, measured.ladder.steps
+    panels = measured.panels
+    steps = measured.ladder.steps
     conditions = heading(measured.result).plain.replace("\n", ", ")
     height = HEADER + HEADING + len(steps) * ROW + FOOTER
     figure = canvas.titled(f"{measured.ladder.title}, rung by rung", conditions, height)
@@ -67,13 +68,15 @@ def draw_panel(axes: Axes, panel: Panel) -> dict[str, Artist]:
     axes.locator_params(axis="x", nbins=5)
     backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # a caption can lie across a line
     for row, rung in enumerate(panel.rungs):
-        caption, end = str(rung.verdict) if rung.verdict != "pass" else "not timed", 0.0
+        caption = "not timed" if rung.verdict == "pass" else str(rung.verdict)
+        ends = [0.0]
         if time := rung.time:
             ends = [panel.rate(us) for us in time.interval_us]
             axes.barh(row, panel.rate(time.median_us), 0.6, color=STAGE_COLOURS.get(panel.title, BLOCK_COLOUR))
             axes.plot(ends, [row, row], color=INK, linewidth=1, marker="|", markersize=7)
-            caption, end = f"{format.figure(time.median_us)} µs\n{percent(panel.of_library(time))}".strip(), max(ends)
-        axes.annotate(caption, (end, row), (6, 0), textcoords="offset points", va="center", size=SMALL, bbox=backing)
+            caption = f"{format.figure(time.median_us)} µs\n{percent(panel.of_library(time))}".strip()
+        tip = max(ends), row
+        axes.annotate(caption, tip, (6, 0), textcoords="offset points", va="center", size=SMALL, bbox=backing)
     return {
         name: axes.axvline(panel.rate(us), color=INK, linewidth=1, linestyle=":" if name == "roofline" else "--")
         for name, us in references(panel).items()

@@ -21,10 +21,10 @@ class CopyRequest(Request):
         from gpt2block.timing.calls import copies, repeats
         from gpt2block.timing.timers import SPANS, GraphTimer, interleave
 
-        job, steps = self.job, ("ln_1",)
+        job = self.job
         shape = job.case.batch * job.case.seq, job.model.hparams.width
         x = torch.randn(shape, dtype=torch_dtype(job.case.dtype), device=session.device)
-        calls = copies(job, steps) * repeats(job, steps)
+        calls = copies(job, ("ln_1",)) * repeats(job, ("ln_1",))
 
         def by_driver() -> None:
             for _ in range(calls):

@@ -5,11 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from gpt2block.profiling import ncu
-from gpt2block.profiling.capture import label, stages_in
 from gpt2block.results.job import Variant
+from gpt2block.tasks.common.variants import BASE, plain
 
-BASE = "eager"  # runs the stages that a ladder is not about
-COPY = "copy"
 GEMMS, ATTENTION, LAYERNORM = ("qkv", "proj", "mlp"), ("attention",), ("layernorm",)
 ANY_TYPE, FP32, SIXTEEN_BIT = ("bf16", "fp16", "fp32"), ("fp32",), ("bf16", "fp16")
 
@@ -25,26 +23,10 @@ SECTORS = Counter("global sectors", "memory_l2_theoretical_sectors_global")
 WAVEFRONTS = Counter("shared wavefronts", "memory_l1_wavefronts_shared")
 INSTRUCTIONS = Counter("instructions", "inst_executed")
 CONFLICTS = Counter("bank conflicts", ncu.CONFLICTS)
-MEMORY_STALLS = Counter(
-    "memory stalls", "smsp__average_warps_issue_stalled_long_scoreboard_per_issue_active.ratio", "ratio"
-)
+LONG_SCOREBOARD = "smsp__average_warps_issue_stalled_long_scoreboard_per_issue_active.ratio"
+MEMORY_STALLS = Counter("memory stalls", LONG_SCOREBOARD, "ratio")
 TENSOR = Counter("tensor cores busy", ncu.TENSOR, "percent")
 KERNELS = Counter("kernels", None)
-
-
-def total(counter: Counter, table: Sequence[ncu.Row], variant: str, stage: str | None) -> float | None:
-    """Over a variant's kernels for `stage`, or all of them. Counts add up, and the others are weighted by time."""
-    ranges = ((row, ncu.ranges_of(row)) for row in table)
-    rows = [row for row, names in ranges if label(variant) in names and stage in (None, *stages_in(names))]
-    if counter.metric is None:
-        return len(rows) or None
-    pairs = [(ncu.number(row, counter.metric), ncu.number(row, ncu.DURATION)) for row in rows]
-    known = [(value, time) for value, time in pairs if value is not None and time]
-    if not rows or len(known) < len(rows):
-        return None
-    if counter.kind == "count":
-        return sum(value for value, _ in known)
-    return sum(value * time for value, time in known) / sum(time for _, time in known)
 
 
 @dataclass(frozen=True)
@@ -58,11 +40,10 @@ class LadderStep:
 
 @dataclass(frozen=True)
 class Ladder:
-    name: str
     title: str
     stages: tuple[str, ...]  # none for the whole block
     dtypes: tuple[str, ...]
-    steps: tuple[LadderStep, ...]
+    steps: Sequence[LadderStep]
     library: Variant | None  # None for a copy of the stage's input, which no job can run
     remark: str = ""
 
@@ -77,15 +58,12 @@ def swapped(name: str, kernel: str, stages: tuple[str, ...]) -> Variant:
     return Variant(name, BASE, dict.fromkeys(stages, kernel))
 
 
-def steps_of(stages: tuple[str, ...], *rungs: tuple[str, str, Counter | None]) -> tuple[LadderStep, ...]:
-    return tuple(
-        LadderStep(name, idea, swapped(name, f"ladder.{name}", stages), counter) for name, idea, counter in rungs
-    )
+def steps_of(stages: tuple[str, ...], *rungs: tuple[str, str, Counter | None]) -> list[LadderStep]:
+    return [LadderStep(name, idea, swapped(name, f"ladder.{name}", stages), counter) for name, idea, counter in rungs]
 
 
 CUBLAS = swapped("cuBLAS", "libs", GEMMS)
 FLASH = replace(swapped("PyTorch flash", "libs", ATTENTION), params={"attention": {"backend": "flash"}})
-EAGER = Variant("eager", "eager")
 
 CUBLAS_REMARK = "qkv is like for like. In proj and mlp, cuBLAS has the residual added by a launch of its own."
 CACHE_REMARK = "Rows that fit the L2 cache never reach device memory. Large inputs start at about batch=64."
@@ -120,9 +98,9 @@ LAYERNORM_STEPS = steps_of(
     ("warp", "a warp per row", SECTORS),
     ("vectors", "vector loads", INSTRUCTIONS),
 )
-BLOCK = (
-    LadderStep("eager", "plain calls", EAGER, plain_calls=True),
-    LadderStep("graph", "a CUDA graph", EAGER),
+BLOCK_STEPS = (
+    LadderStep("eager", "plain calls", plain(BASE), plain_calls=True),
+    LadderStep("graph", "a CUDA graph", plain(BASE)),
     LadderStep("epilogues", "fused epilogues", Variant("epilogues", "ladder.epilogues"), KERNELS),
     LadderStep("folded", "folded LayerNorm", Variant("folded", "ladder.folded", launch="chain"), KERNELS),
     LadderStep("dependent", "dependent launch", Variant("dependent", "ladder.dependent", launch="chain")),
@@ -130,12 +108,9 @@ BLOCK = (
 )
 
 LADDERS = {
-    ladder.name: ladder
-    for ladder in (
-        Ladder("gemm_fp32", "The fp32 GEMM", GEMMS, FP32, GEMM_FP32, CUBLAS, CUBLAS_REMARK),
-        Ladder("gemm_16bit", "The 16-bit GEMM", GEMMS, SIXTEEN_BIT, GEMM_16BIT, CUBLAS, CUBLAS_REMARK),
-        Ladder("attention", "Attention", ATTENTION, SIXTEEN_BIT, ATTENTION_STEPS, FLASH),
-        Ladder("layernorm", "LayerNorm", LAYERNORM, ANY_TYPE, LAYERNORM_STEPS, None, CACHE_REMARK),
-        Ladder("block", "The block", (), SIXTEEN_BIT, BLOCK, Variant("libs", "libs"), PLAIN_REMARK),
-    )
+    "gemm_fp32": Ladder("The fp32 GEMM", GEMMS, FP32, GEMM_FP32, library=CUBLAS, remark=CUBLAS_REMARK),
+    "gemm_16bit": Ladder("The 16-bit GEMM", GEMMS, SIXTEEN_BIT, GEMM_16BIT, library=CUBLAS, remark=CUBLAS_REMARK),
+    "attention": Ladder("Attention", ATTENTION, SIXTEEN_BIT, ATTENTION_STEPS, library=FLASH),
+    "layernorm": Ladder("LayerNorm", LAYERNORM, ANY_TYPE, LAYERNORM_STEPS, library=None, remark=CACHE_REMARK),
+    "block": Ladder("The block", (), SIXTEEN_BIT, BLOCK_STEPS, library=plain("libs"), remark=PLAIN_REMARK),
 }

@@ -2,23 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpt2block.core.family import STEPS, first_step
 from gpt2block.profiling import ncu
+from gpt2block.profiling.capture import label, stages_in
 from gpt2block.results import roofline
 from gpt2block.results.job import Job
 from gpt2block.results.result import Result
 from gpt2block.results.run import Run, Time, Verdict
 from gpt2block.results.stats import SpeedUp, between
-from gpt2block.tasks.ladder import ladders
-from gpt2block.tasks.ladder.ladders import COPY, Ladder, LadderStep
+from gpt2block.tasks.ladder.ladders import Counter, Ladder
+
+Table = Sequence[ncu.Row]  # Nsight Compute's, with a row for each kernel
 
 
-@dataclass(frozen=True)
-class CounterChange:
+class CounterChange(NamedTuple):
     """A step's counter, on the rung below and on its own. None where it was not collected."""
 
-    counter: ladders.Counter
+    counter: Counter
     before: float | None
     after: float | None
 
@@ -28,9 +30,9 @@ class RungResult:
     """A rung, or the library, on one stage. It has a time only if it passed."""
 
     name: str
-    idea: str
     verdict: Verdict
     time: Time | None
+    idea: str = ""
     gain: SpeedUp | None = None  # over the rung below
     moved: CounterChange | None = None
 
@@ -39,15 +41,11 @@ class RungResult:
 class Panel:
     """The whole ladder on one stage."""
 
-    stage: str | None  # None for the whole block
+    title: str  # the stage
     rungs: tuple[RungResult, ...]
     library: RungResult
     work: roofline.Work
     roofline_us: float | None
-
-    @property
-    def title(self) -> str:
-        return self.stage or "whole block"
 
     @property
     def unit(self) -> str:
@@ -70,35 +68,28 @@ class LadderResult:
     panels: tuple[Panel, ...]
 
 
-def ladder_result(
-    ladder: Ladder, job: Job, result: Result, copy: Time | None = None, table: Sequence[ncu.Row] = ()
-) -> LadderResult:
-    """`copy` is for a ladder without a library, and `table` is Nsight Compute's."""
+def panel_of(ladder: Ladder, stage: str | None, job: Job, result: Result, copy: Time | None, table: Table) -> Panel:
+    """`stage` is None for the whole block, and `copy` is the time to match for a ladder without a library."""
     runs = {run.name: run for run in result.runs}
-
-    def panel(stage: str | None) -> Panel:
-        steps = (first_step(stage),) if stage else STEPS
-        work = roofline.work(steps, job.case, job.model)
-        rungs: list[RungResult] = []
-        for below, step in zip((None, *ladder.steps), ladder.steps, strict=False):
-            run = runs[step.variant.name]
-            time = run.plain_call if step.plain_calls else time_of(run, steps)
-            gain = between(time, rungs[-1].time) if below else None
-            rungs.append(RungResult(step.name, step.idea, run.verdict, time, gain, moved(step, below, stage)))
-        if ladder.library:
-            run = runs[ladder.library.name]
-            library = RungResult(run.name, "", run.verdict, time_of(run, steps))
-        else:
-            library = RungResult(COPY, "", "pass" if copy else "error", copy)
-        return Panel(stage, tuple(rungs), library, work, work.roofline_us(job.peak) if job.peak else None)
-
-    def moved(step: LadderStep, below: LadderStep | None, stage: str | None) -> CounterChange | None:
-        if not (table and below and step.counter and runs[step.variant.name].verdict == "pass"):
-            return None
-        before, after = (ladders.total(step.counter, table, s.variant.name, stage) for s in (below, step))
-        return CounterChange(step.counter, before, after)
-
-    return LadderResult(ladder, result, tuple(panel(stage) for stage in ladder.stages or (None,)))
+    steps = (first_step(stage),) if stage else STEPS
+    rungs: list[RungResult] = []
+    for below, step in zip((None, *ladder.steps), ladder.steps, strict=False):
+        run = runs[step.variant.name]
+        time = run.plain_call if step.plain_calls else time_of(run, steps)
+        gain = between(time, rungs[-1].time) if below else None
+        moved = None
+        if table and below and step.counter and run.verdict == "pass":
+            before, after = (total(step.counter, table, rung.variant.name, stage) for rung in (below, step))
+            moved = CounterChange(step.counter, before, after)
+        rungs.append(RungResult(step.name, run.verdict, time, idea=step.idea, gain=gain, moved=moved))
+    if ladder.library:
+        run = runs[ladder.library.name]
+        library = RungResult(run.name, run.verdict, time_of(run, steps))
+    else:
+        library = RungResult("copy", "pass" if copy else "error", copy)
+    work = roofline.work(steps, job.case, job.model)
+    roofline_us = work.roofline_us(job.peak) if job.peak else None
+    return Panel(stage or "whole block", rungs=tuple(rungs), library=library, work=work, roofline_us=roofline_us)
 
 
 def time_of(run: Run, steps: tuple[str, ...]) -> Time | None:
@@ -106,3 +97,18 @@ def time_of(run: Run, steps: tuple[str, ...]) -> Time | None:
     if run.timing != "graph":
         return None
     return run.time if steps == STEPS else next((span.time for span in run.spans if span.steps == steps), None)
+
+
+def total(counter: Counter, table: Table, variant: str, stage: str | None) -> float | None:
+    """Over a variant's kernels for `stage`, or all of them. Counts add up, and the others are weighted by time."""
+    ranges = ((row, ncu.ranges_of(row)) for row in table)
+    rows = [row for row, names in ranges if label(variant) in names and stage in (None, *stages_in(names))]
+    if counter.metric is None:
+        return len(rows) or None
+    pairs = [(ncu.number(row, counter.metric), ncu.number(row, ncu.DURATION)) for row in rows]
+    known = [(value, time) for value, time in pairs if value is not None and time]
+    if not rows or len(known) < len(rows):
+        return None
+    if counter.kind == "count":
+        return sum(value for value, _ in known)
+    return sum(value * time for value, time in known) / sum(time for _, time in known)

@@ -15,13 +15,15 @@ PREFIXES = {"G": 1e9, "M": 1e6, "k": 1e3}
 
 
 def render(measured: LadderResult, width: int) -> Group:
-    first, peak = measured.panels[0], measured.result.device.peak
+    first = measured.panels[0]
+    peak = measured.result.device.peak
     rows = []
     for panel in measured.panels:
         rows.append({"": Text(panel.title, "bold")})
         rows += [cells(panel, rung) for rung in (*panel.rungs, panel.library)]
     wanted = ("", "adds", "verdict", "µs", "±", "step", first.unit, "library", "roofline", "counter")
-    left, dispensable = ("", "adds", "verdict", "counter"), ("adds", "±", first.unit, "roofline")
+    left = ("", "adds", "verdict", "counter")
+    dispensable = ("adds", "±", first.unit, "roofline")
     table = table_of(rows, wanted, left, wrapping=("counter",), dispensable=dispensable, width=width)
 
     legend = {
@@ -88,7 +90,8 @@ def write_csv(measured: LadderResult, file: Path) -> Path:
 
 
 def record(panel: Panel, rung: RungResult) -> dict[str, object]:
-    time, moved = rung.time, rung.moved
+    time = rung.time
+    moved = rung.moved
     return {
         "stage": panel.title,
         "rung": rung.name,

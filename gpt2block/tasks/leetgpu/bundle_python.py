@@ -8,22 +8,17 @@ import symtable
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 Import = tuple[str, str | None, str | None]  # a module, the name taken from it if any, and the name after `as`
-
-
-class Definition(NamedTuple):
-    module: "Module"
-    node: ast.stmt
 
 
 class Module:
     """What each global name of one source file stands for."""
 
     def __init__(self, file: Path) -> None:
-        self.file, source = file, file.read_text(encoding="utf-8")
+        self.file = file
+        source = file.read_text(encoding="utf-8")
         self.lines = source.splitlines()
         self.definitions: dict[str, ast.stmt] = {}
         self.imports: dict[str, Import] = {}
@@ -40,7 +35,7 @@ class Bundler:
     def __init__(self, substitutes: str) -> None:
         self._modules: dict[str, Module] = {}
         self._substitutes = self.module(substitutes)
-        self._owners: dict[str, Definition | Import] = {}
+        self._owners: dict[str, ast.stmt | Import] = {}
         self.imports: set[Import] = set()
         self.texts: list[str] = []
 
@@ -55,9 +50,9 @@ class Bundler:
         """Makes `name` mean in the bundle what it means in `module`. Any that it does not know is a builtin."""
         if name in module.definitions:
             module = self._substitutes if name in self._substitutes.definitions else module
-            definition = Definition(module, module.definitions[name])
-            if all([self._claim(bound, definition) for bound in names_defined(definition.node)]):  # noqa: C419
-                self.texts.append(self._text(definition))
+            definition = module.definitions[name]
+            if all([self._claim(bound, definition) for bound in names_defined(definition)]):  # noqa: C419
+                self.texts.append(self._text(module, definition))
         elif found := module.imports.get(name):
             source, original, _ = found
             if source.partition(".")[0] != ROOT.name:
@@ -68,7 +63,7 @@ class Bundler:
             else:
                 self.take(self.module(source), original)
 
-    def _claim(self, name: str, owner: Definition | Import) -> bool:
+    def _claim(self, name: str, owner: ast.stmt | Import) -> bool:
         """Whether the name is new."""
         is_new = name not in self._owners
         if self._owners.setdefault(name, owner) != owner:
@@ -79,20 +74,18 @@ class Bundler:
         source, original, _ = module.imports.get(name, ("", None, None))
         return self.module(f"{source}.{original}") if original and file_of(f"{source}.{original}") else None
 
-    def _text(self, definition: Definition) -> str:
+    def _text(self, module: Module, node: ast.stmt) -> str:
         """Takes what the definition uses, and gives its source with `module.name` shortened to `name`."""
-        module, node = definition
-        lines, scopes = list(module.lines), list(scopes_in(symtable.symtable(ast.unparse(node), "", "exec")))
+        lines = list(module.lines)
+        scopes = list(scopes_in(symtable.symtable(ast.unparse(node), "", "exec")))
         used = {s.get_name() for scope in scopes for s in scope.get_symbols() if s.is_referenced() and s.is_global()}
         local = {s.get_name() for scope in scopes[1:] for s in scope.get_symbols() if s.is_local()}
         modules = {name: found for name in used if (found := self._module_called(module, name))}
         for name in sorted(used - modules.keys()):
             self.take(module, name)
-        dotted = [
-            (n, n.value.id) for n in ast.walk(node) if isinstance(n, ast.Attribute) and isinstance(n.value, ast.Name)
-        ]
-        for part, owner in sorted(dotted, key=lambda pair: (pair[0].lineno, pair[0].col_offset), reverse=True):
-            if owner in modules:
+        dotted = [part for part in ast.walk(node) if isinstance(part, ast.Attribute)]
+        for part in sorted(dotted, key=lambda part: (part.lineno, part.col_offset), reverse=True):
+            if isinstance(part.value, ast.Name) and (owner := part.value.id) in modules:
                 if {owner, part.attr} & local:
                     raise ValueError(f"A variable in {module.file.name} hides {owner}.{part.attr}. Rename it.")
                 self.take(modules[owner], part.attr)

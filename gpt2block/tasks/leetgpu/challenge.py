@@ -1,10 +1,14 @@
-"""The challenge's rules, and the checks that we add to them. Importing this does not import PyTorch."""
+"""The challenge's rules, and the checks that we add to them."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpt2block.families.gpt2 import GPT2Architecture
+from gpt2block.results.job import Model
+
 STARTERS = Path(__file__).with_name("starters")
-WIDTH, INNER = 768, 3072
+MODEL = Model("random", GPT2Architecture())
+WIDTH = MODEL.hparams.width
 TOLERANCE = 1e-3  # both absolute and relative, on every element
 TIMED_TOKENS, MOST_TOKENS = 1024, 4096
 CHECKED_TOKENS = (1, 2, 4, 16, 30, 64, 100, 128, 256)
@@ -23,10 +27,7 @@ class ChallengeCase:
 
 
 CASES = (
-    *(
-        ChallengeCase("1 token" if tokens == 1 else f"{tokens} tokens", tokens, decides=True)
-        for tokens in CHECKED_TOKENS
-    ),
+    *(ChallengeCase("1 token" if count == 1 else f"{count} tokens", count, decides=True) for count in CHECKED_TOKENS),
     ChallengeCase("4 tokens of zeros", 4, decides=True, zero_input=True),
 )
 EXTRAS = (

@@ -3,13 +3,14 @@
 import hashlib
 import logging
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from gpt2block.core.arch import nvcc_target
 from gpt2block.core.errors import UsageError
 from gpt2block.native import nvcc, tools
 from gpt2block.results.job import Device
-from gpt2block.tasks.leetgpu.request import Entry, Language
 from gpt2block.user_kernels.files import imports_triton
 
 log = logging.getLogger(__name__)
@@ -17,6 +18,17 @@ log = logging.getLogger(__name__)
 LAST_ERROR = Path(__file__).with_name("last_error.h")
 TARGET = re.compile(r"(?:sm_?)?((\d{2,3})[af]?)")
 FLAGS = ("-O3", "-std=c++17", "-shared", "-Xcompiler=-fPIC,-fno-gnu-unique", "-Xlinker=-Bsymbolic,--no-undefined")
+
+Language = Literal["cuda", "triton", "torch"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    language: Language
+    file: Path  # what the worker loads: the Python source, or the library built from the CUDA source
+    sha256: str  # of the source
+    target: str | None = None  # nvcc's -arch
 
 
 def language_of(key: str, file: Path, device: Device | None) -> Language:
@@ -27,43 +39,39 @@ def language_of(key: str, file: Path, device: Device | None) -> Language:
         source = file.read_bytes()
     except OSError as error:
         raise UsageError(f"{key}={file} cannot be read ({error.strerror}). task=new stage=solve writes one.") from error
-    if file.suffix == ".cu":
-        if not device:
-            raise UsageError(
-                f"{key}={file} needs an NVIDIA GPU, and this run is on the CPU, which takes only .py entries."
-            )
-        return "cuda"
+    if file.suffix == ".cu" and not device:
+        raise UsageError(f"{key}={file} needs an NVIDIA GPU, and this run is on the CPU, which takes only .py entries.")
     try:
-        return "triton" if imports_triton(source) else "torch"
+        return "cuda" if file.suffix == ".cu" else "triton" if imports_triton(source) else "torch"
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"{key}={file} is not valid Python: {error}.") from error
 
 
 def target_of(arch: str | None, card: Device) -> str:
     """nvcc's -arch. Unless one is asked for, that is the card's own, with the instructions that only it has."""
-    own = f"sm_{nvcc_target(card.arch)}"
+    native = f"sm_{nvcc_target(card.arch)}"
     if arch is None:
-        return own
+        return native
     if not (found := TARGET.fullmatch(arch.lower())):
-        raise UsageError(f"arch={arch} is not an nvcc target. Type it as in arch={own}.")
+        raise UsageError(f"arch={arch} is not an nvcc target. Type it as in arch={native}.")
     if int(found[2]) > card.arch:
-        raise UsageError(f"Code for arch={arch} cannot run on the {card.name}. Use arch={own} or an older one.")
+        raise UsageError(f"Code for arch={arch} cannot run on the {card.name}. Use arch={native} or an older one.")
     return f"sm_{found[1]}"
 
 
 def enter(name: str, file: Path, language: Language, target: str | None) -> Entry:
     sha256 = hashlib.sha256(file.read_bytes()).hexdigest()
     if language != "cuda":
-        return Entry(name, language, file.absolute(), sha256)
+        return Entry(name, language, file=file.absolute(), sha256=sha256)
     assert target
-    return Entry(name, language, build(file, target), sha256, target)
+    return Entry(name, language, file=build(file, target), sha256=sha256, target=target)
 
 
 def build(source: Path, target: str) -> Path:
     """A library that is linked with the CUDA runtime and nothing else. A `main` in it is never called."""
-    compiler, flags = tools.find("nvcc"), (*FLAGS, f"-arch={target}")
+    flags = (*FLAGS, f"-arch={target}")
     contents = [path.read_bytes() for path in (*nvcc.dependencies(source), LAST_ERROR)]
-    key = nvcc.digest(contents + [text.encode() for text in (nvcc.version(compiler), *flags)])
+    key = nvcc.digest(contents + [text.encode() for text in (nvcc.version(tools.find("nvcc")), *flags)])
     library = nvcc.cache_folder() / f"entry-{key}.so"
     if not library.exists():
         log.info("Building %s for %s with nvcc", source.name, target)

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpt2block.core.errors import UsageError
-from gpt2block.families.gpt2 import GPT2Architecture
 from gpt2block.native.tools import ToolError
 from gpt2block.report.terminal import profile
 from gpt2block.report.terminal.console import Terminal
-from gpt2block.results.job import Case, Job, Model, Variant, numbered
+from gpt2block.results.job import Case, Job, Variant, numbered
 from gpt2block.tasks.common.config import Config, key
 from gpt2block.tasks.common.hardware import choose_device
 from gpt2block.tasks.common.jobs import profile_of, published
 from gpt2block.tasks.common.task import Outcome, Task, shared_keys_but
 from gpt2block.tasks.leetgpu import challenge, entries, export, table
-from gpt2block.tasks.leetgpu.request import Entry, EntryProfileRequest, JudgeRequest
+from gpt2block.tasks.leetgpu.entries import Entry
+from gpt2block.tasks.leetgpu.request import EntryProfileRequest, JudgeRequest
 from gpt2block.worker import lock
 from gpt2block.worker.supervisor import Supervisor
 
@@ -51,7 +51,7 @@ def prepare(config: JudgeConfig, program: str) -> Submission:
     job = Job(
         variants=(),
         case=Case(batch=1, seq=challenge.TIMED.tokens, causal=False, dtype="fp32", matmul="fp32"),
-        model=Model("random", GPT2Architecture()),
+        model=challenge.MODEL,
         device=device,
         seed=config.seed,
         timeout=config.timeout,
@@ -63,7 +63,7 @@ def prepare(config: JudgeConfig, program: str) -> Submission:
     target = entries.target_of(config.arch, device) if device else None
     entered = tuple(entries.enter(*entry, target) for entry in zip(names_of(files), files, languages, strict=True))
     alone = "none" in (config.vs or ()) or (not device and languages[0] == "triton")  # the interpreter is not timed
-    return Submission(job, entered, target, against_ours=not alone, seeds=config.seeds or 1)
+    return Submission(job, entries=entered, target=target, against_ours=not alone, seeds=config.seeds or 1)
 
 
 def run(submission: Submission, folder: Path, terminal: Terminal) -> Outcome:

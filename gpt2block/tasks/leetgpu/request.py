@@ -1,15 +1,15 @@
-"""What task=judge asks of the worker, and how its findings become runs. Importing this does not import PyTorch."""
+"""What task=judge asks of the worker, and how its findings become runs."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from gpt2block.core.family import STEPS
 from gpt2block.results import roofline
 from gpt2block.results.result import FOLDERS
 from gpt2block.results.run import Check, Margin, Run, Time
 from gpt2block.tasks.leetgpu.challenge import CHECKED_TOKENS, ChallengeCase
+from gpt2block.tasks.leetgpu.entries import Entry
 from gpt2block.worker.messages import Progress, Request, Stopped
 from gpt2block.worker.profile import ProfileRequest
 
@@ -17,35 +17,21 @@ if TYPE_CHECKING:
     from gpt2block.profiling.target import Target
     from gpt2block.worker.session import Session
 
-Language = Literal["cuda", "triton", "torch"]
-
-
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    language: Language
-    file: Path  # what the worker loads: the Python source, or the library built from the CUDA source
-    sha256: str  # of the source
-    target: str | None = None  # nvcc's -arch
-
-
-@dataclass(frozen=True)
-class Timing:
-    time: Time
-    plain_call: Time
-    sm_clock_mhz: int | None
-
 
 @dataclass(frozen=True)
 class Judged:
+    """One entry in one case. It has times if that is the timed case, and it passed."""
+
     entry: str
     margin: Margin
-    timing: Timing | None = None
+    time: Time | None = None
+    plain_call: Time | None = None
+    sm_clock_mhz: int | None = None
 
 
 @dataclass
 class JudgeRequest(Request):
-    """Its job has a variant for each entry. Its findings are `Judged`, one for each entry and case."""
+    """Its job has a variant for each entry, and its findings are `Judged`."""
 
     entries: tuple[Entry, ...]  # the candidate first
     cases: tuple[ChallengeCase, ...]
@@ -58,7 +44,7 @@ class JudgeRequest(Request):
         judge(self, session)
 
     def record_crash(self, step: Progress, stopped: Stopped) -> bool:
-        """A crash is laid at one case, not at the whole entry, since only the challenge's own cases may fail that."""
+        """A crash counts against one case, since only the challenge's own cases may fail an entry."""
         if step.owner is None:
             return super().record_crash(step, stopped)
         reason = FOLDERS.sub("", stopped.reason or "")
@@ -83,7 +69,7 @@ class JudgeRequest(Request):
                     yield entry, case
 
     def to_time(self) -> list[Entry]:
-        """Those that have earned a time and have none yet."""
+        """Those that passed every case that a time depends on, and have no time yet."""
         needed = {case.name for case in self.cases if case.decides or case.gates_timing}
         return [
             entry
@@ -97,26 +83,22 @@ class JudgeRequest(Request):
         """Its `check` is the worst of the challenge's own cases, as a share of the tolerance."""
         margins = tuple(self.margins(entry).values())
         worst = max((m for m in margins if m.decides), key=lambda margin: (margin.crashed, margin.severity()))
-        run = Run(
+        timed = next((j for j in self.findings if j.entry == entry.name and j.time), Judged(entry.name, worst))
+        work = roofline.work(STEPS, self.job.case, self.job.model)
+        return Run(
             name=entry.name,
             verdict="pass" if worst.passed else "error" if worst.crashed else "fail",
             reason=None if worst.passed else account(worst),
             check=None if worst.crashed else Check(worst.trial, "element", worst.share, 1, worst.where),
+            timing=("stream" if self.job.device else "cpu") if timed.time else None,
+            time=timed.time,
+            plain_call=timed.plain_call,
+            rates=work.rates(timed.time.median_us, peak=None) if timed.time else None,  # the operands' type is unknown
+            sm_clock_mhz=timed.sm_clock_mhz,
             cases=margins,
             seeds=len(self.seeds_of(entry)),
             sha256=entry.sha256,
             target=entry.target,
-        )
-        if not (timing := next((j.timing for j in self.findings if j.entry == entry.name and j.timing), None)):
-            return run
-        work = roofline.work(STEPS, self.job.case, self.job.model)
-        return replace(
-            run,
-            timing="stream" if self.job.device else "cpu",
-            time=timing.time,
-            plain_call=timing.plain_call,
-            rates=work.rates(timing.time.median_us, peak=None),  # the operands' type is not known
-            sm_clock_mhz=timing.sm_clock_mhz,
         )
 
     def _is_due(self, entry: Entry, case: ChallengeCase) -> bool:

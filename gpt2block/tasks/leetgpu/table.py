@@ -16,7 +16,8 @@ LANGUAGES = {"cuda": "CUDA", "triton": "Triton", "torch": "PyTorch"}
 
 
 def render(request: JudgeRequest, result: Result) -> Group:
-    candidate, seeds = request.entries[0], request.seeds_of(request.entries[0])
+    candidate = request.entries[0]
+    seeds = request.seeds_of(candidate)
     built = f" for {candidate.target}" if candidate.target else ", interpreted" if request.interprets(candidate) else ""
     drawn = f"seeds {seeds[0]} to {seeds[-1]}" if len(seeds) > 1 else f"seed {seeds[0]}"
     title = f"{candidate.name} ({LANGUAGES[candidate.language]}{built})\n"
@@ -45,10 +46,10 @@ def verdict_cell(margin: Margin) -> Text:
 
 
 def times(result: Result) -> Group:
-    candidate, rows = result.runs[0], []
+    rows = []
     for run in result.runs:
         error = Text(share_cell(run.check.error if run.check else None))
-        rows.append(run_row(run, None if run is candidate else candidate) | {"error": error})
+        rows.append(run_row(run, None if run is result.candidate else result.candidate) | {"error": error})
     wanted = ("", "verdict", "error", "µs", "±", "speed-up", "plain µs", "TFLOP/s")
     return table_of(rows, wanted, left=("", "verdict"))
 
@@ -59,8 +60,8 @@ def legend(result: Result) -> list[Text]:
         clock = f", SM clock {timed[0].sm_clock_mhz} MHz" if timed[0].sm_clock_mhz else ""
         kind = "device" if result.device.arch else "wall"
         meanings["µs ±"] = f"{kind} time per call at {result.case.seq} tokens: median, 95% interval{clock}"
-        if result.runs[0].time and len(timed) > 1:
-            meanings["speed-up"] = f"how many times as fast {result.runs[0].name} is as that row"
+        if result.candidate.time and len(timed) > 1:
+            meanings["speed-up"] = f"how many times as fast {result.candidate.name} is as that row"
         if result.device.arch:
             meanings["plain µs"] = "wall time per call, host overhead included"
     return legend_of(meanings)
