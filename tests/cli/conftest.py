@@ -1,7 +1,9 @@
 import pytest
 
-from gpt2block import cards
-from gpt2block.job import Card
+from gpt2block.cli import arguments, compose, schema
+from gpt2block.results.job import Device
+from gpt2block.worker import devices
+from tests.whole_models import small_random  # noqa: F401
 
 
 @pytest.fixture
@@ -9,7 +11,20 @@ def install_cards(monkeypatch):
     """Takes (name, arch) pairs, and makes those the machine's cards."""
 
     def install(*found):
-        installed = [Card(name, arch, ordinal, f"GPU-{ordinal}") for ordinal, (name, arch) in enumerate(found)]
-        monkeypatch.setattr(cards, "visible", lambda: installed)
+        installed = [Device(name, arch, ordinal, f"GPU-{ordinal}") for ordinal, (name, arch) in enumerate(found)]
+        monkeypatch.setattr(devices, "visible", lambda: installed)
 
     return install
+
+
+@pytest.fixture
+def prepared():
+    """What each job of a command would run, with random weights."""
+
+    def prepare(command):
+        points = compose.points(arguments.parse(["model=random", *command.split()]))
+        for point in points:
+            schema.check(point.config)
+        return [point.task.prepare(point.config, "gpt2block") for point in points]
+
+    return prepare

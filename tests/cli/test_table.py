@@ -1,11 +1,12 @@
 import pytest
 from rich.console import Console
 
-from gpt2block.cli import kernels
-from gpt2block.cli.table import render
-from gpt2block.job import Peak
-from gpt2block.result import Check, Counters, Kernel, Machine, Rates, Result, Run, SpanResult, Timeline
-from gpt2block.timing.estimate import estimate
+from gpt2block.report.terminal import profile
+from gpt2block.report.terminal.table import render
+from gpt2block.results.job import Peak
+from gpt2block.results.result import Machine, Result
+from gpt2block.results.run import Check, Counters, Kernel, Rates, Run, SpanResult, Timeline
+from gpt2block.results.stats import estimate
 
 CHECK, RATES = Check("probe", "rms", 0.5, 3, "row 0, token 0"), Rates(320, 350, 16, 0.32)
 
@@ -19,15 +20,16 @@ def timed(name, us):
 @pytest.fixture
 def shown(make_job):
     def show(*runs, width=140, render=render):
+        job = make_job(*(run.name for run in runs), peak=Peak(989, 3350))
         console = Console(width=width, color_system=None)
         with console.capture() as capture:
-            console.print(render(Result(make_job(peak=Peak(989, 3350)), Machine("card", {}), runs, {}), width))
+            console.print(render(Result.of(job, runs, Machine("card", {}), {}), width))
         return [" ".join(line.split()) for line in capture.get().splitlines()]
 
     return show
 
 
-def test_a_race(shown):
+def test_a_benchmark(shown):
     lines = shown(timed("fused", 50), timed("libs", 60), timed("twin", 50))
     assert "fused pass 0.50/3 50.0 0.0% 50.0 320.0 350.0 32%" in lines
     assert "layernorm+qkv (fused) 0.50/3 50.0 0.0% 320.0 350.0 32%" in lines
@@ -41,7 +43,7 @@ def test_a_narrow_terminal_loses_whole_columns_and_says_so(shown):
     assert "A wider terminal also shows GB/s, TFLOP/s, ±." in lines
 
 
-def test_a_wrong_subject_gets_its_reason_and_no_speed_up_and_markup_stays_text(shown):
+def test_a_wrong_candidate_gets_its_reason_and_no_speed_up_and_markup_stays_text(shown):
     lines = shown(Run("[bold]mine", "fail", "See [/red] here."), timed("libs", 60))
     assert "[bold]mine fail" in lines
     assert "[bold]mine: fail. See [/red] here." in lines
@@ -52,7 +54,7 @@ def test_kernels_are_listed_under_their_stage_and_their_names_stay_text(shown):
     seen = Timeline("nsys", "graph", (Kernel("fc", ("mlp",), 0, 12, 10, 1), Kernel("[b]out", ("mlp",), 2, 19, 9, 0)))
     counted = Counters("[b]fc", ("mlp",), 12.5, 71.2, 20, None, 14, 1024, "gmma", "Bound by [/it].")
     run = Run("fused", "pass", timeline=seen, counters=(counted,))
-    lines = shown(run, width=80, render=lambda result, width: kernels.render(result))
+    lines = shown(run, width=80, render=lambda result, width: profile.render(result))
     assert "fused: one block of a CUDA graph's replay, 19.0 µs busy and 1.0 µs idle" in lines
     assert "mlp 19.00 1.00\nfc 0.00 12.00 10.00 1.00\n[b]out 2.00 19.00 9.00 0.00" in "\n".join(lines)
     assert "[b]fc 12.5 71% 20% 14% 1,024 gmma" in lines

@@ -2,14 +2,19 @@
 
 import fcntl
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
-from gpt2block import lock
-from gpt2block.cli import arguments, compose, execute, launcher
+from gpt2block.cli import arguments, compose, launcher
 from gpt2block.cli.main import main
-from gpt2block.result import Machine, Result, Run
-from gpt2block.timing.estimate import estimate
+from gpt2block.results.result import Machine, Result
+from gpt2block.results.run import Run
+from gpt2block.results.stats import estimate
+from gpt2block.tasks.common import jobs
+from gpt2block.worker import lock
 
 SMALL = ["gpu=cpu", "width=64", "seq=8"]
 H100 = ("NVIDIA H100 80GB HBM3", 90)
@@ -26,17 +31,15 @@ def savings(monkeypatch):
     """Stands in for the worker. Maps a stage to what swapping it saves of 100 ± 0.5 µs, or to None if it is wrong."""
     saved = {}
 
-    def outcome(contender):
-        stages = {stage: contender.swaps.get(stage, contender.impl) for stage in saved}
+    def outcome(variant):
+        stages = {stage: variant.swaps.get(stage, variant.impl) for stage in saved}
         gains = [saved[stage] for stage, name in stages.items() if name != "eager"]
         if None in gains:
-            return Run(contender.name, "fail", "It is wrong.", stages=stages)
+            return Run(variant.name, "fail", "It is wrong.", stages=stages)
         time = estimate([100 - sum(gains) + noise for noise in (-0.5, 0, 0.5)])
-        return Run(contender.name, "pass", stages=stages, timing="cpu", time=time, plain_call=time)
+        return Run(variant.name, "pass", stages=stages, timing="cpu", time=time, plain_call=time)
 
-    monkeypatch.setattr(
-        execute, "run_job", lambda job: Result(job, Machine("CPU", {}), tuple(map(outcome, job.contenders)), {})
-    )
+    monkeypatch.setattr(jobs, "run_job", lambda job: Result.of(job, map(outcome, job.variants), Machine("CPU", {}), {}))
     return saved
 
 
@@ -75,28 +78,36 @@ def test_a_job_holds_its_cards_lock(install_cards, monkeypatch, tmp_path):
     def run_job(job):
         with (tmp_path / "gpt2block-GPU-0.lock").open() as file, pytest.raises(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return Result(job, Machine("H100", {}), (Run("fused", "pass"),), {})
+        return Result.of(job, [Run("fused", "pass")], Machine("H100", {}), {})
 
     install_cards(H100)
-    monkeypatch.setattr(execute, "run_job", run_job)
+    monkeypatch.setattr(jobs, "run_job", run_job)
     assert main(["model=random", "vs=none"]) == 0
 
 
-def prepared(*typed):
+def launched(*typed):
     command = arguments.parse(["-m", "model=random", "seq=1,2,3", *typed])
-    return launcher.prepare(command, [point.config for point in compose.points(command)], "gpt2block")
+    return launcher.prepare(command, compose.points(command), "gpt2block")
 
 
-def test_local_jobs_are_dealt_to_the_cards_of_one_model(install_cards):
+def test_local_jobs_are_spread_over_the_cards_of_one_model(install_cards):
     install_cards(H100, ("NVIDIA A100", 80), H100)
-    assert [job.card.ordinal for job in prepared("hydra/launcher=submitit_local")] == [0, 2, 0]
+    assert [job.device.ordinal for job in launched("hydra/launcher=submitit_local")] == [0, 2, 0]
 
 
 def test_slurm_jobs_need_no_card_where_they_are_submitted(install_cards, monkeypatch):
     install_cards()
     monkeypatch.setattr(launcher.shutil, "which", lambda name: name)
     settings = "hydra.launcher.gpus_per_node=1", "hydra.launcher.additional_parameters.exclusive=true"
-    assert [config.seq for config in prepared("gpu=h100", "hydra/launcher=submitit_slurm", *settings)] == [1, 2, 3]
+    assert [config.seq for config in launched("gpu=h100", "hydra/launcher=submitit_slurm", *settings)] == [1, 2, 3]
+
+
+def test_a_missing_plugin_is_named():
+    program = "import sys; sys.modules['hydra_plugins'] = None; from gpt2block.cli.main import main; sys.exit(main())"
+    command = [sys.executable, "-c", program, *SMALL, "-m", "hydra/launcher=submitit_local"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 2 and "Install gpt2block's `submitit` extra" in done.stderr
 
 
 def test_a_sweep_under_submitit(tmp_path, capsys):

@@ -2,23 +2,34 @@
 
 import csv
 import re
-import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from gpt2block import cards, lock, plan
-from gpt2block.cli import execute
-from gpt2block.cli import ladder as task
-from gpt2block.cli import main as program
-from gpt2block.contract import STAGES, STEPS, Spec, Unsupported
-from gpt2block.job import Card, Refusal
-from gpt2block.ladder import chart, copying, counters
-from gpt2block.ladder.climb import climb_of
-from gpt2block.ladder.ladders import LADDERS
-from gpt2block.profiling import capture, ncu, tools
-from gpt2block.result import Machine, Result, Run, SpanResult, Time
+from gpt2block.cli.main import main
+from gpt2block.core import planner
+from gpt2block.core.errors import Unsupported
+from gpt2block.core.family import STAGES, STEPS
+from gpt2block.native import tools
+from gpt2block.profiling import ncu
+from gpt2block.profiling.capture import Capture
+from gpt2block.report.terminal import console
+from gpt2block.results.job import Device
+from gpt2block.results.result import Machine, Result
+from gpt2block.results.run import Run, SpanResult, Time
+from gpt2block.tasks import ladder as task
+from gpt2block.tasks.common import jobs
+from gpt2block.tasks.ladder import chart, ladders
+from gpt2block.tasks.ladder.copying import CopyRequest
+from gpt2block.tasks.ladder.ladders import LADDERS
+from gpt2block.tasks.ladder.panels import LadderResult, panel_of, total
+from gpt2block.timing import timers
+from gpt2block.user_kernels.load import load
+from gpt2block.worker import devices, lock
+from gpt2block.worker.messages import Progress, Stopped
+from gpt2block.worker.profile import Profiled
+from tests.tasks.build_task.specs import gpt2
 
 RANGES = "thread Domain:Push/Pop_Range:PL_Type"
 LIBRARY_US, COPY_US = 80, 20
@@ -28,41 +39,39 @@ def time(us):
     return Time(us, (0.99 * us, 1.01 * us), (us,))
 
 
-def passed(contender, ladder):
+def passed(variant, ladder):
     """The top rung's stages take 100 µs, and each rung below is half as fast. Blocks take ten times that."""
-    order = [step.contender.name for step in reversed(ladder.steps)]
-    us = 100 * 2 ** order.index(contender.name) if contender.name in order else LIBRARY_US
-    spans = tuple(SpanResult((step,), contender.impl, None, time(us)) for step in STEPS)
-    return Run(contender.name, "pass", spans=spans, timing="graph", time=time(10 * us), plain_call=time(30 * us))
+    order = [step.variant.name for step in reversed(ladder.steps)]
+    us = 100 * 2 ** order.index(variant.name) if variant.name in order else LIBRARY_US
+    spans = tuple(SpanResult((step,), variant.impl, None, time(us)) for step in STEPS)
+    return Run(variant.name, "pass", spans=spans, timing="graph", time=time(10 * us), plain_call=time(30 * us))
 
 
-def kernel(contender, stage, ns=1000, **metrics):
-    return {RANGES: f'"d:{contender}:none" "d:{stage}:none"', ncu.NAME: "k", ncu.DURATION: str(ns), **metrics}
+def kernel(variant, stage, ns=1000, **metrics):
+    return {RANGES: f'"d:{variant}:none" "d:{stage}:none"', ncu.NAME: "k", ncu.DURATION: str(ns), **metrics}
 
 
 @pytest.fixture
 def bench(monkeypatch, tmp_path, capsys):
-    """Stands in for the worker. Contenders are planned for real, so each is refused wherever a worker would."""
+    """Stands in for the worker. Variants are planned for real, so each is refused wherever a worker would."""
     bench = SimpleNamespace(arch=90, jobs=[], runs={}, out=tmp_path / "out")
 
-    def settle(contender, job):
-        model, case = job.model.architecture, job.case
-        spec = Spec(model.n_embd, model.n_head, model.inner, 1e-5, 0.125, True, case.dtype, case.matmul, bench.arch)
+    def outcome(variant, job):
+        spec = replace(gpt2(bench.arch, job.case.dtype), launch=variant.launch, params=variant.params)
         try:
             for stage in STAGES:
-                name = contender.swaps.get(stage, contender.impl)
-                plan.owner(name, stage, replace(spec, launch=contender.launch, params=contender.params))
+                planner.owner(load(variant.swaps.get(stage, variant.impl)), stage, spec)
         except Unsupported as error:
-            return Run(contender.name, "unsupported", str(error))
-        return passed(contender, next(ladder for ladder in LADDERS.values() if ladder.contenders == job.contenders))
+            return Run(variant.name, "unsupported", str(error))
+        return passed(variant, next(ladder for ladder in LADDERS.values() if ladder.variants == job.variants))
 
     def run_job(job):
         bench.jobs.append(job)
-        runs = tuple(bench.runs.get(contender.name) or settle(contender, job) for contender in job.contenders)
-        return Result(job, Machine("Synthetic card", {}), runs, {})
+        runs = tuple(bench.runs.get(variant.name) or outcome(variant, job) for variant in job.variants)
+        return Result.of(job, runs, Machine("Synthetic card", {}), {})
 
     def run(*arguments):
-        status = program.main(["task=ladder", "model=random", f"out={bench.out}", *arguments])
+        status = main(["task=ladder", "model=random", f"out={bench.out}", *arguments])
         bench.printed, bench.errors = capsys.readouterr()
         return status
 
@@ -70,17 +79,18 @@ def bench(monkeypatch, tmp_path, capsys):
         table = csv.DictReader((bench.out / name / "ladder.csv").read_text().splitlines())
         return {(row["stage"], row["rung"]): row for row in table}
 
-    monkeypatch.setattr(cards, "visible", lambda: [Card("Synthetic H100", bench.arch, 0, "GPU-0")])
+    monkeypatch.setattr(devices, "visible", lambda: [Device("Synthetic H100", bench.arch, 0, "GPU-0")])
     monkeypatch.setattr(lock, "FOLDER", tmp_path)
-    monkeypatch.setattr(execute, "run_job", run_job)
-    monkeypatch.setattr(task, "time_copy", lambda job: time(COPY_US))
+    monkeypatch.setattr(jobs, "run_job", run_job)
+    monkeypatch.setattr(task, "Supervisor", lambda request: SimpleNamespace(run=lambda: bench.time_copy(request)))
+    bench.time_copy = lambda request: request.record(time(COPY_US))
     bench.run, bench.rows = run, rows
     return bench
 
 
 @pytest.fixture
 def no_charts(monkeypatch):
-    monkeypatch.setattr(chart, "write", lambda climb, folder: None)
+    monkeypatch.setattr(chart, "write", lambda measured, folder: [])
 
 
 def test_every_ladder_gets_a_job_a_table_and_its_files(bench):
@@ -101,7 +111,7 @@ def test_every_ladder_gets_a_job_a_table_and_its_files(bench):
 
 
 def test_a_narrow_terminal_loses_columns_and_no_digits(bench, no_charts, monkeypatch):
-    monkeypatch.setattr(program, "PIPED_WIDTH", 70)
+    monkeypatch.setattr(console, "PIPED_WIDTH", 70)
     bench.run("ladder=attention")
     assert "A wider terminal also shows adds, ±" in bench.printed
     assert "…" not in bench.printed
@@ -110,8 +120,10 @@ def test_a_narrow_terminal_loses_columns_and_no_digits(bench, no_charts, monkeyp
 def test_a_chart_has_a_bar_for_each_time_and_lines_for_the_library_and_the_roofline(bench, no_charts):
     bench.run("ladder=attention")
     job, ladder = bench.jobs[0], LADDERS["attention"]
-    runs = [Run(c.name, "fail", "Wrong.") if c.name == "online" else passed(c, ladder) for c in job.contenders]
-    (axes,) = chart.draw(climb_of(ladder, Result(job, Machine("Synthetic card", {}), tuple(runs), {}))).axes
+    runs = [Run(v.name, "fail", "Wrong.") if v.name == "online" else passed(v, ladder) for v in job.variants]
+    result = Result.of(job, runs, Machine("Synthetic card", {}), {})
+    panel = panel_of(ladder, "attention", job, result, copy=None, table=())
+    (axes,) = chart.draw(LadderResult(ladder, result, (panel,))).axes
     flops = 4 * (1024 * 1025 // 2) * 768
     assert [bar.get_width() for bar in axes.patches] == pytest.approx([flops / us / 1e6 for us in (800, 200, 100)])
     assert [text.get_text() for text in axes.texts] == ["800.0 µs\n10%", "fail", "200.0 µs\n40%", "100.0 µs\n80%"]
@@ -172,21 +184,20 @@ def test_bad_input_says_what_to_type(bench, arguments, words):
 
 def test_ncu_adds_the_counter_of_each_step(bench, no_charts, monkeypatch):
     sectors = {"thread": "3,200,000", "warp": "100,000", "vectors": "n/a"}
-    table = [kernel(name, "layernorm", **{counters.SECTORS.metric: count}) for name, count in sectors.items()] * 2
-    table.append(kernel("warp", "qkv", **{counters.SECTORS.metric: "999"}))
+    table = [kernel(name, "layernorm", **{ladders.SECTORS.metric: count}) for name, count in sectors.items()] * 2
+    table.append(kernel("warp", "qkv", **{ladders.SECTORS.metric: "999"}))
 
-    def profile(result, folder):
-        with (folder / ncu.EXPORT).open("w", newline="") as stream:
+    def profile(request, result):
+        with (request.folder / ncu.EXPORT).open("w", newline="") as stream:
             writer = csv.DictWriter(stream, list(table[0]), quoting=csv.QUOTE_ALL)
             writer.writeheader()
             writer.writerows(table)
-        runs = tuple(
-            replace(run, counters=(ncu.describe(table[0], SimpleNamespace(kernels={})),)) for run in result.runs
-        )
-        return capture.Profiled(replace(result, runs=runs), None, ())
+        counters = (ncu.describe(table[0], Capture("thread", "graph", batches=1, calls=1)),)
+        runs = tuple(replace(run, counters=counters) for run in result.runs)
+        return Profiled(replace(result, runs=runs), None, ())
 
     monkeypatch.setattr(tools, "find", lambda name: name)
-    monkeypatch.setattr(capture, "profile", profile)
+    monkeypatch.setattr(jobs, "profile", profile)
     assert bench.run("ladder=layernorm", "profile=ncu") == 0
     assert "global sectors: 6.4M → 200.0k" in bench.printed
     assert "instructions: not collected" in bench.printed
@@ -200,26 +211,24 @@ def test_shares_are_weighted_by_time_and_kernels_are_counted():
         kernel("mma", "qkv"),
         kernel("wmma", "mlp", **{ncu.TENSOR: "5"}),
     ]
-    assert counters.total(counters.TENSOR, table, "mma", "mlp") == 50
-    assert counters.total(counters.TENSOR, table, "mma", None) is None
-    assert counters.total(counters.KERNELS, table, "mma", None) == 3
-    assert counters.total(counters.KERNELS, table, "wgmma", None) is None
+    assert total(ladders.TENSOR, table, "mma", "mlp") == 50
+    assert total(ladders.TENSOR, table, "mma", None) is None
+    assert total(ladders.KERNELS, table, "mma", None) == 3
+    assert total(ladders.KERNELS, table, "wgmma", None) is None
 
 
-def test_the_faster_copy_counts_and_a_failed_one_leaves_the_rungs(bench, no_charts, monkeypatch):
-    def answer(status, stdout="", stderr=""):
-        done = subprocess.CompletedProcess([], status, stdout, stderr)
-        monkeypatch.setattr(subprocess, "run", lambda *arguments, **options: done)
-
-    monkeypatch.setattr(task, "time_copy", copying.time_copy)
-    answer(1, stderr="Traceback\nRuntimeError: out of memory\n")
+def test_a_copy_that_fails_leaves_the_rungs(bench, no_charts):
+    stopped = Stopped("RuntimeError: out of memory")
+    bench.time_copy = lambda request: request.record_crash(Progress("Timing a copy", "copy"), stopped)
     assert bench.run("ladder=layernorm") == 2
-    assert "RuntimeError: out of memory" in bench.errors
+    assert "the rungs stand alone. RuntimeError: out of memory" in bench.errors
     row = bench.rows("layernorm")["layernorm", "warp"]
     assert (row["median_us"], row["library_share"]) == ("200", "")
 
-    answer(0, "A remark.\n[[5, 6, 7], [2, 3, 9]]\n")
-    assert copying.time_copy(bench.jobs[0]).median_us == 3
-    answer(-9)
-    with pytest.raises(Refusal, match="exit status was -9"):
-        copying.time_copy(bench.jobs[0])
+
+@pytest.mark.parametrize("medians", [(6, 3), (3, 6)])
+def test_the_faster_copy_counts(medians, make_job, serve_here, monkeypatch):
+    times = map(time, medians)
+    monkeypatch.setattr(timers, "GraphTimer", lambda run, calls, device: SimpleNamespace(time=next(times)))
+    monkeypatch.setattr(timers, "interleave", lambda *arguments: None)
+    assert serve_here(CopyRequest(make_job())).findings == [time(3)]

@@ -1,9 +1,9 @@
 import pytest
 
-from gpt2block.job import Architecture, Case, Contender, Job, Model
-from gpt2block.leetgpu import entries, export
-from gpt2block.leetgpu.hearing import Hearing
-from tests.leetgpu.samples import SHORT_TIMED, hear_here
+from gpt2block.results.job import Variant
+from gpt2block.tasks.leetgpu import challenge, entries, export
+from gpt2block.tasks.leetgpu.request import JudgeRequest
+from tests.tasks.leetgpu.samples import SHORT_TIMED
 
 
 @pytest.fixture(scope="session")
@@ -13,13 +13,14 @@ def exported(tmp_path_factory):
 
 
 @pytest.fixture
-def judge_here():
+def judge_here(make_job, serve_here):
     """Gives the run of one Python entry on the CPU."""
 
-    def judge(file, trials, seeds=1):
-        entry = entries.enter(file.name, file, entries.language_of("solution", file), None)
-        case, model = Case(1, SHORT_TIMED.tokens, False, "fp32", "fp32"), Model("random", Architecture())
-        job = Job((Contender(entry.name, entry.language),), case, model, None, None, True, 0, 60)
-        return hear_here(Hearing(job, (entry,), tuple(trials), SHORT_TIMED, seeds)).runs[0]
+    def judge(file, cases, seeds=1):
+        entry = entries.enter(file.name, file, entries.language_of("solution", file, None), None)
+        variant = Variant(entry.name, entry.language)
+        job = make_job(variant, seq=SHORT_TIMED.tokens, causal=False, model=challenge.MODEL, timed=True)
+        request = JudgeRequest(job, entries=(entry,), cases=tuple(cases), timed=SHORT_TIMED, seeds=seeds)
+        return serve_here(request).run_of(entry)
 
     return judge

@@ -4,28 +4,28 @@ from pathlib import Path
 
 import pytest
 
-from gpt2block.cli.judging import names_of
 from gpt2block.cli.main import main
-from gpt2block.job import Card, Refusal
-from gpt2block.leetgpu import challenge
-from gpt2block.leetgpu.entries import target_of
-from gpt2block.leetgpu.supervise import Supervisor
+from gpt2block.core.errors import UsageError
 from gpt2block.report.load import load
-from tests.leetgpu.samples import FOUR, REUSED, RIGHT, SHORT_TIMED, hear_here, judged, torch_entry, warnings_of
+from gpt2block.results.job import Device
+from gpt2block.tasks.leetgpu import challenge
+from gpt2block.tasks.leetgpu.entries import target_of
+from gpt2block.tasks.leetgpu.judge import names_of
+from tests.tasks.leetgpu.samples import FOUR, REUSED, RIGHT, SHORT_TIMED, judged, torch_entry, warnings_of
 
 
 @pytest.fixture(autouse=True)
-def short_trials(monkeypatch):
+def short_cases(monkeypatch):
     for name, short in {"CASES": (FOUR,), "EXTRAS": (REUSED,), "TIMED": SHORT_TIMED}.items():
         monkeypatch.setattr(challenge, name, short)
 
 
-def test_a_crash_or_a_hang_is_laid_at_its_trial_and_the_rest_still_runs(tmp_path, monkeypatch, capfd):
+def test_a_crash_or_a_hang_counts_against_its_case_and_the_rest_still_runs(tmp_path, monkeypatch, capfd):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # so the second worker need not compile PyTorch again
     monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "bytecode"))
     body = f"print('chatter', flush=True)\nif seq_len == 3: __import__('os')._exit(7)\n{RIGHT}"
-    subject, other = torch_entry(tmp_path, body), torch_entry(tmp_path, "__import__('time').sleep(99)", "slow.py")
-    status, (ours, theirs) = judged(subject, tmp_path / "out", "gpu=cpu", f"vs={other},none", "timeout=3")
+    candidate, other = torch_entry(tmp_path, body), torch_entry(tmp_path, "__import__('time').sleep(99)", "slow.py")
+    status, (ours, theirs) = judged(candidate, tmp_path / "out", "gpu=cpu", f"vs={other},none", "timeout=3")
 
     assert (status, ours["verdict"], ours["median_us"]) == (0, "pass", None)
     assert warnings_of(ours) == {REUSED.name: "It ended the process with exit status 7."}
@@ -36,17 +36,14 @@ def test_a_crash_or_a_hang_is_laid_at_its_trial_and_the_rest_still_runs(tmp_path
 
 
 @pytest.mark.parametrize(("body", "status", "verdict"), [(RIGHT, 0, "pass"), ("output.copy_(x)", 1, "fail")])
-def test_the_subject_decides_the_status_and_the_report_reads_the_result(
-    tmp_path, monkeypatch, capsys, body, status, verdict
-):
-    monkeypatch.setattr(Supervisor, "run", lambda self: hear_here(self._hearing))
-    subject = torch_entry(tmp_path, body, "[bold] café.py")
-    assert judged(subject, tmp_path / "out", "gpu=cpu")[0] == status
+def test_the_candidate_decides_the_status_and_the_report_reads_the_result(tmp_path, capsys, body, status, verdict):
+    candidate = torch_entry(tmp_path, body, "[bold] café.py")
+    assert judged(candidate, tmp_path / "out", "gpu=cpu")[0] == status
     found = [(run.name, run.verdict, bool(run.time)) for run in load([tmp_path / "out"])[0].runs]
-    assert found == [(subject.name, verdict, status == 0), ("plain PyTorch", "pass", True)]
+    assert found == [(candidate.name, verdict, status == 0), ("plain PyTorch", "pass", True)]
     assert str(tmp_path) not in (tmp_path / "out/result.json").read_text()
     shown = capsys.readouterr().out
-    assert subject.name in shown and ("speed-up" in shown) == (status == 0)
+    assert candidate.name in shown and ("speed-up" in shown) == (status == 0)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +54,9 @@ def test_the_subject_decides_the_status_and_the_report_reads_the_result(
         ("task=judge solution=broken.py", "not valid Python"),
         ("task=judge solution=solution.cu", "needs an NVIDIA GPU"),
         ("task=judge solution=entry.py vs=libs", "vs=libs is not an entry"),
-        ("task=judge solution=entry.py seeds=0", "as in seeds=100"),
+        ("task=judge solution=entry.py seeds=0", "seeds=0 is out of range. Give a whole number from 1"),
         ("task=judge solution=entry.py seq=64", "no use for seq=64"),
-        ("task=export attention=triton params.qkv.block_n=64", "cannot take attention=triton, params.qkv.block_n=64"),
+        ("task=export attention=triton params.qkv.block_n=64", "no use for attention=triton, params.qkv.block_n=64"),
         ("task=export out=.", "solution.cu is not an earlier export"),
         ("task=export out=entry.py", "cannot be written"),
     ],
@@ -73,6 +70,12 @@ def test_bad_input_says_what_to_type(tmp_path, monkeypatch, capsys, arguments, m
     assert Path("solution.cu").read_text() == "// mine" and not list(tmp_path.rglob("result.json*"))
 
 
+def test_a_file_without_solve_is_told_the_signature(tmp_path):
+    (file := tmp_path / "empty.py").write_bytes(b"\xef\xbb\xbfimport torch\r\n")
+    status, (run,) = judged(file, tmp_path / "out", "gpu=cpu", "vs=none")
+    assert (status, run["verdict"]) == (2, "error") and "solve(x, output, weights, seq_len)" in run["reason"]
+
+
 def test_export_writes_both_files_and_renews_them(tmp_path):
     for _ in range(2):
         assert main(["task=export", "impl=fused", f"out={tmp_path}/new"]) == 0
@@ -80,10 +83,10 @@ def test_export_writes_both_files_and_renews_them(tmp_path):
 
 
 def test_arch_is_the_cards_own_unless_it_is_given():
-    h100 = Card("H100", 90, 0, "GPU-0")
+    h100 = Device("H100", 90, 0, "GPU-0")
     assert [target_of(arch, h100) for arch in (None, "90", "SM_80", "sm_90a")] == ["sm_90a", "sm_90", "sm_80", "sm_90a"]
     for arch in ("hopper", "sm_100a"):
-        with pytest.raises(Refusal, match="arch=sm_90a"):
+        with pytest.raises(UsageError, match="arch=sm_90a"):
             target_of(arch, h100)
 
 

@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from gpt2block.build.binaries import instructions
-from gpt2block.leetgpu import entries
-from gpt2block.native import nvcc
+from gpt2block.native import tools
 from gpt2block.native.bundle import bundle
-from tests.leetgpu.samples import STARTERS
+from gpt2block.native.sass import instructions
+from gpt2block.tasks.leetgpu import entries
+from gpt2block.tasks.leetgpu.challenge import STARTERS
 
 TARGETS = {
     "sm_75": set(),
@@ -21,9 +21,10 @@ TARGETS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_export_builds_cleanly_with_the_instructions_of_its_target(exported, tmp_path, target):
-    command = [nvcc.find_nvcc(), f"-arch={target}", "-cubin", "-Xptxas=-v", exported[0], "-o", tmp_path / "out.cubin"]
+    command = [tools.find("nvcc"), f"-arch={target}", "-cubin", "-Xptxas=-v", exported[0], "-o", tmp_path / "out.cubin"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert not re.search("warning|Performance Loss", done.stderr)

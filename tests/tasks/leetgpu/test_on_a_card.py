@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from gpt2block.leetgpu import challenge, entries
-from gpt2block.leetgpu.examine import Examiner
-from gpt2block.leetgpu.loading import Solver
-from gpt2block.leetgpu.problems import Setter
+from gpt2block.tasks.leetgpu import challenge, entries
+from gpt2block.tasks.leetgpu.challenge import STARTERS
+from gpt2block.tasks.leetgpu.check import Checker, ProblemMaker, Solver
+from gpt2block.worker import devices
 from tests.impls.cases import Case
 from tests.impls.reference import assert_block_right
-from tests.leetgpu.samples import STARTERS, judged, torch_entry, warnings_of
+from tests.tasks.leetgpu.samples import judged, torch_entry, warnings_of
 
 pytestmark = pytest.mark.gpu
 # Around the exact path, the edges of tiles, and where qkv and then attention run out of idle SMs.
@@ -15,20 +15,23 @@ LENGTHS = (1, 32, 33, 65, 128, 129, 191, 193, 255, 257, 1000, 1024, 1025, 1280, 
 
 
 def check_every_length(file, target):
-    solver = Solver(entries.enter(file.name, file, entries.language_of("solution", file), target), interpreted=False)
-    setter, examiner = Setter(torch.device("cuda")), Examiner()
+    language = entries.language_of("solution", file, devices.visible()[0])
+    solver = Solver(entries.enter(file.name, file, language, target), interpreted=False)
+    maker, checker = ProblemMaker(torch.device("cuda")), Checker()
     for tokens in LENGTHS:
-        trial = challenge.Trial(f"{tokens} tokens", tokens, biases=True, reused=True, guarded=True)
-        margin = examiner.examine(solver, setter.draw(trial, 0))
+        case = challenge.ChallengeCase(f"{tokens} tokens", tokens, biases=True, reused=True, guarded=True)
+        margin = checker.check(solver, maker.draw(case, 0))
         assert margin.passed and margin.share < 0.85, margin
 
 
+@pytest.mark.slow
 @pytest.mark.hopper
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_90a"])
 def test_every_path_of_the_cuda_export(exported, target):
     check_every_length(exported[0], target)
 
 
+@pytest.mark.slow
 @pytest.mark.hopper
 @pytest.mark.parametrize("strips", [0, 8])
 def test_the_conversion_wherever_it_runs(exported, tmp_path, strips):
@@ -37,13 +40,14 @@ def test_the_conversion_wherever_it_runs(exported, tmp_path, strips):
     check_every_length(file, "sm_90a")
 
 
+@pytest.mark.slow
 @pytest.mark.hopper
 @pytest.mark.parametrize("tokens", [130, 1024, 2048])
 def test_calls_in_a_row_never_see_each_others_weights(exported, tokens):
     """With few tokens the kernels of several calls fit on the card at once."""
     solver = Solver(entries.enter("ours", exported[0], "cuda", "sm_90a"), interpreted=False)
-    setter, trial = Setter(torch.device("cuda")), challenge.Trial("in a row", tokens, biases=True)
-    problems = [setter.draw(trial, seed) for seed in range(3)] * 20
+    maker, case = ProblemMaker(torch.device("cuda")), challenge.ChallengeCase("in a row", tokens, biases=True)
+    problems = [maker.draw(case, seed) for seed in range(3)] * 20
     outputs = [torch.full_like(problem.x, torch.nan) for problem in problems]
     torch.cuda._sleep(20_000_000)  # so that they are all queued before the first starts
     for problem, output in zip(problems, outputs, strict=True):
@@ -56,6 +60,7 @@ def test_the_triton_export(exported):
     check_every_length(exported[1], None)
 
 
+@pytest.mark.slow
 def test_the_starters_pass_and_are_timed_and_profiled_beside_ours(tmp_path):
     others = f"vs={STARTERS / 'triton.py'},{STARTERS / 'torch.py'}"
     status, runs = judged(STARTERS / "cuda.cu", tmp_path, others, "profile=torch")
@@ -84,7 +89,7 @@ def test_a_launch_that_fails_is_explained(tmp_path, launch, status, reason):
 
 
 @pytest.mark.parametrize("seq", [1, 129, 1024])
-def test_cuda_takes_fp32_storage_with_fp16_products(seq):
+def test_cuda_takes_fp32_storage_with_fp16_operands(seq):
     case = Case("cuda", "fp32", "fp16", "cuda")
     block, x = case.block(causal=False), case.normal(2, seq, case.width)
     assert {block.stages[stage] for stage in ("qkv", "proj", "mlp")} == {"cuda_mma"}

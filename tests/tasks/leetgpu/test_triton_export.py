@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpt2block.leetgpu import bundle_python
-from tests.leetgpu.samples import BIASES, FOUR
+from gpt2block.tasks.leetgpu import bundle_python
+from tests.tasks.leetgpu.samples import BIASES, FOUR
 
 
 def test_it_passes_in_the_interpreter_on_both_sides_of_the_exact_path(exported, judge_here):

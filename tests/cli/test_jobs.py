@@ -1,22 +1,24 @@
+"""From a command to the jobs that it asks for."""
+
+import importlib.util
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from gpt2block import catalog
-from gpt2block.cli import arguments, compose, groups
-from gpt2block.cli.resolve import resolve
-from gpt2block.cli.schema import Impl
-from gpt2block.job import Architecture, Case, Peak
+from gpt2block.cli import arguments, compose, schema
+from gpt2block.core import registry
+from gpt2block.families.gpt2 import GPT2Architecture
+from gpt2block.results.job import Case, Peak
 
 H100 = ("NVIDIA H100 80GB HBM3", 90)
 
 
 @pytest.fixture
-def jobs(install_cards):
+def jobs(install_cards, prepared):
     def of(command, cards=(H100,)):
         install_cards(*cards)
-        points = compose.points(arguments.parse(["model=random", *command.split()]))
-        return [resolve(point.config, "gpt2block") for point in points]
+        return prepared(command)
 
     return of
 
@@ -36,9 +38,18 @@ def jobs(install_cards):
         ("params.qkv.tile=64 vs={params.qkv.tile:128}", ["fused qkv.tile=64", "fused qkv.tile=128"]),
     ],
 )
-def test_who_races(command, names, jobs):
+def test_the_candidate_and_its_baselines(command, names, jobs):
     (job,) = jobs(command)
-    assert [contender.name for contender in job.contenders] == names
+    assert [variant.name for variant in job.variants] == names
+
+
+def test_a_file_for_the_block_and_an_impl_take_each_others_place_with_their_tunables(jobs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").touch()
+    (job,) = jobs("mlp=eager params.qkv.tile=1 vs={block:mine.py}")
+    assert [variant.name for variant in job.variants] == ["fused mlp=eager qkv.tile=1", "block=mine.py"]
+    (job,) = jobs("block=mine.py params.block.tile=1 vs=[{impl:eager},{block:mine.py}]")
+    assert [v.name for v in job.variants] == ["block=mine.py block.tile=1", "eager", "block=mine.py block.tile=1 #2"]
 
 
 @pytest.mark.parametrize(
@@ -80,15 +91,15 @@ def test_a_slow_or_timed_interpreter_is_announced(command, warns, jobs, caplog, 
 @pytest.mark.parametrize(("command", "size"), [("workload=xl", (1600, 25)), ("width=256 heads=2", (256, 2))])
 def test_another_size_means_random_weights(command, size, jobs):
     model = jobs(f"model=auto {command}")[0].model
-    assert (model.name, model.architecture) == ("random", Architecture(*size))
+    assert (model.name, model.architecture) == ("random", GPT2Architecture(*size))
 
 
 def test_a_sweep_is_every_combination_wherever_the_flag_stands(jobs):
     swept = jobs("impl=eager,cuda -m params.qkv.tile=range(1,3) vs=hf,libs")
-    assert [(job.contenders[0].impl, job.contenders[0].params) for job in swept] == [
+    assert [(job.variants[0].impl, job.variants[0].params) for job in swept] == [
         (impl, {"qkv": {"tile": tile}}) for impl in ("eager", "cuda") for tile in (1, 2)
     ]
-    assert {len(job.contenders) for job in swept} == {3}
+    assert {len(job.variants) for job in swept} == {3}
 
 
 @settings(derandomize=True, max_examples=15, deadline=None)
@@ -118,14 +129,22 @@ def test_the_roofline_is_the_real_cards(card, command, peak, jobs):
 
 def test_a_named_card_is_found_among_others(jobs):
     cards = [("Tesla T4", 75), ("NVIDIA H200", 90), H100]
-    assert jobs("gpu=h100", cards)[0].card.ordinal == 2
-    assert jobs("", cards)[0].contenders[0].impl == "eager"
+    assert jobs("gpu=h100", cards)[0].device.ordinal == 2
+    assert jobs("", cards)[0].variants[0].impl == "eager"
 
 
 def test_building_needs_no_card(jobs):
     (build,) = jobs("task=build gpu=b200 model=auto attention=cuda", cards=())
-    assert (build.impl, build.swaps, build.spec.arch, build.spec.dtype) == (None, {"attention": "cuda"}, 100, "bf16")
+    assert (build.impl, build.variant.swaps, build.spec.arch, build.spec.dtype) == (
+        None,
+        {"attention": "cuda"},
+        100,
+        "bf16",
+    )
 
 
-def test_configs_and_modules_match():
-    assert [impl.name for impl in groups.options("impl", Impl)] == groups.names("impl") == catalog.names()
+def test_impl_offers_every_module_of_impls_and_all_are_registered():
+    options = schema.options()["impl"]
+    assert sorted(option.name for option in options.values()) == sorted(options) == registry.names()
+    assert registry.names() == sorted(registry.IMPLS)
+    assert all(importlib.util.find_spec(f"{registry.PACKAGE}.{name}") for name in options)

@@ -1,15 +1,20 @@
 """Compiles every default kernel for each family of cards, and holds it to that card's rules."""
 
+import itertools
 from pathlib import Path
 
 import pytest
 
-from gpt2block.build.survey import parts_of, survey
-from gpt2block.contract import STAGES, Shape, Spec
+from gpt2block.core import registry
+from gpt2block.core.family import STAGES
+from gpt2block.core.span import ForwardContext
+from gpt2block.impls.ladder.rungs import RUNGS
 from gpt2block.native import nvcc
+from gpt2block.tasks.build.survey import parts_of, survey
+from gpt2block.tasks.leetgpu.export import CUDA_ENTRY
+from tests.tasks.build_task.specs import gpt2, prefill
 
-IMPLS = Path(__file__).parents[2] / "impls"
-PREFILL = Shape(1, 1024)
+IMPLS = Path(__file__).parents[3] / "impls"
 T4, A100, RTX_3090, H100, B200 = 75, 80, 86, 90, 100
 # A case costs a minute or two. The RTX 3090 has the least shared memory, so it takes the other precisions.
 CASES = [(H100, "bf16"), (A100, "bf16"), (B200, "bf16"), (RTX_3090, "fp16"), (RTX_3090, "fp32")]
@@ -19,12 +24,9 @@ TENSOR_CORES = {"mma.sync", "wgmma", "tcgen05"}
 NATIVE = {H100: "wgmma", B200: "tcgen05"}  # mma.sync elsewhere
 
 
-def gpt2(arch, dtype):
-    return Spec(768, 12, 3072, 1e-5, 0.125, True, dtype, dtype, arch)
-
-
 def built(impl, arch, dtype):
-    return survey(impl, {}, gpt2(arch, dtype), PREFILL)
+    spec = gpt2(arch, dtype)
+    return survey(impl, {}, spec, prefill(spec))
 
 
 def expected_instructions(impl, arch, dtype):
@@ -35,37 +37,35 @@ def expected_instructions(impl, arch, dtype):
     return {NATIVE.get(arch, "mma.sync")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impl", DEFAULTS)
 @pytest.mark.parametrize(("arch", "dtype"), CASES)
 def test_default_kernels_have_no_fault_and_use_the_cards_own_instruction(arch, dtype, impl):
     report = built(impl, arch, dtype)
-    assert (report.faults, report.refusals) == ([], ())
+    assert (report.faults, report.not_covered) == ([], {})
     kernels = [row.kernel for row in report.rows]
     unsized = [k.name for k in kernels if k.dynamic_shared is None or (k.instruction in TENSOR_CORES and not k.shared)]
     assert unsized == [], "launch them as launch<kernel, bytes>"
     decode = [row for row in report.rows if row.kernel.name == "decode_block"]  # too few rows for wgmma's 64
-    assert [row.kernel.instruction for row in decode] == ["mma.sync"] * ((impl, arch) == ("fused", H100))
+    assert [row.kernel.instruction for row in decode] == (["mma.sync"] if (impl, arch) == ("fused", H100) else [])
     for stage in MATRIX_STAGES:
         found = {row.kernel.instruction for row in report.rows if stage in row.stages and row not in decode}
         assert found, f"{impl} has no kernel for {stage}"
         assert found & TENSOR_CORES == expected_instructions(impl, arch, dtype), f"{impl}'s {stage}"
 
 
+@pytest.mark.slow
 def test_the_fp32_kernels_fit_a_t4():
     report = built("cuda_fp32", T4, "fp32")
     assert report.faults == []
     assert {row.kernel.instruction for row in report.rows} == {"FFMA"}
 
 
-def test_those_cases_compile_every_cuda_file():
-    compiled = set()
-    for spec in (gpt2(*case) for case in CASES):
-        for impl in DEFAULTS:
-            for stage in STAGES:
-                units = [
-                    unit for part in parts_of(impl, stage, spec, PREFILL, context=0, cut=False) for unit in part.units
-                ]
-                compiled.update(path for unit in units for path in nvcc.dependencies(unit.source))
-    for elsewhere in ("ladder", "fused/solve"):  # tests/ladder and tests/leetgpu compile these
-        compiled.update(path.resolve() for path in (IMPLS / elsewhere).rglob("*.cu*"))
+def test_every_cuda_file_is_compiled_by_those_cases_the_export_or_a_rung():
+    """leetgpu/test_cuda_export.py compiles the export, and the ladder's tests compile the rungs."""
+    sources = {CUDA_ENTRY, *(IMPLS / "ladder" / rung.source for rung in RUNGS if rung.source)}
+    for (arch, dtype), impl, stage in itertools.product(CASES, DEFAULTS, STAGES):
+        parts = parts_of(registry.load(impl), stage, gpt2(arch, dtype), ForwardContext(1, 1024), cut=False)
+        sources.update(unit.source for part in parts for unit in part.units)
+    compiled = {path for source in sources for path in nvcc.dependencies(source)}
     assert {path.resolve() for path in IMPLS.rglob("*.cu*")} - compiled == set()

@@ -1,5 +1,5 @@
 // Kernels that task=build must read correctly, most of them wrong on purpose. They are never launched.
-#include "../../impls/cuda/common/launch.cuh"
+#include "../../../impls/csrc/common/launch.cuh"
 
 namespace faulty {
 
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(1024) spilling(volatile float* x) {
   for (int i = 0; i < kLive; ++i) x[i] = live[kLive - 1 - i];
 }
 
-// Touches its sums while the wgmma may still be writing them.
+// Touches its accumulators while the wgmma may still be writing them.
 __global__ void impatient(float* x, uint64_t a, uint64_t b, int count) {
   float d[4] = {};
   for (int i = 0; i < count; ++i) {

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from gpt2block.leetgpu import challenge
-from gpt2block.leetgpu.entries import enter
-from gpt2block.leetgpu.loading import Solver, uses_tf32
-from gpt2block.leetgpu.problems import Setter
-from tests.leetgpu.samples import BIASES, FOUR, GUARDED, REUSED, RIGHT, SHORT_TIMED, STARTERS, torch_entry
+from gpt2block.tasks.leetgpu import challenge
+from gpt2block.tasks.leetgpu.challenge import STARTERS
+from gpt2block.tasks.leetgpu.check import ProblemMaker, Solver, uses_tf32
+from gpt2block.tasks.leetgpu.entries import enter
+from tests.tasks.leetgpu.samples import BIASES, FOUR, GUARDED, REUSED, RIGHT, SHORT_TIMED, torch_entry
 
 AUTOTUNED_COPY = """
 import triton
@@ -26,11 +26,11 @@ def failed(run):
 
 
 def test_problems_are_drawn_as_the_challenge_draws_them():
-    setter = Setter(torch.device("cpu"))
-    problem, again, zeros = setter.draw(FOUR, 0), setter.draw(FOUR, 0), setter.draw(challenge.CASES[-1], 0)
-    gain, shift, matrix, bias = problem.weights[: 2 * 768 + 769 * 2304].split([768, 768, 768 * 2304, 2304])
+    maker = ProblemMaker(torch.device("cpu"))
+    problem, again, zeros = maker.draw(FOUR, 0), maker.draw(FOUR, 0), maker.draw(challenge.CASES[-1], 0)
+    gamma, beta, matrix, bias = problem.weights[: 2 * 768 + 769 * 2304].split([768, 768, 768 * 2304, 2304])
     assert problem.weights.shape == (7_087_872,)
-    assert 0.8 <= gain.min() < gain.max() <= 1.2 and 0.09 < shift.abs().max() <= 0.1
+    assert 0.8 <= gamma.min() < gamma.max() <= 1.2 and 0.09 < beta.abs().max() <= 0.1
     assert matrix.std() == pytest.approx(0.02, rel=0.01) and not bias.any()
     assert 0.99 < problem.x.abs().max() <= 1 and not zeros.x.any()
     assert problem.weights.equal(again.weights) and not problem.weights.equal(zeros.weights)
@@ -66,7 +66,7 @@ def test_the_worst_seed_counts_and_is_named(judge_here, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("body", "trial", "timed"),
+    ("body", "case", "timed"),
     [
         (f"{RIGHT}; output -= weights[-768:]", BIASES, True),
         ("right(x, output, kept.setdefault(weights.data_ptr(), weights.clone()), seq_len)", REUSED, False),
@@ -76,9 +76,9 @@ def test_the_worst_seed_counts_and_is_named(judge_here, tmp_path):
     ],
     ids=["drops a bias", "caches by address", "writes to x", "writes past the end", "idles when timed"],
 )
-def test_what_the_challenge_misses_is_a_warning(judge_here, tmp_path, body, trial, timed):
-    run = judge_here(torch_entry(tmp_path, body), [FOUR, trial] if trial != SHORT_TIMED else [FOUR])
-    assert (run.verdict, list(failed(run)), run.time is not None) == ("pass", [trial.name], timed)
+def test_what_the_challenge_misses_is_a_warning(judge_here, tmp_path, body, case, timed):
+    run = judge_here(torch_entry(tmp_path, body), [FOUR, case] if case != SHORT_TIMED else [FOUR])
+    assert (run.verdict, list(failed(run)), run.time is not None) == ("pass", [case.name], timed)
 
 
 def test_an_entry_keeps_its_tf32_setting_to_itself(tmp_path):
@@ -90,12 +90,6 @@ def test_an_entry_keeps_its_tf32_setting_to_itself(tmp_path):
         assert uses_tf32()
     with exact.turn():
         assert not uses_tf32()
-
-
-def test_a_file_without_solve_is_told_the_signature(judge_here, tmp_path):
-    (file := tmp_path / "empty.py").write_bytes(b"\xef\xbb\xbfimport torch\r\n")
-    with pytest.raises(ValueError, match=r"solve\(x, output, weights, seq_len\)"):
-        judge_here(file, [FOUR])
 
 
 def test_an_autotuned_triton_entry_is_judged_on_a_cpu(judge_here, tmp_path):

@@ -1,0 +1,16 @@
+"""GPT-2's block and the prefill case, as task=build is given them."""
+
+from gpt2block.core.precision import find_precision
+from gpt2block.core.spec import Spec
+from gpt2block.families import find_family
+from gpt2block.families.gpt2 import GPT2Architecture
+from gpt2block.results.job import Case
+
+
+def gpt2(arch, dtype="bf16"):
+    hparams = vars(GPT2Architecture().hparams)
+    return Spec(**hparams, family=find_family("gpt2"), precision=find_precision(dtype), causal=True, arch=arch)
+
+
+def prefill(spec):
+    return Case(batch=1, seq=1024, causal=True, dtype=spec.dtype, matmul=spec.matmul)

@@ -1,0 +1,1 @@
+from tests.whole_models import folder, small_random, whole  # noqa: F401
