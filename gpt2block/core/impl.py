@@ -63,6 +63,10 @@ class Impl:
     triton_kernels: Callable[[str, Spec, ForwardContext], Sequence[Any]] = lambda stage, spec, context: ()
     kernel_stages: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # where one source serves several
 
+    def __deepcopy__(self, memo: object) -> Impl:
+        """A copied block shares it, since it holds loaded libraries."""
+        return self
+
 
 @dataclass(frozen=True)
 class ImplGroup:

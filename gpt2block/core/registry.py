@@ -5,7 +5,7 @@ import pkgutil
 from dataclasses import dataclass
 from types import ModuleType
 
-from gpt2block.core.errors import UsageError, require_choice
+from gpt2block.core.errors import Unsupported, require_choice
 from gpt2block.core.impl import Impl, ImplGroup
 
 PACKAGE = "gpt2block.impls"
@@ -53,7 +53,7 @@ def require(key: str, name: str) -> None:
         return require_choice(key, name, names(), "or name a .py or .cu file")
     members = [f"{prefix}.{member}" for member in group(prefix).members]
     if name == prefix:
-        raise UsageError(f"{prefix} is a group of kernels. Name one, as in qkv={members[0]}, or run task={prefix}.")
+        raise Unsupported(f"{prefix} is a group of kernels. Name one, as in qkv={members[0]}, or run task={prefix}.")
     require_choice(key, name, members)
 
 

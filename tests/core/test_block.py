@@ -1,5 +1,6 @@
 """`from_hf` and the module that it returns, on a CPU."""
 
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -186,3 +187,18 @@ def test_the_block_is_for_inference_only(source, x, impl):
 def test_params_for_a_whole_block_need_a_file_that_is_one(source):
     with pytest.raises(ValueError, match=r"params\.block tunes a file that runs the whole block"):
         gpt2block.from_hf(source, "eager", params={"block": {"tile": 32}})
+
+
+@pytest.mark.parametrize(
+    ("impl", "device"),
+    [("eager", "cpu"), *(pytest.param(impl, "cuda", marks=pytest.mark.gpu) for impl in ("cuda", "fused"))],
+)
+def test_a_deep_copy_has_weights_of_its_own_once_it_is_refreshed(impl, device):
+    block = gpt2block.from_hf(new_hf_block(128, 2).to(device, torch.bfloat16), impl)
+    x = torch.randn(1, 9, 128, device=device, dtype=torch.bfloat16)
+    before = block(x)
+    twin = copy.deepcopy(block)
+    assert torch.equal(twin(x), before)
+    twin.ln_1.weight.data.mul_(2)
+    twin.refresh()
+    assert (torch.equal(twin(x), before), torch.equal(block(x), before)) == (False, True)
