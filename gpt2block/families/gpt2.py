@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from gpt2block.core.errors import Unsupported
@@ -87,14 +87,10 @@ def read_hparams(block: HFBlock) -> Hyperparameters:
         raise Unsupported(f"activation_function={activation} is not supported: the mlp stage is GPT-2's tanh GELU.")
     if (eps := block.ln_1.eps) != block.ln_2.eps:
         raise Unsupported(f"The two LayerNorms must share one eps, and have {eps} and {block.ln_2.eps}.")
-    scale = attn.head_dim**-0.5 if attn.scale_attn_weights else 1.0
-    if attn.scale_attn_by_inverse_layer_idx:
-        scale /= attn.layer_idx + 1
     width, inner = block.mlp.c_fc.weight.shape
-    heads = attn.num_heads
-    return Hyperparameters(
-        width=width, heads=heads, kv_heads=heads, head_dim=width // heads, inner=inner, eps=eps, scale=scale
-    )
+    hparams = GPT2Architecture(width, attn.num_heads, inner, activation, eps, attn.scale_attn_weights).hparams
+    divisor = attn.layer_idx + 1 if attn.scale_attn_by_inverse_layer_idx else 1
+    return replace(hparams, scale=hparams.scale / divisor)
 
 
 def randomise(block: HFBlock, generator: Any, output_gain: float) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
@@ -15,29 +14,15 @@ from gpt2block.core.errors import Unsupported, require_choice
 from gpt2block.core.family import BLOCK, STAGES, Family, HFBlock
 from gpt2block.core.precision import dtype_name, find_precision
 from gpt2block.core.registry import default_impl
-from gpt2block.core.spec import LAUNCHES, OpenRange, Params, Spec, Weights
+from gpt2block.core.spec import LAUNCHES, OpenRange, Spec, Weights
 from gpt2block.families import family_of
 from gpt2block.native import nvcc
 from gpt2block.native.stages import arch_of
 from gpt2block.results.job import Case, Variant
-from gpt2block.user_kernels.files import Choice, choose
+from gpt2block.user_kernels.files import choose
 from gpt2block.user_kernels.load import load
 
 compile_once = functools.cache(nvcc.compile_all)  # or every block of a model would hash the same sources again
-
-
-@dataclass(frozen=True, kw_only=True)
-class BlockOptions:
-    """`from_hf`'s arguments once they are checked, and what a profiler adds to them."""
-
-    impl: Choice | None = None
-    swaps: Mapping[str, Choice] = field(default_factory=dict)
-    causal: bool = True
-    matmul: str | None = None
-    launch: str = "auto"
-    params: Params = field(default_factory=dict)
-    open_range: OpenRange | None = None  # in place of NVTX's
-    trace_tiles: bool = False
 
 
 def from_hf(
@@ -61,26 +46,9 @@ def from_hf(
     for stage in params or {}:
         require_choice("stage", stage, (*STAGES, BLOCK))
     require_choice("launch", launch, LAUNCHES)
-    options = BlockOptions(
-        impl=None if impl is None else choose("impl", impl),
-        swaps={stage: choose(stage, name) for stage, name in stages.items() if name is not None},
-        causal=causal,
-        matmul=matmul,
-        launch=launch,
-        params=params or {},
-    )
-    return build_block(block, options)
-
-
-def options_of(variant: Variant, case: Case) -> BlockOptions:
-    return BlockOptions(
-        impl=variant.impl,
-        swaps=variant.swaps,
-        causal=case.causal,
-        matmul=case.matmul,
-        launch=variant.launch,
-        params=variant.params,
-    )
+    chosen = "" if impl is None else choose("impl", impl)
+    swaps = {stage: choose(stage, name) for stage, name in stages.items() if name is not None}
+    return build_block(block, Variant("", chosen, swaps, launch=launch, params=params or {}), matmul, causal=causal)
 
 
 def arguments_of(variant: Variant, case: Case) -> dict[str, Any]:
@@ -88,18 +56,19 @@ def arguments_of(variant: Variant, case: Case) -> dict[str, Any]:
     return dict(impl=variant.impl, matmul=case.matmul, launch=variant.launch, params=variant.params, **variant.swaps)
 
 
-def build_block(source: HFBlock, options: BlockOptions) -> Block:
+def build_block(source: HFBlock, variant: Variant, matmul: str | None, **settings: Any) -> Block:
+    """`settings` are fields of `Spec`: `causal`, and what a profiler adds."""
     children = {name: getattr(source, name) for name in family_of(source).children}
-    return Block(children, functools.partial(make_plan, source, options))
+    return Block(children, functools.partial(make_plan, source, variant, matmul, settings))
 
 
-def make_plan(source: HFBlock, options: BlockOptions) -> planner.Plan:
+def make_plan(source: HFBlock, variant: Variant, matmul: str | None, settings: Mapping[str, Any]) -> planner.Plan:
     """For the parameters as they are now. The CUDA sources of all the stages are compiled at once, in parallel."""
     weights = read_weights(source, family_of(source))
-    spec = read_spec(weights, options)
-    impl = options.impl or default_impl(spec.arch)
+    spec = read_spec(weights, matmul, launch=variant.launch, params=variant.params, **settings)
+    impl = variant.impl or default_impl(spec.arch)
     with torch.no_grad(), on_device(weights["qkv"][0].device):
-        owners = planner.assign({stage: load(options.swaps.get(stage, impl)) for stage in STAGES}, spec)
+        owners = planner.assign({stage: load(variant.swaps.get(stage, impl)) for stage in STAGES}, spec)
         compile_once(tuple(unit for stage, owner in owners.items() for unit in owner.cuda_units(stage, spec)))
         return planner.plan(owners, weights, spec)
 
@@ -112,16 +81,13 @@ def read_weights(source: HFBlock, family: Family) -> Weights:
     return Weights(source, {step: tuple(attrgetter(key)(source).detach() for key in keys) for step, keys in steps})
 
 
-def read_spec(weights: Weights, options: BlockOptions) -> Spec:
+def read_spec(weights: Weights, matmul: str | None, open_range: OpenRange | None = None, **settings: Any) -> Spec:
     family, like = family_of(weights.source), weights["qkv"][0]
     return Spec(
         **vars(family.read_hparams(weights.source)),
         family=family,
-        precision=find_precision(dtype_name(like.dtype), options.matmul),
-        causal=options.causal,
+        precision=find_precision(dtype_name(like.dtype), matmul),
         arch=arch_of(like.device),
-        launch=options.launch,
-        params=options.params,
-        open_range=options.open_range or nvtx.if_listening(),
-        trace_tiles=options.trace_tiles,
+        open_range=open_range or nvtx.if_listening(),
+        **settings,
     )

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ from gpt2block.core.family import STEPS, HFBlock
 from gpt2block.core.span import Span, TileRun, chain, narrowest
 from gpt2block.core.spec import OpenRange
 from gpt2block.models.blocks import duplicate
-from gpt2block.models.from_hf import build_block, options_of
+from gpt2block.models.from_hf import build_block
 from gpt2block.profiling import perfetto
 from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, label
 from gpt2block.results.job import Job, Variant
@@ -44,9 +44,8 @@ def block_targets(job: Job, device: torch.device) -> list[Target]:
 
 
 def warm_up(variant: Variant, sources: Sequence[HFBlock], trial: Trial, job: Job) -> Target:
-    options = options_of(variant, job.case)
-    options = replace(options, open_range=RANGES.get(job.profile), trace_tiles=job.profile == "tiles")
-    blocks = [build_block(source, options) for source in sources]
+    profiled = {"open_range": RANGES.get(job.profile), "trace_tiles": job.profile == "tiles"}
+    blocks = [build_block(source, variant, job.case.matmul, causal=job.case.causal, **profiled) for source in sources]
     spans = spans_for(blocks[0], trial)
     method = method_of(job, variant)
     once = chain([span.run for span in attributable(spans, cached=trial.cached is not None)])

@@ -105,8 +105,13 @@ def write_csv(results: Sequence[LabelledResult], out: Path) -> None:
             for row in table(result)
         ]
         if rows:
-            with (out / f"{name}.csv").open("w", encoding="utf-8", errors="replace", newline="") as file:
-                csv.writer(file).writerows([list(rows[0]), *(map(inert, row.values()) for row in rows)])
+            write_rows(rows, out / f"{name}.csv")
+
+
+def write_rows(rows: Sequence[Row], file: Path) -> Path:
+    with file.open("w", encoding="utf-8", errors="replace", newline="") as stream:
+        csv.writer(stream).writerows([list(rows[0]), *(map(inert, row.values()) for row in rows)])
+    return file
 
 
 def inert(cell: Any) -> Any:

@@ -7,7 +7,7 @@ from gpt2block.core.block import Block
 from gpt2block.core.family import STEPS, HFBlock
 from gpt2block.core.span import SpanFn, narrowest
 from gpt2block.models.blocks import duplicate
-from gpt2block.models.from_hf import build_block, options_of
+from gpt2block.models.from_hf import build_block
 from gpt2block.results import roofline
 from gpt2block.results.job import Announce, Job, Variant
 from gpt2block.results.run import Method, Run
@@ -49,7 +49,7 @@ class Benchmark:
 
     def run(self, verified: Mapping[str, Run]) -> dict[str, Run]:
         """The verified runs with their times, or with the fault that timing exposed."""
-        job = self.job
+        job, case = self.job, self.job.case
         variants = [variant for variant in job.variants if variant.name in verified]
         needs = {name: max(copies(job, span.steps) for span in run.spans) for name, run in verified.items()}
         self.announce("Copying the weights", None)
@@ -57,8 +57,8 @@ class Benchmark:
         blocks = {}
         for variant in variants:
             self.announce(f"Preparing to time {variant.name}", variant.name)
-            options = options_of(variant, job.case)
-            blocks[variant.name] = [build_block(source, options) for source in self._sources[: needs[variant.name]]]
+            sources = self._sources[: needs[variant.name]]
+            blocks[variant.name] = [build_block(source, variant, case.matmul, causal=case.causal) for source in sources]
         runs = self._time_blocks(variants, blocks, verified)
         for variant in variants:
             if runs[variant.name].verdict == "pass":

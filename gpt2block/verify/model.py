@@ -11,10 +11,10 @@ from torch import Tensor
 from gpt2block.core.errors import UsageError
 from gpt2block.core.family import STEPS
 from gpt2block.core.precision import Precision, torch_dtype
-from gpt2block.models.from_hf import arguments_of, build_block, options_of
+from gpt2block.models.from_hf import arguments_of, build_block
 from gpt2block.models.patching import patch
 from gpt2block.models.whole_model import HFModel, load_model, load_vocabulary
-from gpt2block.results.job import Announce, Case, Model, Variant
+from gpt2block.results.job import Announce, Job, Variant
 from gpt2block.results.run import Check, Closeness, ModelCheck, Run
 from gpt2block.verify import tolerance
 from gpt2block.verify.tolerance import ACTIVATIONS, finite
@@ -25,17 +25,18 @@ TRIAL = "bundled text"
 
 
 @torch.no_grad()
-def check_model(model: Model, variant: Variant, case: Case, generator: torch.Generator, announce: Announce) -> Run:
+def check_model(variant: Variant, job: Job, device: torch.device, announce: Announce) -> Run:
     """Every block, the logits and the perplexity, on up to `case.seq` tokens of the bundled text.
 
-    Runs on the generator's device. Raises Unsupported for a case that the variant does not cover.
+    Raises Unsupported for a case that the variant does not cover.
     """
+    model, case = job.model, job.case
     announce("Loading every block", None)
-    whole = load_model(model, generator).to(torch_dtype(case.dtype))
+    whole = load_model(model, torch.Generator(device).manual_seed(job.seed)).to(torch_dtype(case.dtype))
     text = load_vocabulary(model, whole.config.vocab_size).bundled_text()[: min(case.seq, whole.config.n_positions)]
     if len(text) < 2 or not case.causal:
         raise UsageError("A whole model predicts each token from those before it. Use causal=true, and seq=2 or more.")
-    tokens = torch.tensor([text], device=generator.device)
+    tokens = torch.tensor([text], device=device)
     announce("Computing the float64 reference", None)
     exact, stock, hidden = reference_logits(whole, tokens, case.precision)
     blocks = []
@@ -44,7 +45,7 @@ def check_model(model: Model, variant: Variant, case: Case, generator: torch.Gen
         trial = Trial(TRIAL, source, state.to(whole.dtype), ACTIVATIONS, case)
         wanted = trial.expect(STEPS).value_out
         announce(f"Verifying {variant.name}", variant.name)
-        block = build_block(source, options_of(variant, case))
+        block = build_block(source, variant, case.matmul, causal=True)
         blocks.append(tolerance.compare(block(trial.x), wanted, trial.allowed, trial.name))
     announce(f"Verifying {variant.name}", variant.name)
     got = centred(patch(whole, **arguments_of(variant, case))(tokens, use_cache=False).logits)

@@ -13,7 +13,7 @@ from gpt2block.core.family import STEPS
 from gpt2block.core.kv_cache import KVCache
 from gpt2block.core.span import AttentionMetadata, ForwardContext, Span, SpanFn, narrowest
 from gpt2block.models.blocks import duplicate
-from gpt2block.models.from_hf import build_block, options_of
+from gpt2block.models.from_hf import build_block
 from gpt2block.results.job import Announce, Variant
 from gpt2block.results.run import Check, Diagnosis
 from gpt2block.user_kernels.python import MalformedOutput
@@ -41,7 +41,7 @@ class Runner:
         self._announce = announce
         self._copy = duplicate(trial.source)
         announce(f"Building {variant.name}", variant.name)
-        self.block = build_block(self._copy, options_of(variant, trial.case))
+        self.block = build_block(self._copy, variant, trial.case.matmul, causal=trial.case.causal)
         if trial.case.context:
             self.block.plan.require_metadata(trial.case.cache)
         self._buffers: dict[tuple[Any, ...], Tensor] = {}

@@ -1,17 +1,14 @@
 """The main request: verify each variant, and time those that passed."""
 
+import functools
 import logging
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from gpt2block.results.job import Job, Variant
 from gpt2block.results.result import Input, Result
 from gpt2block.results.run import Run
-from gpt2block.worker.messages import Progress, Request, Stopped
+from gpt2block.worker.messages import Progress, Request, Session, Stopped
 from gpt2block.worker.supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from gpt2block.worker.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +37,21 @@ class BenchmarkRequest(Request):
     def left(self) -> tuple[Variant, ...]:
         return tuple(variant for variant in self.job.variants if variant.name not in self.runs)
 
-    def serve(self, session: "Session") -> None:
+    def serve(self, session: Session) -> None:
         from gpt2block.timing.benchmark import Benchmark
         from gpt2block.verify.trials import prepare
         from gpt2block.verify.verifier import Verifier
+        from gpt2block.worker.session import outcome
 
         job = replace(self.job, variants=self.left)
         if job.all_layers:
-            return verify_all_layers(job, session)
+            from gpt2block.verify.model import check_model  # imports more of transformers than a block needs
+
+            check = functools.partial(check_model, job=job, device=session.device, announce=session.announce)
+            session.report("text")
+            for variant in job.variants:
+                session.report(outcome(variant, check, session))
+            return
         session.announce(f"Loading {job.model.name}" if job.model.folder else "Making random weights")
         trials = prepare(job, session.device)
         session.report(trials.input)
@@ -55,7 +59,7 @@ class BenchmarkRequest(Request):
         verifier = Verifier(job, trials, session.announce)
         to_time = {}
         for variant in job.variants:
-            run = session.outcome(variant, verifier.verdict)
+            run = outcome(variant, verifier.verdict, session)
             if run.verdict == "pass" and job.timed:
                 to_time[run.name] = run
             else:
@@ -74,14 +78,3 @@ class BenchmarkRequest(Request):
         else:
             self.record(Run(step.owner, "error", stopped.reason))
         return bool(self.left)
-
-
-def verify_all_layers(job: Job, session: "Session") -> None:
-    from gpt2block.verify.model import check_model  # imports more of transformers than a block needs
-
-    def verify(variant: Variant) -> Run:
-        return check_model(job.model, variant, job.case, session.generator(), session.announce)
-
-    session.report("text")
-    for variant in job.variants:
-        session.report(session.outcome(variant, verify))

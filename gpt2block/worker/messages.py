@@ -1,6 +1,7 @@
-"""What a worker is asked, and what it tells its supervisor besides its log records and its `Machine`."""
+"""What a worker is asked, and what it tells its supervisor besides its findings, log records and `Machine`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ from gpt2block.core.errors import UsageError
 from gpt2block.results.job import Job
 
 if TYPE_CHECKING:
-    from gpt2block.worker.session import Session
+    import torch
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,6 @@ class Building:
     """nvcc has started, so the step may take longer."""
 
     text: str
-
-
-@dataclass(frozen=True)
-class Found:
-    """Something for `Request.record`."""
-
-    finding: Any
 
 
 @dataclass(frozen=True)
@@ -61,3 +55,22 @@ class Request(ABC):
     def record_crash(self, step: Progress, stopped: Stopped) -> bool:
         """Blames the crash on the step's owner, and tells whether work is left for a new worker."""
         raise UsageError(f"The run stopped at the step '{step.text}'. {stopped.reason}")
+
+
+@dataclass
+class Session:
+    """What a request has at hand in the worker: the device, and the line to the supervisor."""
+
+    request: Request
+    send: Callable[[Any], None]
+    device: "torch.device"
+    read_clock: Callable[[], int | None]
+    owner: str | None = None  # of the step that is under way
+
+    def announce(self, text: str, owner: str | None = None, case: Any = None) -> None:
+        self.owner = owner
+        self.send(Progress(text, owner, case))
+
+    def report(self, finding: Any) -> None:
+        self.request.record(finding)
+        self.send(finding)

@@ -11,13 +11,12 @@ from gpt2block.profiling import tiles
 from gpt2block.profiling.profilers import PROFILERS
 from gpt2block.results.job import Job
 from gpt2block.results.result import Result
-from gpt2block.worker.messages import Request
+from gpt2block.worker.messages import Request, Session
 from gpt2block.worker.process import Tool
 from gpt2block.worker.supervisor import TOOL_SECONDS, Supervisor
 
 if TYPE_CHECKING:
     from gpt2block.profiling.target import Target
-    from gpt2block.worker.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +27,12 @@ class ProfileRequest(Request):
 
     folder: Path
 
-    def targets(self, session: "Session") -> list["Target"]:
+    def targets(self, session: Session) -> list["Target"]:
         from gpt2block.profiling.target import block_targets
 
         return block_targets(self.job, session.device)
 
-    def serve(self, session: "Session") -> None:
+    def serve(self, session: Session) -> None:
         from gpt2block.profiling.target import record
 
         session.announce(f"Profiling with {self.job.profile}")
@@ -41,13 +40,6 @@ class ProfileRequest(Request):
         for target in targets:
             session.report(target.capture)
         record(targets, self.job, self.folder)
-
-
-@dataclass(frozen=True)
-class Profiled:
-    result: Result
-    report: Path | None  # for the profiler's own viewer
-    faults: tuple[str, ...]
 
 
 def timed_part(job: Job, result: Result) -> Job:
@@ -60,12 +52,12 @@ def timed_part(job: Job, result: Result) -> Job:
     return replace(job, variants=tuple(variants))
 
 
-def profile(request: ProfileRequest, result: Result) -> Profiled:
-    """Whatever goes wrong, the result keeps its times and the folder keeps what the profiler wrote."""
+def profile(request: ProfileRequest, result: Result) -> tuple[Result, list[str]]:
+    """Gives the faults too. After any, the result keeps its times and the folder keeps what the profiler wrote."""
     job, folder = request.job, request.folder
     profiler = PROFILERS[job.profile]
     if not job.variants:
-        return Profiled(result, None, ("Nothing passed, so there is nothing to profile.",))
+        return result, ["Nothing passed, so there is nothing to profile."]
     runs = {run.name: run for run in result.runs}
     faults = []
     start = time.monotonic()
@@ -87,5 +79,4 @@ def profile(request: ProfileRequest, result: Result) -> Profiled:
     except UsageError as error:
         faults.append(str(error))
     seconds = {**result.seconds, "Profiling": time.monotonic() - start}
-    report = folder / profiler.report if profiler.report and (folder / profiler.report).exists() else None
-    return Profiled(replace(result, runs=tuple(runs.values()), seconds=seconds), report, tuple(faults))
+    return replace(result, runs=tuple(runs.values()), seconds=seconds), faults

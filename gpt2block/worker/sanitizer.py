@@ -3,19 +3,15 @@
 import re
 import time
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from gpt2block.native import tools
 from gpt2block.results.job import Job, Variant
 from gpt2block.results.result import Result
 from gpt2block.results.run import Run
 from gpt2block.user_kernels.files import shortened
-from gpt2block.worker.messages import Request
+from gpt2block.worker.messages import Request, Session
 from gpt2block.worker.process import Tool
 from gpt2block.worker.supervisor import TOOL_SECONDS, Supervisor
-
-if TYPE_CHECKING:
-    from gpt2block.worker.session import Session
 
 TOOL = "compute-sanitizer"
 OPTIONS = (
@@ -33,19 +29,22 @@ SHAPES = ((3, 1), (2, 131))  # besides the case's own
 
 @dataclass
 class SanitizeRequest(Request):
-    def serve(self, session: "Session") -> None:
+    def serve(self, session: Session) -> None:
         """Only calls the block. A reference would be slow under the tool."""
+        import torch
+
         from gpt2block.core.kv_cache import find_cache
         from gpt2block.core.precision import torch_dtype
         from gpt2block.models.blocks import random_block, random_input
-        from gpt2block.models.from_hf import build_block, options_of
+        from gpt2block.models.from_hf import build_block
 
         (variant,) = self.job.variants
         case, model = self.job.case, self.job.model
         session.announce(f"Running {variant.name} under {TOOL}")
-        generator = session.generator()
+        generator = torch.Generator(session.device).manual_seed(self.job.seed)
         dtype = torch_dtype(case.dtype)
-        block = build_block(random_block(model, generator, output_gain=1).to(dtype), options_of(variant, case))
+        source = random_block(model, generator, output_gain=1).to(dtype)
+        block = build_block(source, variant, case.matmul, causal=case.causal)
         for batch, seq in ((case.batch, case.seq), *SHAPES):
             x = random_input(model, batch, seq, generator).to(dtype)
             cache = find_cache(case.cache).allocate(x, batch, case.context + seq, model.hparams)

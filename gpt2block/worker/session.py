@@ -1,4 +1,4 @@
-"""What a request has at hand in the worker: the device, and the line to the supervisor."""
+"""In the worker, once PyTorch is imported: opens the device, serves the request, and words what goes wrong."""
 
 import importlib.metadata
 import platform
@@ -16,51 +16,19 @@ from gpt2block.results.run import Run
 from gpt2block.timing.timers import CaptureError
 from gpt2block.user_kernels.files import explain
 from gpt2block.worker import devices
-from gpt2block.worker.messages import Building, Found, Progress, Request, Stopped
-
-
-class Session:
-    def __init__(self, request: Request, send: Callable[[Any], None]) -> None:
-        self._request = request
-        self._send = send
-        self.announce("Opening the device")
-        device = request.job.device
-        self.device = open_device(device)
-        self.read_clock = devices.clock_reader(device) if device else lambda: None
-        send(machine(device))
-
-    def announce(self, text: str, owner: str | None = None, case: Any = None) -> None:
-        self._owner = owner
-        self._send(Progress(text, owner, case))
-
-    def report(self, finding: Any) -> None:
-        self._request.record(finding)
-        self._send(Found(finding))
-
-    def generator(self) -> torch.Generator:
-        return torch.Generator(self.device).manual_seed(self._request.job.seed)
-
-    def outcome(self, variant: Variant, verify: Callable[[Variant], Run]) -> Run:
-        """Makes an exception that variant's verdict, as long as this process can go on with the others."""
-        try:
-            return verify(variant)
-        except Unsupported as error:
-            return Run(variant.name, "unsupported", str(error))
-        except Exception as error:
-            if isinstance(error, UsageError) and self._owner is None:  # the job's fault, not a variant's
-                raise
-            if self.device.type == "cuda" and not context_survives():
-                self.announce(f"Verifying {variant.name}", variant.name)
-                raise
-            return Run(variant.name, "error", reason_for(error, [variant]))
+from gpt2block.worker.messages import Building, Progress, Request, Session, Stopped
 
 
 def serve(request: Request, send: Callable[[Any], None]) -> None:
     """A failure is sent while its traceback still holds the graphs, since freeing broken ones can abort."""
     listening = nvcc.on_build.set(lambda text: send(Building(text)))
+    card = request.job.device
     try:
+        send(Progress("Opening the device"))
+        session = Session(request, send, open_device(card), devices.clock_reader(card) if card else lambda: None)
+        send(machine(card))
         with torch.no_grad():
-            request.serve(Session(request, send))
+            request.serve(session)
     except CaptureError as error:
         send(Stopped(str(error), uncapturable=True))
     except Exception as error:
@@ -69,6 +37,21 @@ def serve(request: Request, send: Callable[[Any], None]) -> None:
         send(Stopped())
     finally:
         nvcc.on_build.reset(listening)
+
+
+def outcome(variant: Variant, verify: Callable[[Variant], Run], session: Session) -> Run:
+    """Makes an exception that variant's verdict, as long as this process can go on with the others."""
+    try:
+        return verify(variant)
+    except Unsupported as error:
+        return Run(variant.name, "unsupported", str(error))
+    except Exception as error:
+        if isinstance(error, UsageError) and session.owner is None:  # the job's fault, not a variant's
+            raise
+        if session.device.type == "cuda" and not context_survives():
+            session.announce(f"Verifying {variant.name}", variant.name)
+            raise
+        return Run(variant.name, "error", reason_for(error, [variant]))
 
 
 def reason_for(error: Exception, variants: Iterable[Variant]) -> str:

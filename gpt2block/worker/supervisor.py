@@ -14,7 +14,7 @@ from gpt2block.core.errors import UsageError
 from gpt2block.native.tools import Exit, ToolError
 from gpt2block.results.result import Input, Machine, Result
 from gpt2block.results.run import Run
-from gpt2block.worker.messages import Building, Found, Progress, Request, Stopped
+from gpt2block.worker.messages import Building, Progress, Request, Stopped
 from gpt2block.worker.process import EXIT_SECONDS, Tool, Worker, cause_of_death, started
 
 log = logging.getLogger(__name__)
@@ -93,11 +93,11 @@ class Supervisor:
                     log.log(message.levelno, "%s", message.getMessage())
                 case Machine():
                     self._machine = message
-                case Found(finding):
-                    self._request.record(finding)
-                    self._on_finding(finding)
                 case Stopped():
                     return message
+                case finding:
+                    self._request.record(finding)
+                    self._on_finding(finding)
 
     def _begin(self, step: Progress) -> None:
         now = time.monotonic()

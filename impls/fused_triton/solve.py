@@ -13,12 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt2block.impls.triton import tiles
 from gpt2block.impls.triton.flash import attend
 from gpt2block.impls.triton.gemm import linear
 from gpt2block.impls.triton.layer import Layer
 from gpt2block.impls.triton.norm import launch_by_rows, layernorm
 from gpt2block.impls.triton.primitives import await_previous_kernel, load_tile, store_tile
+from gpt2block.impls.triton.tiles import for_gemm
 from gpt2block.native.triton_launch import Card, card_of, launch
 
 WIDTH, HEADS, INNER, EPS = 768, 12, 3072, 1e-5
@@ -59,7 +59,7 @@ def residual_tile(card: Card, layer: Layer) -> dict[str, Any]:
     """An fp16 tile for a GEMM whose residual and result are fp32. Those for many rows have no room for them."""
     if layer.matmul == "fp32":
         return {}
-    return tiles.for_gemm(card, "fp16", TIMED_TOKENS, layer.weight.shape[1], WIDTH, True)._asdict()
+    return for_gemm(card, "fp16", TIMED_TOKENS, layer.weight.shape[1], WIDTH, True)._asdict()
 
 
 def in_fp16(layers: Sequence[Layer], card: Card) -> list[Layer]:

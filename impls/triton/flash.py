@@ -21,8 +21,8 @@ from torch import Tensor
 
 from gpt2block.core.errors import UsageError
 from gpt2block.core.precision import dtype_name
-from gpt2block.impls.triton import tiles
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, multiply_add
+from gpt2block.impls.triton.tiles import for_attention
 from gpt2block.native.library import dense, has_vector_strides
 from gpt2block.native.triton_launch import card_of, describe, launch
 
@@ -48,7 +48,7 @@ def attend(
     out = q.new_empty(q.shape)
     matmul = matmul or dtype_name(q.dtype)
     precision = "mixed" if matmul == "fp16" and q.element_size() == 4 else matmul
-    tile = tiles.for_attention(card, precision, batch * heads, seq, head_dim)._replace(**tunables)
+    tile = for_attention(card, precision, batch * heads, seq, head_dim)._replace(**tunables)
     block_d = max(16, triton.next_power_of_2(head_dim))
 
     views = [(t if has_vector_strides(t) else dense(t)).transpose(1, 2) for t in (q, k, v, out)]

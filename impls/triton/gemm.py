@@ -18,10 +18,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt2block.impls.triton import tiles
 from gpt2block.impls.triton.epilogue import finish, load_statistics, load_terms
 from gpt2block.impls.triton.layer import Layer
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, load_tile, multiply_add, store_tile
+from gpt2block.impls.triton.tiles import accumulator_widths, for_gemm
 from gpt2block.native.library import dense, has_vector_strides
 from gpt2block.native.triton_launch import card_of, describe, launch
 
@@ -46,9 +46,9 @@ def linear(
     dtype = layer.weight.dtype if gelu else (x if residual is None else residual).dtype
     out = x.new_empty(rows, outputs, dtype=dtype) if into is None else into
     precision = layer.matmul if layer.matmul != "fp16" or torch.float32 not in (x.dtype, dtype) else "mixed"
-    tile = tiles.for_gemm(card, precision, rows, inputs, outputs, residual is not None)._replace(**tunables)
+    tile = for_gemm(card, precision, rows, inputs, outputs, residual is not None)._replace(**tunables)
     m, k = tile.block_m, tile.block_k
-    left, right = tiles.accumulator_widths(tile.block_n)
+    left, right = accumulator_widths(tile.block_n)
     tma = tile.tma and all(map(has_vector_strides, (x, layer.weight, out)))
 
     def weight_and_out(n: int) -> tuple[Any, Any]:

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt2block.impls.triton import tiles
 from gpt2block.impls.triton.primitives import await_previous_kernel, tile_offsets
+from gpt2block.impls.triton.tiles import for_layernorm
 from gpt2block.native.library import dense
 from gpt2block.native.triton_launch import card_of, launch
 
@@ -25,7 +25,7 @@ def normalise(x: Tensor, weight: Tensor, bias: Tensor, eps: float, **tunables: A
 def launch_by_rows(kernel: Any, x: Tensor, others: tuple[Tensor, ...], eps: float, tunables: dict[str, Any]) -> None:
     rows, width = x.shape
     card = card_of(x.device)
-    tile = tiles.for_layernorm(card, width)._replace(**tunables)
+    tile = for_layernorm(card, width)._replace(**tunables)
     launch(
         kernel,
         (triton.cdiv(rows, tile.block_m),),

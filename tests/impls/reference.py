@@ -13,7 +13,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 from gpt2block.core.precision import torch_dtype
 from gpt2block.families import family_of
 from gpt2block.impls import eager
-from gpt2block.models.from_hf import BlockOptions, read_spec, read_weights
+from gpt2block.models.from_hf import read_spec, read_weights
 
 EPS = 1e-5
 ROUNDING = {"bf16": 2**-8, "fp16": 2**-9, "tf32": 2**-9, "fp32": 2**-18}
@@ -51,9 +51,9 @@ def weights_of(block):
     return read_weights(block, family_of(block))
 
 
-def spec_of(block, **options):
+def spec_of(block, matmul=None, **settings):
     """What `from_hf` tells an implementation about `block`."""
-    return read_spec(weights_of(block), BlockOptions(**options))
+    return read_spec(weights_of(block), matmul, causal=True, **settings)
 
 
 def whole_block(x, *w, heads, causal=True, matmul=None):

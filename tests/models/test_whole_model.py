@@ -12,14 +12,14 @@ from gpt2block.core.precision import find_precision
 from gpt2block.impls import eager
 from gpt2block.models.checkpoints import locate
 from gpt2block.models.whole_model import load_model, load_vocabulary
-from gpt2block.results.job import Case, Variant
+from gpt2block.results.job import Case, Job, Variant
 from gpt2block.verify.model import check_choices, check_model
 
 
 def checked(model, impl="eager", dtype="fp32", matmul=None, seq=24, device="cpu", **swaps):
     case = Case(1, seq, True, dtype, matmul or dtype)
-    generator = torch.Generator(device).manual_seed(0)
-    return check_model(model, Variant(impl, impl, swaps), case, generator, announce=lambda doing, variant: None)
+    job = Job(variants=(Variant(impl, impl, swaps),), case=case, model=model, device=None, seed=0, timeout=60)
+    return check_model(job.variants[0], job, torch.device(device), announce=lambda doing, variant: None)
 
 
 def test_a_checkpoint_gives_hugging_faces_own_perplexity(folder):

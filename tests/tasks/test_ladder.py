@@ -28,7 +28,6 @@ from gpt2block.timing import timers
 from gpt2block.user_kernels.load import load
 from gpt2block.worker import devices, lock
 from gpt2block.worker.messages import Progress, Stopped
-from gpt2block.worker.profile import Profiled
 from tests.tasks.build_task.specs import gpt2
 
 RANGES = "thread Domain:Push/Pop_Range:PL_Type"
@@ -194,7 +193,7 @@ def test_ncu_adds_the_counter_of_each_step(bench, no_charts, monkeypatch):
             writer.writerows(table)
         counters = (ncu.describe(table[0], Capture("thread", "graph", batches=1, calls=1)),)
         runs = tuple(replace(run, counters=counters) for run in result.runs)
-        return Profiled(replace(result, runs=runs), None, ())
+        return replace(result, runs=runs), []
 
     monkeypatch.setattr(tools, "find", lambda name: name)
     monkeypatch.setattr(jobs, "profile", profile)

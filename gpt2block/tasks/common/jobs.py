@@ -132,7 +132,8 @@ def published(
     file = folders.publish(folder, result.to_json())
     if job.profile == "none":
         return Outcome(result.exit_status, result, (file,))
-    profiled = profile(request(timed_part(job, result), folder), result)
-    folders.publish(folder, profiled.result.to_json())
-    status = result.exit_status or (COULD_NOT_RUN if profiled.faults else 0)
-    return Outcome(status, profiled.result, (file, profiled.report) if profiled.report else (file,), profiled.faults)
+    result, faults = profile(request(timed_part(job, result), folder), result)
+    folders.publish(folder, result.to_json())
+    report = PROFILERS[job.profile].report
+    written = (file, folder / report) if report and (folder / report).exists() else (file,)
+    return Outcome(result.exit_status or (COULD_NOT_RUN if faults else 0), result, written, tuple(faults))

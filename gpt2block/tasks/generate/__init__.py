@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.console import Group
 from rich.text import Text
@@ -21,11 +20,8 @@ from gpt2block.tasks.common.jobs import case_of, model_of, warn_of_interpreter
 from gpt2block.tasks.common.task import Outcome, Task
 from gpt2block.tasks.common.variants import variants_of
 from gpt2block.worker import lock, memory
-from gpt2block.worker.messages import Progress, Request, Stopped
+from gpt2block.worker.messages import Progress, Request, Session, Stopped
 from gpt2block.worker.supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from gpt2block.worker.session import Session
 
 FILE = "generation.json"
 PROMPT_TOKENS = 32  # of the bundled text, where there is no prompt
@@ -64,7 +60,7 @@ class GenerateRequest(Request):
     prompt: str | None  # None for the case's `seq` tokens of the bundled text
     count: int
 
-    def serve(self, session: "Session") -> None:
+    def serve(self, session: Session) -> None:
         from gpt2block.tasks.generate.measure import generate
 
         session.report(generate(self, session))

@@ -16,7 +16,7 @@ from gpt2block.models.whole_model import load_model, load_vocabulary
 from gpt2block.tasks.generate import GenerateRequest, Generation, Speed
 from gpt2block.timing.timers import HostTimer, Schedule, interleave
 from gpt2block.verify.model import check_choices
-from gpt2block.worker.session import Session
+from gpt2block.worker.messages import Session
 
 ROUNDS = {"cuda": 3, "cpu": 1}
 WARM_UP = 2  # tokens: one from the prompt, and one from a step
@@ -51,7 +51,8 @@ def generate(request: GenerateRequest, session: Session) -> Generation:
     (variant,) = job.variants
     owner = variant.name if job.device else None  # Triton's interpreter can outlast any timeout
     session.announce(f"Loading {job.model.name}")
-    model = load_model(job.model, session.generator()).to(torch_dtype(job.case.dtype))
+    generator = torch.Generator(session.device).manual_seed(job.seed)
+    model = load_model(job.model, generator).to(torch_dtype(job.case.dtype))
     vocabulary = load_vocabulary(job.model, model.config.vocab_size)
     prompt = vocabulary.bundled_text()[: job.case.seq] if request.prompt is None else vocabulary.encode(request.prompt)
     require_positions(len(prompt), count, model.config.n_positions)

@@ -1,20 +1,16 @@
 """Times a copy of a LayerNorm's input, as a stage is timed. It is no LayerNorm, so no job would verify it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from gpt2block.core.errors import UsageError
-from gpt2block.worker.messages import Progress, Request, Stopped
-
-if TYPE_CHECKING:
-    from gpt2block.worker.session import Session
+from gpt2block.worker.messages import Progress, Request, Session, Stopped
 
 
 @dataclass
 class CopyRequest(Request):
     """Its finding is the `Time` of the driver's copy or of a kernel's. Which is faster depends on the size."""
 
-    def serve(self, session: "Session") -> None:
+    def serve(self, session: Session) -> None:
         import torch
 
         from gpt2block.core.precision import torch_dtype

@@ -1,6 +1,5 @@
 """A measured ladder as a table for the terminal, and as CSV."""
 
-import csv
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from rich.console import Group
 from rich.text import Text
 
 from gpt2block.report.format import change, figure
+from gpt2block.report.tables import time_cells, write_rows
 from gpt2block.report.terminal.table import COLOURS, heading, legend_of, reason_line, roofline_meaning, spread, table_of
 from gpt2block.tasks.ladder.panels import CounterChange, LadderResult, Panel, RungResult
 
@@ -82,11 +82,7 @@ def notes(measured: LadderResult) -> Iterator[Text]:
 def write_csv(measured: LadderResult, file: Path) -> Path:
     """Unrounded, with a row for each stage and rung."""
     rows = [record(panel, rung) for panel in measured.panels for rung in (*panel.rungs, panel.library)]
-    with file.open("w", newline="", encoding="utf-8") as stream:
-        writer = csv.DictWriter(stream, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
-    return file
+    return write_rows(rows, file)
 
 
 def record(panel: Panel, rung: RungResult) -> dict[str, object]:
@@ -96,9 +92,7 @@ def record(panel: Panel, rung: RungResult) -> dict[str, object]:
         "stage": panel.title,
         "rung": rung.name,
         "verdict": rung.verdict,
-        "median_us": time and time.median_us,
-        "low_us": time and time.interval_us[0],
-        "high_us": time and time.interval_us[1],
+        **time_cells(time),
         "library_share": time and panel.of_library(time),
         "roofline_share": time and panel.of_roofline(time),
         "counter": moved and moved.counter.title,

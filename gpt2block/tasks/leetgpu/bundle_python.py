@@ -58,7 +58,7 @@ class Bundler:
             if source.partition(".")[0] != ROOT.name:
                 self._claim(name, found)
                 self.imports.add(found)
-            elif original != name or self._module_called(module, name):
+            elif original != name or file_of(f"{source}.{original}"):
                 raise ValueError(f"{module.file.name} uses {name} in a way that cannot be exported. Import it by name.")
             else:
                 self.take(self.module(source), original)
@@ -70,27 +70,13 @@ class Bundler:
             raise ValueError(f"Two things that the export needs are both called {name}. Rename one.")
         return is_new
 
-    def _module_called(self, module: Module, name: str) -> Module | None:
-        source, original, _ = module.imports.get(name, ("", None, None))
-        return self.module(f"{source}.{original}") if original and file_of(f"{source}.{original}") else None
-
     def _text(self, module: Module, node: ast.stmt) -> str:
-        """Takes what the definition uses, and gives its source with `module.name` shortened to `name`."""
-        lines = list(module.lines)
-        scopes = list(scopes_in(symtable.symtable(ast.unparse(node), "", "exec")))
+        """Takes what the definition uses, and gives its source with the comment above it."""
+        scopes = scopes_in(symtable.symtable(ast.unparse(node), "", "exec"))
         used = {s.get_name() for scope in scopes for s in scope.get_symbols() if s.is_referenced() and s.is_global()}
-        local = {s.get_name() for scope in scopes[1:] for s in scope.get_symbols() if s.is_local()}
-        modules = {name: found for name in used if (found := self._module_called(module, name))}
-        for name in sorted(used - modules.keys()):
+        for name in sorted(used):
             self.take(module, name)
-        dotted = [part for part in ast.walk(node) if isinstance(part, ast.Attribute)]
-        for part in sorted(dotted, key=lambda part: (part.lineno, part.col_offset), reverse=True):
-            if isinstance(part.value, ast.Name) and (owner := part.value.id) in modules:
-                if {owner, part.attr} & local:
-                    raise ValueError(f"A variable in {module.file.name} hides {owner}.{part.attr}. Rename it.")
-                self.take(modules[owner], part.attr)
-                line = lines[part.lineno - 1].encode()  # offsets count bytes
-                lines[part.lineno - 1] = (line[: part.col_offset] + line[part.col_offset + len(owner) + 1 :]).decode()
+        lines = module.lines
         first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) - 1
         while first and lines[first - 1].startswith("#"):
             first -= 1

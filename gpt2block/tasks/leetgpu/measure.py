@@ -13,7 +13,7 @@ from gpt2block.tasks.leetgpu.check import Checker, Problem, ProblemMaker, Solver
 from gpt2block.tasks.leetgpu.request import EntryProfileRequest, Judged, JudgeRequest
 from gpt2block.timing import timers
 from gpt2block.timing.timers import HostTimer, StreamTimer
-from gpt2block.worker.session import Session
+from gpt2block.worker.messages import Session
 
 
 def judge(request: JudgeRequest, session: Session) -> None:

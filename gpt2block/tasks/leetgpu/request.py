@@ -10,12 +10,11 @@ from gpt2block.results.result import FOLDERS
 from gpt2block.results.run import Check, Margin, Run, Time
 from gpt2block.tasks.leetgpu.challenge import CHECKED_TOKENS, ChallengeCase
 from gpt2block.tasks.leetgpu.entries import Entry
-from gpt2block.worker.messages import Progress, Request, Stopped
+from gpt2block.worker.messages import Progress, Request, Session, Stopped
 from gpt2block.worker.profile import ProfileRequest
 
 if TYPE_CHECKING:
     from gpt2block.profiling.target import Target
-    from gpt2block.worker.session import Session
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class JudgeRequest(Request):
     timed: ChallengeCase
     seeds: int
 
-    def serve(self, session: "Session") -> None:
+    def serve(self, session: Session) -> None:
         from gpt2block.tasks.leetgpu.measure import judge
 
         judge(self, session)
@@ -114,7 +113,7 @@ class EntryProfileRequest(ProfileRequest):
     entries: tuple[Entry, ...]
     case: ChallengeCase
 
-    def targets(self, session: "Session") -> list["Target"]:
+    def targets(self, session: Session) -> list["Target"]:
         from gpt2block.tasks.leetgpu.measure import entry_targets
 
         return entry_targets(self, session)

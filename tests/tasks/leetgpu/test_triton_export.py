@@ -57,8 +57,8 @@ def bundled(tmp_path, monkeypatch):
 
 def test_the_bundler_follows_names_and_takes_nothing_else(bundled):
     text = bundled(
-        main="from package import a\nfrom package.b import g as g\n"
-        "def run(unused=0):\n return len('é'), a.f(a.K), g(), unused",
+        main="from package.a import K, f\nfrom package.b import g as g\n"
+        "def run(unused=0):\n return len('é'), f(K), g(), unused",
         a="import math\nimport os\n# kept\nJ, K = 1, 9\n"
         "def f(v):\n return [math.sqrt(v) + J for _ in 'x']\nunused = os",
         b="def g():\n return h()\ndef h():\n raise SystemExit",
@@ -72,3 +72,9 @@ def test_the_bundler_follows_names_and_takes_nothing_else(bundled):
 def test_the_bundler_refuses_two_things_of_one_name(bundled):
     with pytest.raises(ValueError, match="both called K"):
         bundled(main="from package.a import f\nK = 1\ndef run():\n return f() + K", a="K = 2\ndef f():\n return K")
+
+
+@pytest.mark.parametrize("line", ["from package import a", "from package.a import f as a"])
+def test_the_bundler_refuses_what_is_not_imported_by_its_name(bundled, line):
+    with pytest.raises(ValueError, match="Import it by name"):
+        bundled(main=f"{line}\ndef run():\n return a", a="def f():\n return 1")
