@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpt2block.core.errors import UsageError
 from gpt2block.core.family import STAGES
 from gpt2block.core.span import TileRun
 from gpt2block.results.run import Method
@@ -18,10 +17,6 @@ BY_STAGE, STEADY = "one call, by stage", "steady state"
 BRACKETED = re.compile(r"<[^<>()]*>|\([^<>()]*\)")
 WRAPPED = re.compile(r"cutlass::Kernel2?<(\w+)>")  # the argument is the kernel's real name
 OPERATION = re.compile(r"CUDAFunctor_(\w+)|(\w+?)(?:CUDAKernelImpl|_kernel_cuda)")  # of PyTorch's generic kernels
-
-
-class ProfileError(UsageError):
-    """There is no profile to show. The message says why, and what to do about it."""
 
 
 @dataclass(frozen=True)

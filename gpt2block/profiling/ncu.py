@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpt2block.native import tools
+from gpt2block.native.tools import ToolError
 from gpt2block.profiling.bottleneck import bottleneck
-from gpt2block.profiling.capture import Capture, ProfileError, label, literal, short, stages_in
+from gpt2block.profiling.capture import Capture, label, literal, short, stages_in
 from gpt2block.results.run import Counters
 
 Row = Mapping[str, str]
@@ -62,13 +63,13 @@ def export(folder: Path, ended: tools.Exit, limit: float) -> Path:
     report, table = folder / REPORT, folder / EXPORT
     for symptom, advice in FAULTS.items():
         if symptom in ended.output:
-            raise ProfileError(advice)
+            raise ToolError(advice)
     if not report.exists():
-        raise ProfileError(f"ncu left no report. Try a newer Nsight Compute, or profile=nsys. {ended.remarks}")
+        raise ToolError(f"ncu left no report. Try a newer Nsight Compute, or profile=nsys. {ended.remarks}")
     options = "--csv", "--page=raw", "--print-units=base"
     exported = tools.run("ncu", "--import", report.absolute(), *options, limit=limit)
     if exported.status:
-        raise ProfileError(f"ncu could not export {report}. Open it in the Nsight Compute GUI. {exported}")
+        raise ToolError(f"ncu could not export {report}. Open it in the Nsight Compute GUI. {exported}")
     table.write_text(exported.output, encoding="utf-8")
     return table
 
@@ -78,13 +79,13 @@ def read(table: Path) -> list[Row]:
     lines = [line for line in table.read_text(encoding="utf-8").splitlines() if line.startswith('"')]
     if rows := [row for row in csv.DictReader(lines, restval="") if row.get(NAME)]:
         return list(rows)
-    raise ProfileError(f"{table.name} lists no kernels. Open {REPORT} in the Nsight Compute GUI.")
+    raise ToolError(f"{table.name} lists no kernels. Open {REPORT} in the Nsight Compute GUI.")
 
 
 def counters(rows: Sequence[Row], capture: Capture) -> tuple[Counters, ...]:
     if own := [row for row in rows if label(capture.name) in ranges_of(row)]:
         return tuple(describe(row, capture) for row in own)
-    raise ProfileError(f"ncu has no kernel in the NVTX range of {capture.name}. If NVTX_DISABLE is set, unset it.")
+    raise ToolError(f"ncu has no kernel in the NVTX range of {capture.name}. If NVTX_DISABLE is set, unset it.")
 
 
 def ranges_of(row: Row) -> list[str]:
@@ -96,7 +97,7 @@ def describe(row: Row, capture: Capture) -> Counters:
     name = short(row[NAME])
     tensor, dram, l2, l1, sm = (number(row, metric) for metric in (TENSOR, DRAM, L2, L1, SM))
     if (nanoseconds := number(row, DURATION)) is None:
-        raise ProfileError(f"ncu could not measure {name} of {capture.name}. Open {REPORT} in the Nsight Compute GUI.")
+        raise ToolError(f"ncu could not measure {name} of {capture.name}. Open {REPORT} in the Nsight Compute GUI.")
     stalls = {found[1]: number(row, column) or 0 for column in row if (found := STALL.fullmatch(column or ""))}
     stalls.pop("selected", None)  # a warp that issues is not stalled
     stall = max(stalls, key=stalls.__getitem__) if any(stalls.values()) else None

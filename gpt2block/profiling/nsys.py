@@ -5,8 +5,9 @@ import sqlite3
 from pathlib import Path
 
 from gpt2block.native import tools
-from gpt2block.profiling.capture import ProfileError, literal
-from gpt2block.profiling.timeline import Activity, Range, Trace
+from gpt2block.native.tools import ToolError
+from gpt2block.profiling.capture import literal
+from gpt2block.profiling.timeline import Activity, Trace
 
 REPORT, EXPORT = "timeline.nsys-rep", "timeline.sqlite"
 OPTIONS = (
@@ -31,15 +32,15 @@ def export(folder: Path, ended: tools.Exit, limit: float) -> Path:
     report, database = folder / REPORT, folder / EXPORT
     if not report.exists():
         if (stream := report.with_suffix(".qdstrm")).exists() or "Importer" in ended.output:
-            raise ProfileError(
+            raise ToolError(
                 "nsys recorded a .qdstrm and could not make a report of it. Its importer needs libdw.so.1: install "
                 f"that (apt install libdw1) and run again, or import {stream.name} in the Nsight Systems GUI."
             )
-        raise ProfileError(f"nsys left no report. Try a newer Nsight Systems, or profile=torch. {ended.remarks}")
+        raise ToolError(f"nsys left no report. Try a newer Nsight Systems, or profile=torch. {ended.remarks}")
     options = "--type=sqlite", "--force-overwrite=true", f"--output={database.absolute()}"
     exported = tools.run("nsys", "export", *options, report.absolute(), limit=limit)
     if exported.status or not database.exists():
-        raise ProfileError(f"nsys could not export {report}. Open it in the Nsight Systems GUI. {exported}")
+        raise ToolError(f"nsys could not export {report}. Open it in the Nsight Systems GUI. {exported}")
     return database
 
 
@@ -49,7 +50,7 @@ def read(database: Path) -> Trace:
             connection.row_factory = sqlite3.Row
             return trace_in(connection)
     except (sqlite3.Error, LookupError) as error:
-        raise ProfileError(f"{database.name} cannot be read ({error}). Open {REPORT} in the GUI.") from error
+        raise ToolError(f"{database.name} cannot be read ({error}). Open {REPORT} in the GUI.") from error
 
 
 def trace_in(connection: sqlite3.Connection) -> Trace:
@@ -62,7 +63,7 @@ def trace_in(connection: sqlite3.Connection) -> Trace:
     strings = {row["id"]: row["value"] for row in rows("StringIds")}
     named = [(strings[row["demangledName"]], row) for row in rows(KERNELS)]
     if not named:
-        raise ProfileError(
+        raise ToolError(
             "nsys traced no kernels, as happens when it is older than the driver. Install a newer Nsight Systems, "
             "or use profile=torch."
         )
@@ -73,10 +74,10 @@ def trace_in(connection: sqlite3.Connection) -> Trace:
         for name, row in named
     ]
     ranges = [
-        Range(row["text"] or strings.get(row["textId"], ""), row["start"], row["end"])
+        Activity(row["text"] or strings.get(row["textId"], ""), row["start"], row["end"])
         for row in rows(RANGES)
         if row["end"] is not None
     ]
     if not ranges:
-        raise ProfileError("nsys traced no NVTX ranges, so no kernel has a stage. If NVTX_DISABLE is set, unset it.")
+        raise ToolError("nsys traced no NVTX ranges, so no kernel has a stage. If NVTX_DISABLE is set, unset it.")
     return Trace("nsys", ranges, activities)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpt2block.profiling.capture import ProfileError
+from gpt2block.native.tools import ToolError
 from gpt2block.profiling.timeline import Activity, Trace
 
 Event = Mapping[str, Any]
@@ -26,7 +26,7 @@ def read(file: Path) -> Trace:
     try:
         events = [event for event in json.loads(file.read_bytes())["traceEvents"] if event.get("ph") == "X"]
     except (OSError, ValueError, KeyError) as error:
-        raise ProfileError(f"{file.name} cannot be read ({error}). Run again, or use profile=nsys.") from error
+        raise ToolError(f"{file.name} cannot be read ({error}). Run again, or use profile=nsys.") from error
 
     def of(*categories: str) -> list[Event]:
         return [event for event in events if event.get("cat") in categories]

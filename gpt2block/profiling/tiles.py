@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpt2block.core.span import TileRun
-from gpt2block.profiling.capture import ProfileError
+from gpt2block.native.tools import ToolError
 from gpt2block.results.run import Tile
 
 ADVICE = "Use impl=fused with launch=single or workload=decode, on an H100 or H200, with no swap."
@@ -13,7 +13,7 @@ def middle_block(records: Sequence[TileRun], calls: int) -> tuple[Tile, ...]:
     """Of two or more calls. No tile starts before the block ahead has ended, and times count from then."""
     size, rest = divmod(len(records), calls)
     if rest or not size:
-        raise ProfileError(f"{calls} calls ran {len(records)} tiles, and each should run as many. Is the card shared?")
+        raise ToolError(f"{calls} calls ran {len(records)} tiles, and each should run as many. Is the card shared?")
     ordered = sorted(records, key=lambda record: record.started)
     first = calls // 2 * size
     origin = max(record.ended for record in ordered[:first])

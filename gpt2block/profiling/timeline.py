@@ -5,30 +5,25 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from gpt2block.core.family import STAGES
-from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, ProfileError, label, short, stages_in
+from gpt2block.native.tools import ToolError
+from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, label, short, stages_in
 from gpt2block.results.run import Kernel, Timeline, Tracer
 
 
 @dataclass(frozen=True)
-class Range:
-    """A named stretch of time, in nanoseconds."""
+class Activity:
+    """A kernel, a copy or a fill on the device, or an operator or a named range on the host. In nanoseconds."""
 
     name: str
     start: int
     end: int
-
-
-@dataclass(frozen=True)
-class Activity(Range):
-    """A kernel, a copy or a fill on the device, or an operator on a CPU."""
-
-    launched: int  # when the host asked for it
+    launched: int = 0  # when the host asked for it
 
 
 @dataclass(frozen=True)
 class Trace:
     source: Tracer
-    ranges: Sequence[Range]  # on the host
+    ranges: Sequence[Activity]  # on the host
     activities: Sequence[Activity]
 
 
@@ -37,7 +32,7 @@ def timeline(trace: Trace, capture: Capture) -> Timeline:
     blocks = capture.batches * capture.calls
     size, rest = divmod(len(steady), blocks)
     if rest or not size:
-        raise ProfileError(
+        raise ToolError(
             f"The trace has {len(steady)} kernels for {blocks} calls of {capture.name}, and each call should launch as "
             "many as the next. Open the trace to see what ran."
         )
@@ -68,7 +63,7 @@ def launched_in(trace: Trace, capture: Capture, phase: str) -> list[Activity]:
             if inner.name == phase and outer.start <= inner.start <= outer.end:
                 inside = (found for found in trace.activities if inner.start <= found.launched <= inner.end)
                 return sorted(inside, key=lambda activity: activity.start)
-    raise ProfileError(f"The trace has no range '{phase}' for {capture.name}. If NVTX_DISABLE is set, unset it.")
+    raise ToolError(f"The trace has no range '{phase}' for {capture.name}. If NVTX_DISABLE is set, unset it.")
 
 
 def attribute(block: Sequence[Activity], trace: Trace, capture: Capture) -> list[tuple[str, ...]]:

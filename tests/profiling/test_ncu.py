@@ -4,9 +4,10 @@ import csv
 
 import pytest
 
+from gpt2block.native.tools import ToolError
 from gpt2block.profiling import ncu
 from gpt2block.profiling.bottleneck import bottleneck
-from gpt2block.profiling.capture import BY_STAGE, Capture, ProfileError
+from gpt2block.profiling.capture import BY_STAGE, Capture
 from gpt2block.results.run import Counters
 
 RANGES = "thread Domain:Push/Pop_Range:PL_Type:PL_Value:CLR_Type:Color:Msg_Type:Msg"
@@ -53,12 +54,12 @@ def test_each_variant_gets_its_own_kernels(export):
     sentence = "Bound by the tensor cores, at 72% of peak."
     assert first == Counters("norm_fc", ("layernorm", "mlp"), 12.48, 71.5, 20, None, 14.1, 1024, "gmma", sentence)
     assert second.stages == ("mlp",)
-    with pytest.raises(ProfileError, match="no kernel in the NVTX range of eager"):
+    with pytest.raises(ToolError, match="no kernel in the NVTX range of eager"):
         ncu.counters(rows, Capture("eager", "graph", 1, 1, {}))
 
 
 def test_an_empty_export_gives_a_message(export):
-    with pytest.raises(ProfileError, match="lists no kernels"):
+    with pytest.raises(ToolError, match="lists no kernels"):
         ncu.read(export())
 
 

@@ -6,8 +6,9 @@ import sqlite3
 import pytest
 
 from gpt2block.core.family import STAGES
+from gpt2block.native.tools import ToolError
 from gpt2block.profiling import nsys
-from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, ProfileError, short
+from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, short
 from gpt2block.profiling.timeline import timeline
 
 SCHEMA = """
@@ -83,7 +84,7 @@ def test_a_megakernel_covers_every_stage(export):
     ],
 )
 def test_an_incomplete_export_gives_a_message(export, damage, message):
-    with pytest.raises(ProfileError, match=message):
+    with pytest.raises(ToolError, match=message):
         timeline(nsys.read(export(then=damage)), CAPTURE)
 
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from gpt2block.cli.main import main
 from gpt2block.core.span import TileRun
 from gpt2block.impls.fused.trace import STAGES
-from gpt2block.profiling.capture import ProfileError
+from gpt2block.native.tools import ToolError
 from gpt2block.profiling.tiles import middle_block
 from gpt2block.report import page
 from gpt2block.report.load import load
@@ -46,7 +46,7 @@ def test_one_block_is_cut_out_and_summed_up_by_stage(records):
 
 
 def test_calls_with_different_numbers_of_tiles_give_a_message(records):
-    with pytest.raises(ProfileError, match="2 calls ran 527 tiles"):
+    with pytest.raises(ToolError, match="2 calls ran 527 tiles"):
         middle_block(records[1:], calls=2)
 
 
