@@ -36,6 +36,7 @@ WORKLOADS = {
 }
 RUNS = {
     **WORKLOADS,
+    "pytorch": "impl=fused model=random vs=hf,compile",
     "counters": "impl=fused model=random vs=none profile=ncu",
     "tiles": "impl=fused model=random launch=single vs=fused profile=tiles",
     "decode": "impl=fused model=random workload=decode",
@@ -95,10 +96,11 @@ def details(stored: dict[str, LabelledResult]) -> str:
     first = next(iter(stored.values()))
     versions = ", ".join(f"{name} {version}" for name, version in first.versions.items())
     parts = [f"### {first.device.name}\n\nWith {versions}.\n", headline(stored)]
-    if prefill := stored.get("prefill"):
+    if "prefill" in stored:
+        also = stored["pytorch"].runs[1:] if "pytorch" in stored else ()
         rows = (
             [f"`{run.name}`", f"{run.time.median_us:.1f}", f"{run.plain_call.median_us:.0f}"]
-            for run in prefill.runs
+            for run in (*stored["prefill"].runs, *also)
             if run.time and run.plain_call
         )
         parts.append(table(["`impl` on `prefill`", "µs", "Plain call, µs"], rows))
@@ -126,7 +128,7 @@ def ladder(name: str) -> str:
 
 
 def results(folder: Path) -> dict[str, LabelledResult]:
-    return {name: load([folder / name])[0] for name in WORKLOADS if (folder / name).exists()}
+    return {name: load([folder / name])[0] for name in (*WORKLOADS, "pytorch") if (folder / name).exists()}
 
 
 def refreshed(page: Path) -> str:

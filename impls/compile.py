@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt2block.core.binding import bind
 from gpt2block.core.family import stages_of
 from gpt2block.core.impl import Impl, StageFunction
+from gpt2block.core.planner import bind
 from gpt2block.core.precision import torch_dtype
 from gpt2block.core.span import ForwardContext, Span, SpanFn, chain
 from gpt2block.core.spec import Spec, Weights

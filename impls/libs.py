@@ -24,11 +24,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt2block.core.binding import bind
 from gpt2block.core.errors import Unsupported, require_choice
 from gpt2block.core.family import STEPS
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.nvtx import in_range
+from gpt2block.core.planner import bind
 from gpt2block.core.precision import dtype_name, torch_dtype
 from gpt2block.core.span import ForwardContext, Span
 from gpt2block.core.spec import Spec, Weights

@@ -8,8 +8,9 @@ import torch
 from gpt2block.core import registry
 from gpt2block.core.precision import find_precision
 from gpt2block.families.gpt2 import GPT2Architecture
+from gpt2block.impls import eager
 from gpt2block.results.job import Case, Job, Model, Variant
-from gpt2block.tasks.common.hardware import peak_of
+from gpt2block.tasks.common.jobs import peak_of
 from gpt2block.user_kernels.load import load
 from gpt2block.worker import devices
 from gpt2block.worker.benchmark import BenchmarkRequest
@@ -76,7 +77,7 @@ def own_kernels(monkeypatch):
 
     def register(**functions):
         module = ModuleType(f"{registry.PACKAGE}.own")
-        vars(module).update(functions, FALLBACK="eager")
+        vars(module).update(functions, FALLBACK=eager)
         names = registry.names()
         monkeypatch.setitem(sys.modules, module.__name__, module)
         monkeypatch.setattr(registry, "names", lambda: [*names, "own"])

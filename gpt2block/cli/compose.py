@@ -14,8 +14,7 @@ from gpt2block.cli import schema
 from gpt2block.cli.arguments import Command
 from gpt2block.core.errors import UsageError, require_choice
 from gpt2block.tasks import TASKS
-from gpt2block.tasks.common.config import PACKAGE, Config
-from gpt2block.tasks.common.task import Task
+from gpt2block.tasks.common.task import PACKAGE, Config, Task
 from gpt2block.tasks.common.variants import VS_EXAMPLE
 
 KINDS = {bool: "true or false", int: "a whole number", float: "a number"}

@@ -24,9 +24,8 @@ from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.job import Job
 from gpt2block.results.result import COULD_NOT_RUN
 from gpt2block.tasks import TASKS
-from gpt2block.tasks.common.config import PACKAGE, Config
 from gpt2block.tasks.common.jobs import execute
-from gpt2block.tasks.common.task import Outcome
+from gpt2block.tasks.common.task import PACKAGE, Config, Outcome
 from gpt2block.worker import devices, lock
 
 LOGS = ".submitit"  # full of absolute paths, so it is kept only if a job is lost

@@ -1,22 +1,24 @@
-"""The program: from arguments to an exit status."""
+"""The program: from arguments to --help, or to an exit status."""
 
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.text import Text
 
 from gpt2block.cli import arguments, compose, launcher, schema
-from gpt2block.cli.usage import usage
+from gpt2block.cli.schema import options
 from gpt2block.core.errors import UsageError
 from gpt2block.report.format import assignments
 from gpt2block.report.load import load
 from gpt2block.report.terminal import comparisons
 from gpt2block.report.terminal.console import Terminal
+from gpt2block.results.job import Case
 from gpt2block.results.result import COULD_NOT_RUN
-from gpt2block.tasks import bench, report
+from gpt2block.tasks import TASKS, bench, report
+from gpt2block.tasks.common.task import Config, Workload, keys_of
 
 INTERRUPTED = 128 + signal.SIGINT
 
@@ -78,3 +80,33 @@ def run(command: arguments.Command, program: str, terminal: Terminal) -> int:
         if reported:
             terminal.wrote(report.write(load(reported), folders[0].parent if command.sweep else folders[0]))
     return max(statuses)
+
+
+def usage(program: str) -> Iterator[str]:
+    yield "Verifies a GPT-2 block against Hugging Face, and times it.\n"
+    yield f"Usage: {program} [-m] [key=value ...]\n"
+    for task in TASKS.values():
+        for example, effect in task.examples.items():
+            yield f"  # {effect}\n  {program} {example}".rstrip()
+    for name, key in keys_of(Config).items():
+        if key.section:
+            yield f"\n{key.section}"
+        yield f"  {name:17}{key.help}"
+        yield from choices(name)
+    yield f"  {'hydra/launcher':17}with -m: submitit_local or submitit_slurm, set up by hydra.launcher.NAME"
+    yield "\nExit status: 0 correct, 1 a wrong result, 2 could not run."
+
+
+def choices(group: str) -> Iterator[str]:
+    if group == "gpu":
+        yield f"    {', '.join(options()[group])}"
+        return
+    for name, option in options().get(group, {}).items():
+        yield f"    {name:15}{described(option) if isinstance(option, Workload) else option.summary}"
+        if group == "task":
+            yield from (f"      {own:13}{key.help}" for own, key in TASKS[name].own_keys.items())
+
+
+def described(workload: Workload) -> str:
+    settings = {name: getattr(workload, name) for name in ("batch", "seq", "causal", "dtype", "context", "repack")}
+    return Case(**settings, matmul=workload.matmul or workload.dtype).title(workload.width)

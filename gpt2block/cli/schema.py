@@ -12,7 +12,7 @@ from gpt2block.core.errors import UsageError
 from gpt2block.profiling.profilers import PROFILERS
 from gpt2block.report.format import spelled
 from gpt2block.tasks import TASKS
-from gpt2block.tasks.common.config import Config, Gpu, Option, Workload, group_options, impl_options, keys_of
+from gpt2block.tasks.common.task import Config, Gpu, Option, Workload, group_options, impl_options, keys_of
 from gpt2block.tasks.common.variants import candidate_of, flatten
 
 LARGEST = 2**31 - 1

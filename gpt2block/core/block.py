@@ -31,13 +31,6 @@ def already_run(value: Tensor, residual: Tensor, context: ForwardContext) -> tup
     return value, residual
 
 
-class InputType(NamedTuple):
-    width: int
-    dtype: torch.dtype
-    device: torch.device
-    cuda_index: int | None
-
-
 class Block(torch_private.LeanModule):
     """Maps `(batch, seq, width)` to the same shape. `from_hf` makes one, and `stages` names what runs each stage."""
 
@@ -54,10 +47,11 @@ class Block(torch_private.LeanModule):
         self.plan = plan = self._make_plan()
         self.stages = ran_by(plan.spans)
         like = plan.weights["qkv"][0]
-        self._input = InputType(plan.spec.width, like.dtype, like.device, like.device.index if like.is_cuda else None)
+        cuda_index = like.device.index if like.is_cuda else None
+        # One plain tuple, since each attribute of a Module that a call reads costs host time.
+        self._for_calls = plan.spec.width, like.dtype, like.device, cuda_index, plan.spans[0].plain_call
         starting_at = {span.steps[0]: span.run for span in plan.spans}
         self._steps = Steps(*(starting_at.get(step, already_run) for step in STEPS))
-        self._plain_call = plan.spans[0].plain_call
 
     def forward(
         self,
@@ -75,16 +69,19 @@ class Block(torch_private.LeanModule):
         positions. The new tokens are written behind those; a row without room for them writes nothing and gives NaN.
         Only the keys from `start` up to `length`, counted from position 0, are attended to.
         """
+        width, dtype, device, cuda_index, whole_block = self._for_calls
+        shape = x.shape
+        fits = len(shape) == 3 and shape[2] == width and x.dtype is dtype and x.device == device
+        if not fits or 0 in shape or (cuda_index is not None and cuda_index != torch_private.current_device()):
+            return self._edge_case(x, fits, kv=kv, past=past, start=start, length=length, **cached)
         unmasked = kv is None and past is None and start is None and length is None and not cached
-        if not self._is_ready_for(x):
-            return self._edge_case(x, kv=kv, past=past, start=start, length=length, **cached)
-        if unmasked and (whole_block := self._plain_call):
+        if unmasked and whole_block:
             return whole_block(x)
         metadata = None if unmasked else self._metadata(x, start, length, kv=kv, past=past, **cached)
-        if metadata is not None and metadata.cache is not None and x.shape[1] > metadata.cache.capacity:
+        if metadata is not None and metadata.cache is not None and shape[1] > metadata.cache.capacity:
             return torch.full_like(x, torch.nan)  # no row has room, whatever its past
         run = self._steps
-        context = ForwardContext(x.shape[0], x.shape[1], metadata)
+        context = ForwardContext(shape[0], shape[1], metadata)
         residual = (x.detach() if x.requires_grad else x).flatten(0, 1)
 
         hidden, residual = run.ln_1(residual, residual, context)
@@ -93,23 +90,19 @@ class Block(torch_private.LeanModule):
         hidden, residual = run.proj(hidden, residual, context)  # adds the residual
         hidden, residual = run.ln_2(hidden, residual, context)
         hidden, residual = run.mlp(hidden, residual, context)  # adds the residual
-        return hidden.view(x.shape)
+        return hidden.view(shape)
 
-    def _is_ready_for(self, x: Tensor) -> bool:
-        """Whether there is work to do, on the current device. Refuses a tensor of another kind."""
-        width, dtype, device, cuda_index = self._input
-        shape = x.shape
-        if len(shape) != 3 or shape[2] != width or x.dtype is not dtype or x.device != device:
+    def _edge_case(self, x: Tensor, fits: bool, **arguments: Any) -> Tensor:
+        """A tensor of another kind, an empty one, or one on a card that is not the current one."""
+        width, dtype, device, _, _ = self._for_calls
+        if not fits:
             raise UsageError(
-                f"The block takes (batch, seq, {width}) {dtype} on {device}, and got {tuple(shape)} "
+                f"The block takes (batch, seq, {width}) {dtype} on {device}, and got {tuple(x.shape)} "
                 f"{x.dtype} on {x.device}. If the Hugging Face model has moved since, call refresh()."
             )
-        return 0 not in shape and (cuda_index is None or cuda_index == torch_private.current_device())
-
-    def _edge_case(self, x: Tensor, **arguments: Any) -> Tensor:
         if x.numel() == 0:
             return torch.empty_like(x)
-        with on_device(x.device):
+        with on_device(device):
             return self.forward(x, **arguments)
 
     def _metadata(self, x: Tensor, start: Tensor | None, length: Tensor | None, **cached: Any) -> AttentionMetadata:

@@ -20,10 +20,10 @@ from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gpt2block.core.arch import find_arch
-from gpt2block.core.binding import bind
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import STEPS, first_step
 from gpt2block.core.impl import StageFunction
+from gpt2block.core.planner import bind
 from gpt2block.core.precision import torch_dtype
 from gpt2block.core.span import ForwardContext, SpanFn
 from gpt2block.core.spec import Spec, Weights

@@ -1,4 +1,4 @@
-"""Nsight Compute: how it is launched, and how its CSV export is read."""
+"""Nsight Compute: how it is launched, how its CSV export is read, and what its counters say bounds a kernel."""
 
 import csv
 import math
@@ -8,7 +8,6 @@ from pathlib import Path
 
 from gpt2block.native import tools
 from gpt2block.native.tools import ToolError
-from gpt2block.profiling.bottleneck import bottleneck
 from gpt2block.profiling.capture import Capture, label, literal, short, stages_in
 from gpt2block.results.run import Counters
 
@@ -52,6 +51,24 @@ FAULTS = {
     "driver resource was unavailable": (
         "Another program holds this card's counters. Stop it (for DCGM: dcgmi profile --pause), or use profile=nsys."
     ),
+}
+BUSY_PCT = 60  # below this, Nsight Compute's own rule also blames latency
+SAME_PCT = 1  # the SMs' figure is that of their busiest unit, which may be the tensor cores
+WAITS = {
+    "long_scoreboard": "global memory or an asynchronous copy's barrier",
+    "short_scoreboard": "shared memory or a special function",
+    "barrier": "each other at a barrier",
+    "membar": "a memory fence",
+    "gmma": "wgmma",
+    "math_pipe_throttle": "a busy arithmetic pipe",
+    "mio_throttle": "the queue to shared memory",
+    "lg_throttle": "the queue to global memory",
+    "wait": "the results of earlier instructions",
+    "no_instruction": "instructions to be fetched",
+    "imc_miss": "constants to be fetched",
+    "not_selected": "their turn to issue",
+    "sleeping": "a sleep to end",
+    "drain": "their last stores",
 }
 
 
@@ -123,3 +140,24 @@ def number(row: Row, metric: str) -> float | None:
     except (KeyError, ValueError):
         return None
     return value if math.isfinite(value) else None
+
+
+def bottleneck(
+    *, tensor: float | None, dram: float | None, l2: float | None, l1: float | None, sm: float | None, stall: str | None
+) -> str:
+    """Each figure is a unit's throughput as a percentage of its peak, or None if it was not measured."""
+    units = {
+        "the tensor cores": tensor,
+        "DRAM bandwidth": dram,
+        "L2 bandwidth": l2,
+        "L1 and shared memory": l1,
+        "the SMs' other pipes": sm if sm is not None and sm > max(tensor or 0, l1 or 0) + SAME_PCT else None,
+    }
+    shares = {unit: share for unit, share in units.items() if share is not None}
+    if not shares:
+        return "No throughput was measured."
+    busiest = max(shares, key=shares.__getitem__)
+    if shares[busiest] >= BUSY_PCT:
+        return f"Bound by {busiest}, at {shares[busiest]:.0f}% of peak."
+    waits = f", and warps mostly wait for {WAITS.get(stall, stall)}" if stall else ""
+    return f"Bound by latency: nothing is busier than {busiest} at {shares[busiest]:.0f}%{waits}."

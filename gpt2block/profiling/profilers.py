@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from gpt2block.native.tools import Exit
-from gpt2block.profiling import ncu, nsys, perfetto, tiles
+from gpt2block.profiling import ncu, nsys, perfetto
 from gpt2block.profiling.capture import Capture
-from gpt2block.profiling.timeline import timeline
+from gpt2block.profiling.timeline import middle_block, timeline
 
 Findings = Callable[[Capture], dict[str, Any]]  # the fields that a variant's `Run` gains
 
@@ -37,7 +37,7 @@ def read_torch(folder: Path, ended: Exit, limit: float) -> Findings:
 
 
 def read_tiles(folder: Path, ended: Exit, limit: float) -> Findings:
-    return lambda capture: {"tiles": tiles.middle_block(capture.tiles, capture.calls) if capture.tiles else None}
+    return lambda capture: {"tiles": middle_block(capture.tiles, capture.calls) if capture.tiles else None}
 
 
 PROFILERS = {

@@ -1,13 +1,16 @@
-"""From a trace, whichever profiler made it, to one typical block with a stage for every kernel."""
+"""From a profiler's trace, or a megakernel's record of its tiles, to one typical block in the steady state."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from gpt2block.core.family import STAGES
+from gpt2block.core.span import TileRun
 from gpt2block.native.tools import ToolError
 from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, label, short, stages_in
-from gpt2block.results.run import Kernel, Timeline, Tracer
+from gpt2block.results.run import Kernel, Tile, Timeline, Tracer
+
+ADVICE = "Use impl=fused with launch=single or workload=decode, on an H100 or H200, with no swap."
 
 
 @dataclass(frozen=True)
@@ -82,3 +85,26 @@ def attribute(block: Sequence[Activity], trace: Trace, capture: Capture) -> list
             around = stages[known_start:known_end] or stages[max(known_start - 1, 0) : known_end + 1]
             matched += [tuple(dict.fromkeys(stage for some in around for stage in some)) or STAGES] * (end - start)
     return matched
+
+
+def middle_block(records: Sequence[TileRun], calls: int) -> tuple[Tile, ...]:
+    """Of two or more calls. No tile starts before the block ahead has ended, and times count from then."""
+    size, rest = divmod(len(records), calls)
+    if rest or not size:
+        raise ToolError(f"{calls} calls ran {len(records)} tiles, and each should run as many. Is the card shared?")
+    ordered = sorted(records, key=lambda record: record.started)
+    first = calls // 2 * size
+    origin = max(record.ended for record in ordered[:first])
+    return tuple(
+        Tile(
+            stages=record.stages,
+            sm=record.sm,
+            worker=record.worker,
+            row=record.row,
+            column=record.column,
+            asked_us=max(record.asked - origin, 0) / 1e3,
+            started_us=max(record.started - origin, 0) / 1e3,
+            ended_us=max(record.ended - origin, 0) / 1e3,
+        )
+        for record in ordered[first : first + size]
+    )

@@ -9,10 +9,8 @@ from gpt2block.native import tools
 from gpt2block.report.terminal import all_layers, comparisons, profile, table
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.job import Job
-from gpt2block.tasks.common.config import Config, key
-from gpt2block.tasks.common.hardware import choose_device
-from gpt2block.tasks.common.jobs import case_of, execute, job_of
-from gpt2block.tasks.common.task import Outcome, Task
+from gpt2block.tasks.common.jobs import case_of, choose_device, execute, job_of
+from gpt2block.tasks.common.task import Config, Outcome, Task, key
 from gpt2block.tasks.common.variants import ablate, variants_of
 from gpt2block.worker import sanitizer
 

@@ -12,8 +12,7 @@ from gpt2block.core.family import BLOCK, STAGES
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results import folders
 from gpt2block.results.result import CORRECT
-from gpt2block.tasks.common.config import Config, key
-from gpt2block.tasks.common.task import Outcome, Task
+from gpt2block.tasks.common.task import Config, Outcome, Task, key
 from gpt2block.tasks.leetgpu.challenge import STARTERS
 from gpt2block.user_kernels import starters
 from gpt2block.worker import devices

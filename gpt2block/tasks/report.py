@@ -10,8 +10,7 @@ from gpt2block.report.load import LabelledResult, load
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results import folders
 from gpt2block.results.result import CORRECT
-from gpt2block.tasks.common.config import Config, key
-from gpt2block.tasks.common.task import Outcome, Task
+from gpt2block.tasks.common.task import Config, Outcome, Task, key
 
 
 @dataclass

@@ -20,7 +20,8 @@ def load(choice: Choice) -> Impl:
 
 
 def added_module(name: str) -> Impl:
-    """Plain stage functions in `impls/`. `FALLBACK` may name the implementation that runs the stages left out."""
+    """Plain stage functions in `impls/`. `FALLBACK` may be the module of `impls/` that runs the stages left out."""
     namespace = vars(registry.module_of(name))
     impl = python.from_namespace(name, namespace, python.uses_triton(namespace))
-    return replace(impl, fallback=load(namespace["FALLBACK"])) if "FALLBACK" in namespace else impl
+    fallback = namespace.get("FALLBACK")
+    return replace(impl, fallback=load(fallback.__name__.rpartition(".")[2])) if fallback else impl

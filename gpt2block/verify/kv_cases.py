@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpt2block.core.binding import split_heads
 from gpt2block.core.family import HFBlock, Hyperparameters
 from gpt2block.core.kv_cache import KVCache, find_cache
+from gpt2block.core.planner import split_heads
 from gpt2block.families import family_of
 from gpt2block.verify.reference import Reference
 

@@ -10,9 +10,8 @@ from gpt2block.core.family import STEPS, joined, stage_of, stages_of
 from gpt2block.core.span import narrowest, ran_by
 from gpt2block.results.job import Announce, Job, Variant
 from gpt2block.results.run import Check, Run, SpanResult
-from gpt2block.verify import edge_cases
 from gpt2block.verify.runner import Finding, Runner, spans_for
-from gpt2block.verify.trials import Sampler, Trial, Trials
+from gpt2block.verify.trials import Sampler, Trial, Trials, edge_cases, huge_values
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +28,8 @@ class Verifier:
         if job.thorough:
             generator = torch.Generator(trials.activations.x.device).manual_seed(job.seed + 1)
             sampler = Sampler(job, generator, for_edge_cases=True)
-            self._edge_cases = edge_cases.on_probe(trials.probes[0], sampler)
-            self._extremes = edge_cases.extremes(trials.probes[0], sampler)
+            self._edge_cases = edge_cases(trials.probes[0], sampler)
+            self._extremes = huge_values(trials.probes[0], sampler)
         swapped = {key for variant in job.variants for key in variant.files}
         for trial in (trials.activations, trials.refill, *trials.probes, *self._edge_cases):
             for steps in (STEPS, *((step,) for step in STEPS if stage_of(step) in swapped)):

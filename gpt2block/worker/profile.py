@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpt2block.core.errors import UsageError
-from gpt2block.profiling import tiles
+from gpt2block.profiling import timeline
 from gpt2block.profiling.profilers import PROFILERS
 from gpt2block.results.job import Job
 from gpt2block.results.result import Result
 from gpt2block.worker.messages import Request, Session
-from gpt2block.worker.process import Tool
-from gpt2block.worker.supervisor import TOOL_SECONDS, Supervisor
+from gpt2block.worker.supervisor import TOOL_SECONDS, Supervisor, Tool
 
 if TYPE_CHECKING:
     from gpt2block.profiling.target import Target
@@ -69,7 +68,7 @@ def profile(request: ProfileRequest, result: Result) -> tuple[Result, list[str]]
         if ended.status:
             faults.append(f"The run under profile={job.profile} did not finish. {ended}")
         elif job.profile == "tiles" and not any(capture.tiles for capture in request.findings):
-            faults.append(f"Nothing ran as a megakernel, so there are no tiles to show. {tiles.ADVICE}")
+            faults.append(f"Nothing ran as a megakernel, so there are no tiles to show. {timeline.ADVICE}")
         found_for = profiler.read(folder, ended, limit)
         for capture in request.findings:
             try:

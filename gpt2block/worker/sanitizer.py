@@ -10,8 +10,7 @@ from gpt2block.results.result import Result
 from gpt2block.results.run import Run
 from gpt2block.user_kernels.files import shortened
 from gpt2block.worker.messages import Request, Session
-from gpt2block.worker.process import Tool
-from gpt2block.worker.supervisor import TOOL_SECONDS, Supervisor
+from gpt2block.worker.supervisor import TOOL_SECONDS, Supervisor, Tool
 
 TOOL = "compute-sanitizer"
 OPTIONS = (

@@ -1,27 +1,84 @@
-"""Has a worker serve a request, and starts another after each crash or hang. Never touches CUDA."""
+"""Starts a worker for a request, listens to it, and starts another after each crash or hang. Never touches CUDA."""
 
 import contextlib
 import logging
 import math
+import os
+import secrets
+import signal
+import socket
+import struct
+import subprocess
+import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from subprocess import TimeoutExpired
-from typing import Any
+from typing import IO, Any
 
 from gpt2block.core.errors import UsageError
 from gpt2block.native.tools import Exit, ToolError
 from gpt2block.results.result import Input, Machine, Result
 from gpt2block.results.run import Run
 from gpt2block.worker.messages import Building, Progress, Request, Stopped
-from gpt2block.worker.process import EXIT_SECONDS, Tool, Worker, cause_of_death, started
 
 log = logging.getLogger(__name__)
 
 BUILD_SECONDS = 900  # a step's time limit once nvcc has started in it
 TOOL_SECONDS = 120  # for the worker's imports under a tool, and again for the tool to write its report
 IF_SLOW = "If it is just slow, raise timeout=."
+EXIT_SECONDS = 5
+POLL_SECONDS = 0.2
+LONGEST_ALARM = 2**31 - 1
+BOOT = "import sys; sys.path[:] = sys.argv[2:]; from gpt2block.worker.main import main; main(sys.argv[1])"
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A profiler or the sanitizer. It slows every step, so one time limit holds for the whole run."""
+
+    name: str
+    prefix: Sequence[str | Path]
+    limit: float  # seconds
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Worker:
+    """It calls back on a socket, since a tool may have a daemon start it, which passes on no file descriptor."""
+
+    process: subprocess.Popen[bytes]
+    server: socket.socket
+    greeting: object  # sent once it has called
+    connection: Connection | None = None
+
+    def receive(self, deadline: float) -> Any:
+        """Its next message, or `Stopped` if it dies first. Raises TimeoutExpired at `deadline`."""
+        while time.monotonic() < deadline:
+            has_exited = self.process.poll() is not None  # a child of its own may still hold the socket
+            if wait([self.connection or self.server], 0 if has_exited else POLL_SECONDS):
+                try:
+                    if self.connection:
+                        return self.connection.recv()
+                    self._accept()
+                except (EOFError, OSError):
+                    return Stopped(cause_of_death(self.process.wait(deadline - time.monotonic())))
+            elif has_exited:
+                return Stopped(cause_of_death(self.process.returncode))
+        raise subprocess.TimeoutExpired(self.process.args, timeout=0)
+
+    def _accept(self) -> None:
+        """Messages are pickles, so only this user's processes are heard, and root's for a tool run through sudo."""
+        caller, _ = self.server.accept()
+        with caller:
+            _, user, _ = struct.unpack("iII", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            if user in (os.geteuid(), 0):
+                self.connection = Connection(caller.detach())
+                self.connection.send(self.greeting)
 
 
 class Supervisor:
@@ -105,3 +162,44 @@ class Supervisor:
         if step.text != self._step.text:
             log.info("%s", step.text)
         self._step, self._since = step, now
+
+
+@contextlib.contextmanager
+def started(request: Request, tool: Tool | None = None, output: IO[bytes] | int = 2) -> Iterator[Worker]:
+    """What it prints goes to `output`, and so stays out of the table. On leaving, it and its children are gone."""
+    address = f"gpt2block-{secrets.token_hex(16)}"
+    python = [sys.executable, "-c", BOOT, address, *(entry or "." for entry in sys.path)]
+    on_gpu = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "TRITON_INTERPRET": "0"}
+    environment = os.environ | (on_gpu if request.job.device else {"CUDA_VISIBLE_DEVICES": ""})
+    with socket.create_server(f"\0{address}", family=socket.AF_UNIX) as server:
+        command = [*tool.prefix, *python] if tool else python
+        try:
+            process = subprocess.Popen(
+                command,
+                env={**environment, **tool.environment} if tool else environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise ToolError(f"{command[0]} could not be started ({error.strerror}). Install it again.") from error
+        alarm = min(math.ceil(tool.limit), LONGEST_ALARM) if tool else 0
+        worker = Worker(process, server, greeting=(request, alarm))
+        try:
+            yield worker
+        finally:
+            # A tool is asked first, so that it can end the process that it launched.
+            for number in (signal.SIGTERM, signal.SIGKILL) if tool else (signal.SIGKILL,):
+                with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+                    os.killpg(process.pid, number)
+                    process.wait(EXIT_SECONDS)
+            if worker.connection:
+                worker.connection.close()
+
+
+def cause_of_death(status: int) -> str:
+    if status >= 0:
+        return f"It ended the process with exit status {status}."
+    hint = " That usually means that the host ran out of memory." if -status == signal.SIGKILL else ""
+    return f"The process was killed by signal {-status} ({signal.strsignal(-status)}).{hint}"

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from gpt2block.core.binding import bind
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import STAGES, STEPS
 from gpt2block.core.impl import CudaUnit, Impl, require_tunables
+from gpt2block.core.planner import bind
 from gpt2block.core.span import ForwardContext, Span, SpanFn, TileRun, chain
 from gpt2block.core.spec import LAUNCHES, Spec, Weights
 from gpt2block.impls import cuda, fused_triton

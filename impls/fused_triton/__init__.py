@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from gpt2block.core.binding import bind
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import stage_of
 from gpt2block.core.impl import Impl
+from gpt2block.core.planner import bind
 from gpt2block.core.span import ForwardContext, Span, SpanFn
 from gpt2block.core.spec import Spec, Weights
 from gpt2block.impls import triton as stages

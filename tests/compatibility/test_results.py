@@ -1,6 +1,7 @@
 """A command that the release ran writes the same files today, with every field that they had."""
 
 import csv
+import importlib.metadata
 import json
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from tests.compatibility.commands import COMMANDS, STORED, files_in
 
 RESULTS = STORED / "results"
 FILES = json.loads((STORED / "files.json").read_text())["run"]
+INSTALLED = any(importlib.metadata.distributions(name="gpt2block"))
 EITHER_NUMBER = ("allowance", "tflops", "gb_per_s")  # whole in some files only by how a constant was typed
 # What follows from the command alone, so also from the defaults of the keys that it leaves out.
 DETERMINED = re.compile(
@@ -25,6 +27,8 @@ def read(file):
     document = json.loads(Path(file).read_text())
     if "seconds" in document:  # its keys are progress messages, and not fields
         document["seconds"] = list(document["seconds"].values())
+    if not INSTALLED:  # a bare checkout has no version of its own to record
+        document.get("versions", {}).pop("gpt2block", None)
     return document
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from gpt2block.native.tools import ToolError
 from gpt2block.profiling import ncu
-from gpt2block.profiling.bottleneck import bottleneck
 from gpt2block.profiling.capture import BY_STAGE, Capture
+from gpt2block.profiling.ncu import bottleneck
 from gpt2block.results.run import Counters
 
 RANGES = "thread Domain:Push/Pop_Range:PL_Type:PL_Value:CLR_Type:Color:Msg_Type:Msg"

@@ -1,6 +1,6 @@
 import itertools
 
-from gpt2block.report.charts import canvas, lanes, timeline
+from gpt2block.report.charts import canvas, timeline
 from gpt2block.report.load import load
 
 
@@ -20,7 +20,7 @@ def test_waiting_is_not_drawn_or_counted_as_work(save, synthetic):
         (("mlp",), 15),
     ]
     assert lane.total == 40
-    assert [[bar.launched for bar in row] for row in lanes.tracks(lane.bars)] == [[2], [4]]
+    assert [[bar.launched for bar in row] for row in timeline.tracks(lane.bars)] == [[2], [4]]
 
 
 def test_waiting_for_the_previous_block_is_not_part_of_this_one(save, synthetic):

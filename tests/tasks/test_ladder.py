@@ -20,8 +20,7 @@ from gpt2block.results.result import Machine, Result
 from gpt2block.results.run import Run, SpanResult, Time
 from gpt2block.tasks import ladder as task
 from gpt2block.tasks.common import jobs
-from gpt2block.tasks.ladder import chart, ladders
-from gpt2block.tasks.ladder.copying import CopyRequest
+from gpt2block.tasks.ladder import CopyRequest, chart, ladders
 from gpt2block.tasks.ladder.ladders import LADDERS
 from gpt2block.tasks.ladder.panels import LadderResult, panel_of, total
 from gpt2block.timing import timers

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from gpt2block.core import masking, registry
-from gpt2block.core.binding import bind
 from gpt2block.core.dense_cache import DenseCache
 from gpt2block.core.family import STEPS
 from gpt2block.core.impl import StageFunction
+from gpt2block.core.planner import bind
 from gpt2block.core.span import Span, chain
 from gpt2block.families.gpt2 import GPT2Architecture
 from gpt2block.impls import eager
@@ -119,7 +119,7 @@ def test_a_right_output_with_a_wrong_cache_fails(decode, run_here, monkeypatch, 
         damage(metadata.cache.k, metadata.cache.v, metadata.cache.past)
         return out
 
-    monkeypatch.setattr("gpt2block.core.binding.attend", attend)
+    monkeypatch.setattr("gpt2block.core.planner.attend", attend)
     run = run_here(decode("eager", context=20))["eager"]
     assert (run.verdict, run.failed_stage) == ("fail", "attention")
     assert reason in run.reason

@@ -10,8 +10,7 @@ import pytest
 from gpt2block.core.errors import UsageError
 from gpt2block.native.tools import ToolError
 from gpt2block.worker import supervisor
-from gpt2block.worker.process import Tool
-from gpt2block.worker.supervisor import Supervisor
+from gpt2block.worker.supervisor import Supervisor, Tool
 from tests.worker.sample_requests import Greeting, Pausing, Raising
 
 

@@ -20,7 +20,7 @@ def plant(tmp_path, monkeypatch):
     def write(**lines):
         for name, line in lines.items():
             (tmp_path / "planted" / f"{name}.py").write_text(
-                "import os, sys, time, torch\nFALLBACK = 'eager'\n"
+                "import os, sys, time, torch\nfrom gpt2block.impls import eager as FALLBACK\n"
                 f"def qkv(x, weight, bias):\n    {line}\n    return torch.addmm(bias, x, weight)\n"
             )
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpt2block.core.errors import UsageError
-from gpt2block.models.checkpoints.files import weight_files
-from gpt2block.models.checkpoints.formats import Stored, open_file
+from gpt2block.models.checkpoints.files import Stored, open_file, weight_files
 
 if TYPE_CHECKING:
     from torch import Tensor

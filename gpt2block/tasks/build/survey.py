@@ -8,19 +8,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpt2block.core import registry
-from gpt2block.core.binding import split_heads
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import BLOCK, STAGES
 from gpt2block.core.impl import CudaUnit, Impl
 from gpt2block.core.kv_cache import KVCache, find_cache
-from gpt2block.core.planner import owner
+from gpt2block.core.planner import owner, split_heads
 from gpt2block.core.span import AttentionMetadata, ForwardContext
 from gpt2block.core.spec import Spec
 from gpt2block.native import nvcc, sass
 from gpt2block.native.tools import ToolError
 from gpt2block.native.triton_launch import cross_compile, launch, meta_tensor
 from gpt2block.results.job import Case
-from gpt2block.tasks.build.report import BuildReport, KernelRow
+from gpt2block.tasks.build import BuildReport, KernelRow
 from gpt2block.user_kernels.files import Choice
 from gpt2block.user_kernels.load import load
 

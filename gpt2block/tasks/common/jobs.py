@@ -1,23 +1,22 @@
-"""From a config to a job, and from the job's lock on its device to its files. A launcher runs the same steps."""
+"""From a config to a job on a card, and from the job's lock on that card to its files."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpt2block.core import registry
 from gpt2block.core.errors import UsageError
-from gpt2block.core.precision import find_precision, matmuls
+from gpt2block.core.precision import Precision, find_precision, matmuls
 from gpt2block.models.checkpoints import locate
 from gpt2block.native import tools
 from gpt2block.profiling.profilers import PROFILERS
 from gpt2block.results import folders
-from gpt2block.results.job import Case, Device, Job, Model, Variant
+from gpt2block.results.job import Case, Device, Job, Model, Peak, Variant
 from gpt2block.results.result import COULD_NOT_RUN, Result
-from gpt2block.tasks.common import hardware
-from gpt2block.tasks.common.config import Config
-from gpt2block.tasks.common.task import Outcome
+from gpt2block.tasks.common.task import Config, Gpu, Outcome, Peaks, group_options
 from gpt2block.user_kernels.files import Choice, KernelFile, imports_triton
-from gpt2block.worker import lock, memory
+from gpt2block.worker import devices, lock, memory
 from gpt2block.worker.benchmark import run_job
 from gpt2block.worker.profile import ProfileRequest, profile, timed_part
 from gpt2block.worker.sanitizer import sanitize
@@ -35,7 +34,7 @@ def job_of(config: Config, device: Device | None, variants: Sequence[Variant], t
         variants=tuple(variants),
         case=case,
         device=device,
-        peak=hardware.peak_of(device, case.precision) if device and timed else None,
+        peak=peak_of(device, case.precision) if device and timed else None,
         profile=profile_of(config, device, traceable=any(has_megakernel(variant, case) for variant in variants)),
         model=model_of(config),
         seed=config.seed,
@@ -137,3 +136,47 @@ def published(
     report = PROFILERS[job.profile].report
     written = (file, folder / report) if report and (folder / report).exists() else (file,)
     return Outcome(result.exit_status or (COULD_NOT_RUN if faults else 0), result, written, tuple(faults))
+
+
+def choose_device(gpu: Gpu, program: str) -> Device | None:
+    """None stands for the CPU. A named card is also served by another of the same architecture."""
+    if gpu.name == "cpu":
+        return None
+    found = devices.visible()
+    if gpu.name == "auto":
+        return found[0] if found else None
+    alike = [card for card in found if card.arch == gpu.arch]
+    if exact := [card for card in alike if matching(card, gpu.peaks)]:
+        return exact[0]
+    if alike:
+        card = alike[0]
+        log.warning("There is no %s here, so this runs on the %s, which is sm_%d too.", gpu.name, card.name, card.arch)
+        return card
+    here = ", ".join(f"{card.name} (sm_{card.arch})" for card in found) or "no NVIDIA GPU"
+    commands = {
+        **({"gpu=auto": "run on the card that is here"} if found else {}),
+        "gpu=cpu impl=eager": "verify and time on the CPU",
+        f"task=build gpu={gpu.name}": "compile that card's kernels",
+    }
+    offers = "".join(f"\n  {program} {arguments:26}# {effect}" for arguments, effect in commands.items())
+    raise UsageError(
+        f"gpu={gpu.name} needs an sm_{gpu.arch} card, and this machine has {here}. These work here:{offers}"
+    )
+
+
+def peak_of(card: Device, precision: Precision) -> Peak | None:
+    known = [peaks for gpu in group_options("gpu", Gpu).values() if gpu.arch == card.arch for peaks in gpu.peaks]
+    if not (best := max(matching(card, known), key=lambda peaks: len(words(peaks.card)), default=None)):
+        log.warning("The peak rates of the %s are not known, so there is no roofline.", card.name)
+        return None
+    return Peak(tflops=getattr(best, precision.operand.peak), gb_per_s=best.memory)
+
+
+def matching(card: Device, entries: list[Peaks]) -> list[Peaks]:
+    if "laptop" in words(card.name):  # a smaller chip under the desktop card's name
+        return []
+    return [peaks for peaks in entries if words(peaks.card) <= words(card.name)]
+
+
+def words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", name.lower()))

@@ -1,18 +1,132 @@
-"""What a task declares, and what it gives back."""
+"""What a task declares. The keys that all share are `Config`, and a task adds its own in a subclass."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from importlib import resources
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar, cast
 
+from omegaconf import MISSING, OmegaConf
+
+from gpt2block.core import registry
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results import folders
 from gpt2block.results.result import Result
-from gpt2block.tasks.common.config import Config, Key, keys_of
 
-TaskConfig = TypeVar("TaskConfig", bound=Config)
+# How a value is typed: by Hydra's rules, as a name in any case, as it stands, as a name or a file, or as several paths.
+Syntax = Literal["hydra", "name", "text", "kernel", "paths"]
+STAGE = "an impl, or your .py or .cu file, for that stage"
+PACKAGE = "gpt2block.configs"
+
+Schema = TypeVar("Schema")
+TaskConfig = TypeVar("TaskConfig", bound="Config")
 Prepared = TypeVar("Prepared")
+
+
+@dataclass(frozen=True)
+class Key:
+    help: str
+    syntax: Syntax = "hydra"
+    least: int | None = None  # of a whole number
+    section: str | None = None  # of --help, which starts at this key
+
+
+def key(default: Any, help: str, syntax: Syntax = "hydra", least: int | None = None, section: str | None = None) -> Any:
+    return field(default_factory=lambda: copy.copy(default), metadata={"key": Key(help, syntax, least, section)})
+
+
+@dataclass
+class Option:
+    """Of `task`, `profile` or `impl`."""
+
+    name: str = MISSING
+    summary: str = MISSING
+    variant: bool = False  # of an impl that another dispatches to, and that `vs=all` leaves out
+
+
+@dataclass
+class Peaks:
+    card: str = MISSING  # words of the name that the driver reports; the entry that matches with the most wins
+    half: float = MISSING
+    tf32: float = MISSING
+    fp32: float = MISSING
+    memory: float = MISSING
+
+
+@dataclass
+class Gpu:
+    name: str = MISSING
+    arch: int | None = None
+    peaks: list[Peaks] = field(default_factory=list)
+
+
+@dataclass
+class Workload:
+    name: str = MISSING
+    batch: int = MISSING
+    seq: int = MISSING
+    width: int = MISSING
+    dtype: str = MISSING
+    causal: bool = MISSING
+    context: int = 0
+    matmul: str | None = None  # where it goes with the storage type
+    repack: bool = False
+
+
+@dataclass
+class Config:
+    """A key left as None takes its value from the workload, the card or the model."""
+
+    impl: Option | None = key(None, "default: fused from sm_80 up, else eager", "name", section="What runs")
+    layernorm: str | None = key(None, STAGE, "kernel")
+    qkv: str | None = key(None, STAGE, "kernel")
+    attention: str | None = key(None, STAGE, "kernel")
+    proj: str | None = key(None, STAGE, "kernel")
+    mlp: str | None = key(None, STAGE, "kernel")
+    block: str | None = key(None, "your .py or .cu file for the whole block", "kernel")
+    params: dict[str, Any] = key({}, "a kernel's tunable, typed as params.STAGE.NAME=VALUE")
+    launch: str = key("auto", "auto, chain or single: whether fused runs a chain of kernels or one megakernel", "name")
+    vs: list[Any] | None = key(None, "the baselines: none, all, or impls and overrides, as in 'vs=[libs,{mlp:eager}]'")
+
+    gpu: Gpu = key(MISSING, "default: auto", "name", section="On what")
+    workload: Workload = key(MISSING, "default: prefill", "name")
+    batch: int | None = key(None, "overrides the workload", least=1)
+    seq: int | None = key(None, "overrides the workload", least=1)
+    causal: bool | None = key(None, "overrides the workload")
+    context: int | None = key(None, "how many cached positions come before the seq new tokens; 0 for no cache", least=0)
+    dtype: str | None = key(None, "the storage type: bf16, fp16 or fp32", "name")
+    matmul: str | None = key(None, "the GEMMs' operand type: dtype, or with fp32 also tf32 or fp16", "name")
+    model: str = key(MISSING, "auto, random, a hub name, a folder or a weights file", "text")
+    layer: int | str | None = key(None, "which block, or all with task=verify", "name", least=0)
+    width: int | None = key(None, "of a random model", least=1)
+    heads: int | None = key(None, "of a random model", least=1)
+
+    task: Option = key(MISSING, "default: bench", "name", section="How")
+    profile: Option = key(MISSING, "runs after the timing; default: none", "name")
+    seed: int = key(MISSING, "for random weights and inputs", least=0)
+    timeout: float = key(MISSING, "seconds before a kernel counts as hung")
+    out: str | None = key(None, "a new folder for result.json; default: one under profiles/runs/", "text")
+
+
+def keys_of(config: type[Config]) -> dict[str, Key]:
+    return {name: declared.metadata["key"] for name, declared in config.__dataclass_fields__.items()}
+
+
+def group_options(group: str, schema: type[Schema]) -> dict[str, Schema]:
+    folder = resources.files(PACKAGE) / group
+    files = sorted((file for file in folder.iterdir() if file.name.endswith(".yaml")), key=lambda file: file.name)
+    texts = {file.name.removesuffix(".yaml"): file.read_text(encoding="utf-8") for file in files}
+    merged = {name: OmegaConf.merge(schema, OmegaConf.create(text)) for name, text in texts.items()}
+    return {name: cast(Schema, OmegaConf.to_object(option)) for name, option in merged.items()}
+
+
+def impl_options() -> dict[str, Option]:
+    """Those of the registry, and then the modules that a user has added, each with its file if it has one."""
+    registered = {name: Option(name, entry.summary, entry.backend) for name, entry in registry.IMPLS.items()}
+    added = {name: Option(name, "added to impls/") for name in registry.names() if name not in registered}
+    return registered | added | group_options("impl", Option)
 
 
 @dataclass(frozen=True)

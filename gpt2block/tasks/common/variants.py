@@ -9,7 +9,7 @@ from gpt2block.core.errors import UsageError, require_choice
 from gpt2block.core.family import BLOCK, STAGES
 from gpt2block.core.spec import LAUNCHES, Params
 from gpt2block.results.job import Ablation, Device, Variant, numbered
-from gpt2block.tasks.common.config import Config, impl_options
+from gpt2block.tasks.common.task import Config, impl_options
 from gpt2block.user_kernels import files
 from gpt2block.user_kernels.files import Choice, KernelFile
 

@@ -14,10 +14,8 @@ from gpt2block.report.terminal.table import error_cell, grid_of, legend_of
 from gpt2block.results.job import Job
 from gpt2block.results.result import CORRECT, FORMAT, WRONG
 from gpt2block.results.run import Check
-from gpt2block.tasks.common.config import Config, key
-from gpt2block.tasks.common.hardware import choose_device
-from gpt2block.tasks.common.jobs import case_of, model_of, warn_of_interpreter
-from gpt2block.tasks.common.task import Outcome, Task
+from gpt2block.tasks.common.jobs import case_of, choose_device, model_of, warn_of_interpreter
+from gpt2block.tasks.common.task import Config, Outcome, Task, key
 from gpt2block.tasks.common.variants import variants_of
 from gpt2block.worker import lock, memory
 from gpt2block.worker.messages import Progress, Request, Session, Stopped

@@ -13,20 +13,50 @@ from gpt2block.report.terminal.console import Terminal
 from gpt2block.results import folders
 from gpt2block.results.job import Job
 from gpt2block.results.result import CORRECT, COULD_NOT_RUN, WRONG
-from gpt2block.tasks.common.config import Config, key
-from gpt2block.tasks.common.hardware import choose_device
-from gpt2block.tasks.common.jobs import case_of, execute, job_of
-from gpt2block.tasks.common.task import Outcome, Task
+from gpt2block.tasks.common.jobs import case_of, choose_device, execute, job_of
+from gpt2block.tasks.common.task import Config, Outcome, Task, key
 from gpt2block.tasks.ladder import table
-from gpt2block.tasks.ladder.copying import CopyRequest
 from gpt2block.tasks.ladder.ladders import LADDERS
 from gpt2block.tasks.ladder.panels import LadderResult, panel_of
 from gpt2block.worker import lock
+from gpt2block.worker.messages import Progress, Request, Session, Stopped
 from gpt2block.worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
 CSV = "ladder.csv"
+
+
+@dataclass
+class CopyRequest(Request):
+    """Its finding is the `Time` of the driver's copy or of a kernel's. Which is faster depends on the size."""
+
+    def serve(self, session: Session) -> None:
+        import torch
+
+        from gpt2block.core.precision import torch_dtype
+        from gpt2block.timing.calls import copies, repeats
+        from gpt2block.timing.timers import SPANS, GraphTimer, interleave
+
+        job = self.job
+        shape = job.case.batch * job.case.seq, job.model.hparams.width
+        x = torch.randn(shape, dtype=torch_dtype(job.case.dtype), device=session.device)
+        calls = copies(job, ("ln_1",)) * repeats(job, ("ln_1",))
+
+        def by_driver() -> None:
+            for _ in range(calls):
+                x.clone()
+
+        def by_kernel() -> None:
+            for _ in range(calls):
+                x.mul(1)
+
+        timers = [("copy", GraphTimer(run, calls, session.device)) for run in (by_driver, by_kernel)]
+        interleave(timers, SPANS, lambda owner: session.announce("Timing a copy", owner))
+        session.report(min((timer.time for _, timer in timers), key=lambda time: time.median_us))
+
+    def record_crash(self, step: Progress, stopped: Stopped) -> bool:
+        raise UsageError(f"A copy could not be timed, so the rungs stand alone. {stopped.reason}")
 
 
 @dataclass
@@ -77,6 +107,7 @@ def dtypes_of(config: LadderConfig) -> dict[str, str]:
 
 def run_ladder(name: str, job: Job, folder: Path, terminal: Terminal) -> int | None:
     """Gives its exit status, or None if it has no rung for this card and case."""
+
     from gpt2block.tasks.ladder import chart  # matplotlib is slow to import
 
     ladder = LADDERS[name]

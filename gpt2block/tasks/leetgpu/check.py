@@ -15,8 +15,7 @@ from torch.nn.utils import parameters_to_vector
 from gpt2block.core.errors import UsageError
 from gpt2block.models.blocks import attention_mask, new_block
 from gpt2block.results.run import Margin
-from gpt2block.tasks.leetgpu.challenge import MODEL, TOLERANCE, WIDTH, ChallengeCase
-from gpt2block.tasks.leetgpu.entries import Entry
+from gpt2block.tasks.leetgpu.challenge import MODEL, TOLERANCE, WIDTH, ChallengeCase, Entry
 from gpt2block.user_kernels.python import execute
 
 DEVIATION = 0.02  # of the matrices, and of the biases where there are any

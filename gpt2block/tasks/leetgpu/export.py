@@ -7,8 +7,7 @@ from gpt2block.native.bundle import bundle
 from gpt2block.native.nvcc import INCLUDE
 from gpt2block.results import folders
 from gpt2block.results.result import CORRECT
-from gpt2block.tasks.common.config import Config
-from gpt2block.tasks.common.task import Outcome, Task, shared_keys_but
+from gpt2block.tasks.common.task import Config, Outcome, Task, shared_keys_but
 from gpt2block.tasks.leetgpu import bundle_python
 
 CUDA_ENTRY = bundle_python.ROOT / "impls/csrc/leetgpu/solve.cu"

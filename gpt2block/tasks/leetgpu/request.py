@@ -8,8 +8,7 @@ from gpt2block.core.family import STEPS
 from gpt2block.results import roofline
 from gpt2block.results.result import FOLDERS
 from gpt2block.results.run import Check, Margin, Run, Time
-from gpt2block.tasks.leetgpu.challenge import CHECKED_TOKENS, ChallengeCase
-from gpt2block.tasks.leetgpu.entries import Entry
+from gpt2block.tasks.leetgpu.challenge import CHECKED_TOKENS, ChallengeCase, Entry
 from gpt2block.worker.messages import Progress, Request, Session, Stopped
 from gpt2block.worker.profile import ProfileRequest
 

@@ -2,7 +2,7 @@ import pytest
 from rich.console import Console
 
 from gpt2block.native.sass import CompiledKernel
-from gpt2block.tasks.build.report import BuildReport, KernelRow, render
+from gpt2block.tasks.build import BuildReport, KernelRow, render
 from tests.tasks.build_task.specs import gpt2
 
 

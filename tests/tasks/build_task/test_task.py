@@ -16,7 +16,7 @@ from gpt2block.native.sass import cuda_kernels, triton_kernel
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.job import Variant
 from gpt2block.tasks import build
-from gpt2block.tasks.build.report import BuildReport
+from gpt2block.tasks.build import BuildReport
 from gpt2block.tasks.build.survey import survey
 from gpt2block.user_kernels.load import load
 from tests.tasks.build_task.specs import gpt2, prefill

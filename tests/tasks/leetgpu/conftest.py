@@ -1,7 +1,7 @@
 import pytest
 
 from gpt2block.results.job import Variant
-from gpt2block.tasks.leetgpu import challenge, entries, export
+from gpt2block.tasks.leetgpu import challenge, export
 from gpt2block.tasks.leetgpu.request import JudgeRequest
 from tests.tasks.leetgpu.samples import SHORT_TIMED
 
@@ -17,7 +17,7 @@ def judge_here(make_job, serve_here):
     """Gives the run of one Python entry on the CPU."""
 
     def judge(file, cases, seeds=1):
-        entry = entries.enter(file.name, file, entries.language_of("solution", file, None), None)
+        entry = challenge.enter(file.name, file, challenge.language_of("solution", file, None), None)
         variant = Variant(entry.name, entry.language)
         job = make_job(variant, seq=SHORT_TIMED.tokens, causal=False, model=challenge.MODEL, timed=True)
         request = JudgeRequest(job, entries=(entry,), cases=tuple(cases), timed=SHORT_TIMED, seeds=seeds)

@@ -9,7 +9,7 @@ from gpt2block.core.errors import UsageError
 from gpt2block.report.load import load
 from gpt2block.results.job import Device
 from gpt2block.tasks.leetgpu import challenge
-from gpt2block.tasks.leetgpu.entries import target_of
+from gpt2block.tasks.leetgpu.challenge import target_of
 from gpt2block.tasks.leetgpu.judge import names_of
 from tests.tasks.leetgpu.samples import FOUR, REUSED, RIGHT, SHORT_TIMED, judged, torch_entry, warnings_of
 

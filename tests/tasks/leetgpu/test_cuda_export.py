@@ -9,7 +9,7 @@ import pytest
 from gpt2block.native import tools
 from gpt2block.native.bundle import bundle
 from gpt2block.native.sass import instructions
-from gpt2block.tasks.leetgpu import entries
+from gpt2block.tasks.leetgpu import challenge
 from gpt2block.tasks.leetgpu.challenge import STARTERS
 
 TARGETS = {
@@ -35,7 +35,7 @@ def test_the_export_builds_cleanly_with_the_instructions_of_its_target(exported,
 
 def test_an_entry_with_its_own_main_becomes_a_library(tmp_path):
     (file := tmp_path / "a (1).cu").write_text((STARTERS / "cuda.cu").read_text() + "int main() { return 1; }\n")
-    library = ctypes.CDLL(str(entries.build(file, "sm_75")))
+    library = ctypes.CDLL(str(challenge.build(file, "sm_75")))
     assert hasattr(library, "solve") and hasattr(library, "gpt2block_last_error")
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gpt2block.tasks.leetgpu import challenge, entries
+from gpt2block.tasks.leetgpu import challenge
 from gpt2block.tasks.leetgpu.challenge import STARTERS
 from gpt2block.tasks.leetgpu.check import Checker, ProblemMaker, Solver
 from gpt2block.worker import devices
@@ -15,8 +15,8 @@ LENGTHS = (1, 32, 33, 65, 128, 129, 191, 193, 255, 257, 1000, 1024, 1025, 1280, 
 
 
 def check_every_length(file, target):
-    language = entries.language_of("solution", file, devices.visible()[0])
-    solver = Solver(entries.enter(file.name, file, language, target), interpreted=False)
+    language = challenge.language_of("solution", file, devices.visible()[0])
+    solver = Solver(challenge.enter(file.name, file, language, target), interpreted=False)
     maker, checker = ProblemMaker(torch.device("cuda")), Checker()
     for tokens in LENGTHS:
         case = challenge.ChallengeCase(f"{tokens} tokens", tokens, biases=True, reused=True, guarded=True)
@@ -45,7 +45,7 @@ def test_the_conversion_wherever_it_runs(exported, tmp_path, strips):
 @pytest.mark.parametrize("tokens", [130, 1024, 2048])
 def test_calls_in_a_row_never_see_each_others_weights(exported, tokens):
     """With few tokens the kernels of several calls fit on the card at once."""
-    solver = Solver(entries.enter("ours", exported[0], "cuda", "sm_90a"), interpreted=False)
+    solver = Solver(challenge.enter("ours", exported[0], "cuda", "sm_90a"), interpreted=False)
     maker, case = ProblemMaker(torch.device("cuda")), challenge.ChallengeCase("in a row", tokens, biases=True)
     problems = [maker.draw(case, seed) for seed in range(3)] * 20
     outputs = [torch.full_like(problem.x, torch.nan) for problem in problems]
