@@ -25,7 +25,7 @@ from gpt2block.results.job import Job
 from gpt2block.results.result import COULD_NOT_RUN
 from gpt2block.tasks import TASKS
 from gpt2block.tasks.common.jobs import execute
-from gpt2block.tasks.common.task import PACKAGE, Config, Outcome
+from gpt2block.tasks.common.task import PACKAGE, Config, Outcome, program
 from gpt2block.worker import devices, lock
 
 LOGS = ".submitit"  # full of absolute paths, so it is kept only if a job is lost
@@ -38,7 +38,6 @@ class LaunchedJobs:
 
     requests: Sequence[Job | Config]  # a Config waits for its node to tell which card it gets
     folders: Sequence[Path]
-    program: str
     visible: str | None = field(default_factory=lambda: os.environ.get(VISIBLE))  # what the Jobs' ordinals count in
 
     def __call__(self, _: DictConfig) -> Outcome:
@@ -49,14 +48,14 @@ class LaunchedJobs:
             os.environ.update({} if self.visible is None else {VISIBLE: self.visible})
         with Terminal().progress():
             try:
-                job = request if isinstance(request, Job) else TASKS[request.task.name].prepare(request, self.program)
+                job = request if isinstance(request, Job) else TASKS[request.task.name].prepare(request)
             except UsageError as error:
                 return Outcome(COULD_NOT_RUN, faults=(str(error),))
             with contextlib.nullcontext() if job.device else lock.exclusive("cpu", "CPU"):
                 return execute(job, self.folders[number])
 
 
-def prepare(command: Command, points: Sequence[Point], program: str) -> list[Job | Config]:
+def prepare(command: Command, points: Sequence[Point]) -> list[Job | Config]:
     """Checks all that can be checked on this machine."""
     chosen = f"{LAUNCHER}={command.launcher}"
     with hydra.initialize_config_module(PACKAGE, version_base="1.3"):
@@ -70,7 +69,7 @@ def prepare(command: Command, points: Sequence[Point], program: str) -> list[Job
         if not point.task.launches:
             raise UsageError(f"task={point.config.task.name} does not run under a launcher. Leave {LAUNCHER} out.")
     if command.launcher == LOCAL:
-        return [assigned(point.task.prepare(point.config, program), number) for number, point in enumerate(points)]
+        return [assigned(point.task.prepare(point.config), number) for number, point in enumerate(points)]
     if not shutil.which("srun"):
         raise UsageError(f"{chosen} needs Slurm, and there is no srun on PATH. Use {LAUNCHER}={LOCAL}.")
     return [point.config for point in points]
@@ -102,7 +101,7 @@ def launch(command: Command, jobs: LaunchedJobs) -> list[Outcome]:
             cause = str(error).strip().partition("\n")[0]
             raise UsageError(
                 f"{command.launcher} could not run every job: {cause}\nIts logs are in {root / LOGS}. "
-                f"Any others go on, and `{jobs.program} task=report runs={root}` reports on those that finish."
+                f"Any others go on, and `{program()} task=report runs={root}` reports on those that finish."
             ) from error
     shutil.rmtree(root / LOGS, ignore_errors=True)
     return outcomes

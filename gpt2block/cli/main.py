@@ -4,7 +4,6 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from rich.text import Text
 
@@ -18,21 +17,20 @@ from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.job import Case
 from gpt2block.results.result import COULD_NOT_RUN
 from gpt2block.tasks import TASKS, bench, report
-from gpt2block.tasks.common.task import Config, Workload, keys_of
+from gpt2block.tasks.common.task import Config, Workload, keys_of, program
 
 INTERRUPTED = 128 + signal.SIGINT
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    program = "python run.py" if Path(sys.argv[0]).name == "run.py" else "gpt2block"
     if {"-h", "--help"} & set(argv):
-        print(*usage(program), sep="\n")
+        print(*usage(), sep="\n")
         return 0
     terminal = Terminal()
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
-        return run(arguments.parse(argv), program, terminal)
+        return run(arguments.parse(argv), terminal)
     except KeyboardInterrupt:
         terminal.err.print("Interrupted.")
         return INTERRUPTED
@@ -45,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return COULD_NOT_RUN
 
 
-def run(command: arguments.Command, program: str, terminal: Terminal) -> int:
+def run(command: arguments.Command, terminal: Terminal) -> int:
     """Checks every job of a sweep before it starts the first. The exit status is the highest of theirs."""
     points = compose.points(command)
     for point in points:
@@ -54,14 +52,14 @@ def run(command: arguments.Command, program: str, terminal: Terminal) -> int:
         schema.check(point.config)
     with terminal.progress():
         if command.launcher:
-            prepared = launcher.prepare(command, points, program)
+            prepared = launcher.prepare(command, points)
         else:
-            prepared = [point.task.prepare(point.config, program) for point in points]
+            prepared = [point.task.prepare(point.config) for point in points]
     with points[0].task.folder(points[0].config.out, len(points), command.sweep) as folders:
         launched = None
         if command.launcher:
             terminal.err.print(f"Waiting for the jobs under {command.launcher}...")
-            launched = launcher.launch(command, launcher.LaunchedJobs(prepared, folders, program))
+            launched = launcher.launch(command, launcher.LaunchedJobs(prepared, folders))
         statuses, rows, reported = [], [], []
         for number, (point, job, folder) in enumerate(zip(points, prepared, folders, strict=True)):
             if command.sweep:
@@ -82,12 +80,12 @@ def run(command: arguments.Command, program: str, terminal: Terminal) -> int:
     return max(statuses)
 
 
-def usage(program: str) -> Iterator[str]:
+def usage() -> Iterator[str]:
     yield "Verifies a GPT-2 block against Hugging Face, and times it.\n"
-    yield f"Usage: {program} [-m] [key=value ...]\n"
+    yield f"Usage: {program()} [-m] [key=value ...]\n"
     for task in TASKS.values():
         for example, effect in task.examples.items():
-            yield f"  # {effect}\n  {program} {example}".rstrip()
+            yield f"  # {effect}\n  {program()} {example}".rstrip()
     for name, key in keys_of(Config).items():
         if key.section:
             yield f"\n{key.section}"

@@ -20,15 +20,15 @@ class VerifyConfig(Config):
     sanitize: bool = key(False, "true also runs it under compute-sanitizer")
 
 
-def prepare_bench(config: Config, program: str) -> Job:
-    device = choose_device(config.gpu, program)
+def prepare_bench(config: Config) -> Job:
+    device = choose_device(config.gpu)
     return job_of(config, device, variants_of(config, device, default_baselines=True))
 
 
-def prepare_verify(config: VerifyConfig, program: str) -> Job:
+def prepare_verify(config: VerifyConfig) -> Job:
     if config.layer == "all":
         check_all_layers(config)
-    device = choose_device(config.gpu, program)
+    device = choose_device(config.gpu)
     if config.sanitize:
         if not device:
             raise UsageError("sanitize=true needs an NVIDIA GPU, and this run is on the CPU. Leave it out.")
@@ -50,8 +50,8 @@ def check_all_layers(config: Config) -> None:
         raise UsageError(f"layer=all predicts one text from its start, so it needs {' and '.join(missing)}.")
 
 
-def prepare_ablate(config: Config, program: str) -> Job:
-    device = choose_device(config.gpu, program)
+def prepare_ablate(config: Config) -> Job:
+    device = choose_device(config.gpu)
     variants = variants_of(config, device)
     steps, ablation = ablate(variants[0])
     names = {variant.name for variant in variants}

@@ -12,12 +12,12 @@ from gpt2block.core.family import BLOCK, STAGES
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results import folders
 from gpt2block.results.result import CORRECT
-from gpt2block.tasks.common.task import Config, Outcome, Task, key
+from gpt2block.tasks.common.task import Config, Outcome, Task, key, program
 from gpt2block.tasks.leetgpu.challenge import STARTERS
 from gpt2block.user_kernels import starters
+from gpt2block.user_kernels.starters import SOLVE, SOURCES
 from gpt2block.worker import devices
 
-SOLVE = "solve"
 CHOICES = (*STAGES, BLOCK, SOLVE)
 INTERPRETED = "width=128 seq=33"  # small enough for Triton's interpreter
 
@@ -28,15 +28,8 @@ class NewConfig(Config):
     lang: str | None = key(None, "triton, cuda or torch", "name")
 
 
-@dataclass(frozen=True)
-class Starter:
-    stage: str
-    lang: str
-    text: str
-    program: str
-
-
-def prepare(config: NewConfig, program: str) -> Starter:
+def starter_of(config: NewConfig) -> tuple[str, str, str]:
+    """Its stage, its language and its text."""
     if (stage := config.stage) is None:
         raise UsageError(f"task=new needs stage=, as in stage=attention lang=triton. Choose from {', '.join(CHOICES)}.")
     require_choice("stage", stage, CHOICES)
@@ -48,22 +41,20 @@ def prepare(config: NewConfig, program: str) -> Starter:
                 "as in stage=qkv qkv=ladder.RUNG."
             )
     lang = config.lang or ("cuda" if given else "triton")
-    require_choice("lang", lang, starters.SOURCES)
+    require_choice("lang", lang, SOURCES)
     if given:
         if lang != "cuda":
             raise UsageError(f"The ladder's kernels are CUDA, not {lang}. Leave lang= out.")
         group, _, member = given[stage].partition(".")
-        text = registry.group(group).starter(member, stage)
-    elif stage == SOLVE:
-        text = (STARTERS / starters.SOURCES[lang]).read_text(encoding="utf-8")
-    else:
-        text = starters.starter(stage, lang)
-    return Starter(stage=stage, lang=lang, text=text, program=program)
+        return stage, lang, registry.group(group).starter(member, stage)
+    if stage == SOLVE and (entry := STARTERS / SOURCES[lang]).exists():
+        return stage, lang, entry.read_text(encoding="utf-8")
+    return stage, lang, starters.starter(stage, lang)
 
 
-def run(starter: Starter, folder: Path, terminal: Terminal) -> Outcome:
-    name = "solution" if starter.stage == SOLVE else starter.stage
-    file = folder / f"{name}{Path(starters.SOURCES[starter.lang]).suffix}"
+def run(config: NewConfig, folder: Path, terminal: Terminal) -> Outcome:
+    stage, lang, text = starter_of(config)
+    file = folder / f"{'solution' if stage == SOLVE else stage}{Path(SOURCES[lang]).suffix}"
     if os.path.lexists(file):
         raise UsageError(
             f"{file} exists, and task=new never overwrites. Name another folder in out=, or remove the file."
@@ -71,22 +62,22 @@ def run(starter: Starter, folder: Path, terminal: Terminal) -> Outcome:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as stream:
-            stream.write(starter.text)
+            stream.write(text)
     except OSError as error:
         raise folders.unwritable(file, error) from error
     terminal.wrote(file)
-    terminal.line(advice(starter, file))
+    terminal.line(advice(stage, lang, file))
     return Outcome(CORRECT)
 
 
-def advice(starter: Starter, file: Path) -> str:
+def advice(stage: str, lang: str, file: Path) -> str:
     """With a command that works on this machine."""
-    if starter.stage == SOLVE:
-        return f"Judge it with:\n  {starter.program} task=judge solution={shlex.quote(str(file))}"
-    command = f"\n  {starter.program} {starter.stage}={shlex.quote(str(file))}"
-    if starter.lang == "torch" or devices.visible():
+    if stage == SOLVE:
+        return f"Judge it with:\n  {program()} task=judge solution={shlex.quote(str(file))}"
+    command = f"\n  {program()} {stage}={shlex.quote(str(file))}"
+    if lang == "torch" or devices.visible():
         return f"Verify and time it with:{command}"
-    if starter.lang == "cuda":
+    if lang == "cuda":
         return f"There is no GPU here to run it on. Compile it with:{command} task=build gpu=h100"
     return f"There is no GPU here. Verify it in Triton's interpreter with:{command} task=verify {INTERPRETED}"
 
@@ -94,7 +85,6 @@ def advice(starter: Starter, file: Path) -> str:
 TASK = Task(
     summary="write a kernel to start from",
     config=NewConfig,
-    prepare=prepare,
     run=run,
     folder=lambda out, jobs, sweep: contextlib.nullcontext([Path(os.path.expanduser(out or "."))]),  # noqa: PTH111
     examples={"task=new stage=attention lang=triton out=mine": "a kernel of your own to start from"},

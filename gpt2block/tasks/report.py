@@ -18,19 +18,13 @@ class ReportConfig(Config):
     runs: list[str] = key([], "runs or sweeps, separated by commas", "paths")
 
 
-def prepare(config: ReportConfig, program: str) -> tuple[list[LabelledResult], list[str]]:
-    """The results, and how those that share a case compare."""
+def run(config: ReportConfig, folder: Path, terminal: Terminal) -> Outcome:
     if not config.runs:
         raise UsageError("task=report needs runs=, as in runs=profiles/runs or runs=old,new.")
     results = load([Path(run).expanduser() for run in config.runs])
     lines = compare.comparisons(results)
     if not lines and len(config.runs) == len(results) == 2:
         lines = [compare.mismatch(*results)]
-    return results, lines
-
-
-def run(prepared: tuple[list[LabelledResult], list[str]], folder: Path, terminal: Terminal) -> Outcome:
-    results, lines = prepared
     for line in lines:
         terminal.line(line)
     return Outcome(CORRECT, written=(write(results, folder),))
@@ -48,7 +42,6 @@ def write(results: Sequence[LabelledResult], folder: Path) -> Path:
 TASK = Task(
     summary="write report.html for stored runs; needs no GPU",
     config=ReportConfig,
-    prepare=prepare,
     run=run,
     folder=folders.reusable,
     examples={"task=report runs=old,new": "faster, slower or no change"},

@@ -25,6 +25,6 @@ def prepared():
         points = compose.points(arguments.parse(["model=random", *command.split()]))
         for point in points:
             schema.check(point.config)
-        return [point.task.prepare(point.config, "gpt2block") for point in points]
+        return [point.task.prepare(point.config) for point in points]
 
     return prepare

@@ -87,7 +87,7 @@ def test_a_job_holds_its_cards_lock(install_cards, monkeypatch, tmp_path):
 
 def launched(*typed):
     command = arguments.parse(["-m", "model=random", "seq=1,2,3", *typed])
-    return launcher.prepare(command, compose.points(command), "gpt2block")
+    return launcher.prepare(command, compose.points(command))
 
 
 def test_local_jobs_are_spread_over_the_cards_of_one_model(install_cards):

@@ -1,12 +1,17 @@
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 
 from gpt2block.report import tables
 from gpt2block.report.load import load
-from gpt2block.tasks.report import ReportConfig, prepare
+from gpt2block.tasks.report import ReportConfig, run
 
 
 def comparisons(paths):
-    _, lines = prepare(ReportConfig(runs=[str(path) for path in paths]), "gpt2block")
+    lines = []
+    with mock.patch("gpt2block.tasks.report.write"):
+        run(ReportConfig(runs=[str(path) for path in paths]), None, SimpleNamespace(line=lines.append))
     return lines
 
 

@@ -46,7 +46,7 @@ def files(tmp_path):
 )
 def test_the_candidate_and_its_baselines(command, names, files):
     points = compose.points(arguments.parse([*SMALL, *shlex.split(command)]))
-    prepared = [bench.BENCH.prepare(point.config, "") for point in points]
+    prepared = [bench.BENCH.prepare(point.config) for point in points]
     assert [[variant.name for variant in job.variants] for job in prepared] == names
 
 

@@ -1,6 +1,7 @@
 import shlex
 
 import pytest
+import torch
 
 from gpt2block.cli import arguments, compose
 from gpt2block.cli.main import main
@@ -8,6 +9,8 @@ from gpt2block.core.family import STAGES
 from gpt2block.families.gpt2 import GPT2Architecture
 from gpt2block.results.job import Model
 from gpt2block.tasks import TASKS
+from gpt2block.tasks.leetgpu.challenge import ChallengeCase, enter
+from gpt2block.tasks.leetgpu.check import Checker, ProblemMaker, Solver
 from gpt2block.user_kernels.starters import starter
 from gpt2block.worker import devices
 
@@ -44,9 +47,17 @@ def test_new_prints_a_command_that_names_its_file_and_never_overwrites(lang, tmp
     assert (file.stem, file.read_text()) == ("mlp", starter("mlp", lang))
     _, *printed = shlex.split(capsys.readouterr().out.splitlines()[-1])
     (point,) = compose.points(arguments.parse([*printed, "model=random"]))
-    prepared = TASKS[point.config.task.name].prepare(point.config, "gpt2block")
+    prepared = TASKS[point.config.task.name].prepare(point.config)
     assert (prepared.variant if lang == "cuda" else prepared.variants[0]).swaps["mlp"].path == file
 
     file.write_text("edited")
     assert main(command) == 2
     assert file.read_text() == "edited"
+
+
+def test_the_triton_entry_for_leetgpu_is_the_block_starter_and_is_right(tmp_path):
+    assert main(["task=new", "stage=solve", f"out={tmp_path}"]) == 0
+    file = tmp_path / "solution.py"
+    assert file.read_text().startswith(starter("block", "triton")) and "def solve" not in starter("block", "triton")
+    problem = ProblemMaker(torch.device("cpu")).draw(ChallengeCase("biases", 3, biases=True), seed=0)
+    assert Checker().check(Solver(enter("mine", file, "triton", None), interpreted=True), problem).passed

@@ -110,10 +110,10 @@ class Build:
     case: Case
 
 
-def prepare(config: Config, program: str) -> Build:
+def prepare(config: Config) -> Build:
     arch = config.gpu.arch
     if arch is None:
-        if not (device := choose_device(config.gpu, program)):
+        if not (device := choose_device(config.gpu)):
             raise UsageError("task=build compiles for a GPU, and none is named or present. Add one, as in gpu=h100.")
         arch = device.arch
     find_arch(arch)

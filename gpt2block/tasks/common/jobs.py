@@ -14,7 +14,7 @@ from gpt2block.profiling.profilers import PROFILERS
 from gpt2block.results import folders
 from gpt2block.results.job import Case, Device, Job, Model, Peak, Variant
 from gpt2block.results.result import COULD_NOT_RUN, Result
-from gpt2block.tasks.common.task import Config, Gpu, Outcome, Peaks, group_options
+from gpt2block.tasks.common.task import Config, Gpu, Outcome, Peaks, group_options, program
 from gpt2block.user_kernels.files import Choice, KernelFile, imports_triton
 from gpt2block.worker import devices, lock, memory
 from gpt2block.worker.benchmark import run_job
@@ -138,7 +138,7 @@ def published(
     return Outcome(result.exit_status or (COULD_NOT_RUN if faults else 0), result, written, tuple(faults))
 
 
-def choose_device(gpu: Gpu, program: str) -> Device | None:
+def choose_device(gpu: Gpu) -> Device | None:
     """None stands for the CPU. A named card is also served by another of the same architecture."""
     if gpu.name == "cpu":
         return None
@@ -158,7 +158,7 @@ def choose_device(gpu: Gpu, program: str) -> Device | None:
         "gpu=cpu impl=eager": "verify and time on the CPU",
         f"task=build gpu={gpu.name}": "compile that card's kernels",
     }
-    offers = "".join(f"\n  {program} {arguments:26}# {effect}" for arguments, effect in commands.items())
+    offers = "".join(f"\n  {program()} {arguments:26}# {effect}" for arguments, effect in commands.items())
     raise UsageError(
         f"gpu={gpu.name} needs an sm_{gpu.arch} card, and this machine has {here}. These work here:{offers}"
     )

@@ -1,6 +1,7 @@
 """What a task declares. The keys that all share are `Config`, and a task adds its own in a subclass."""
 
 import copy
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -141,8 +142,8 @@ class Outcome:
 class Task(Generic[TaskConfig, Prepared]):
     summary: str
     config: type[TaskConfig]  # the fields that it adds to `Config` are the task's own keys
-    prepare: Callable[[TaskConfig, str], Prepared]  # with the program's name. Checks all it can, and writes nothing
     run: Callable[[Prepared, Path, Terminal], Outcome]  # prints its tables
+    prepare: Callable[[TaskConfig], Any] = lambda config: config  # for `run`. A sweep prepares every job first
     folder: Callable[[str | None, int, bool], AbstractContextManager[list[Path]]] = folders.claimed  # from `out`
 
     takes: tuple[str, ...] = ()  # keys and settings that are refused by every task that does not list them
@@ -160,3 +161,8 @@ class Task(Generic[TaskConfig, Prepared]):
 
 def shared_keys_but(*kept: str) -> tuple[str, ...]:
     return tuple(name for name in keys_of(Config) if name not in ("task", "gpu", "seed", "timeout", "out", *kept))
+
+
+def program() -> str:
+    """As the user typed it, for the commands that a message suggests."""
+    return "python run.py" if Path(sys.argv[0]).name == "run.py" else "gpt2block"

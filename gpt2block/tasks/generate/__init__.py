@@ -68,12 +68,12 @@ class GenerateRequest(Request):
         raise UsageError(stopped.reason if stopped.bad_input else f"{name} could not generate. {stopped.reason}")
 
 
-def prepare(config: GenerateConfig, program: str) -> GenerateRequest:
+def prepare(config: GenerateConfig) -> GenerateRequest:
     if config.prompt is not None and config.seq is not None:
         raise UsageError("seq= takes a prompt of that length from the bundled text, and prompt= is one. Leave one out.")
     if any("\ud800" <= character <= "\udfff" for character in config.prompt or ""):
         raise UsageError("prompt= holds bytes that are not UTF-8. Type it as text.")
-    device = choose_device(config.gpu, program)
+    device = choose_device(config.gpu)
     job = Job(
         variants=variants_of(config, device),
         case=replace(case_of(config, on_gpu=device is not None), batch=1, seq=config.seq or PROMPT_TOKENS, causal=True),

@@ -14,7 +14,7 @@ from gpt2block.results import folders
 from gpt2block.results.job import Job
 from gpt2block.results.result import CORRECT, COULD_NOT_RUN, WRONG
 from gpt2block.tasks.common.jobs import case_of, choose_device, execute, job_of
-from gpt2block.tasks.common.task import Config, Outcome, Task, key
+from gpt2block.tasks.common.task import Config, Outcome, Task, key, program
 from gpt2block.tasks.ladder import table
 from gpt2block.tasks.ladder.ladders import LADDERS
 from gpt2block.tasks.ladder.panels import LadderResult, panel_of
@@ -64,13 +64,13 @@ class LadderConfig(Config):
     ladder: str | None = key(None, f"{', '.join(LADDERS)}; default: all", "name")
 
 
-def prepare(config: LadderConfig, program: str) -> dict[str, Job]:
+def prepare(config: LadderConfig) -> dict[str, Job]:
     """By ladder."""
     dtypes = dtypes_of(config)
-    if (device := choose_device(config.gpu, program)) is None:
+    if (device := choose_device(config.gpu)) is None:
         raise UsageError(
             "task=ladder times CUDA kernels, and this run is on the CPU. Without a GPU a rung can still be compiled:"
-            f"\n  {program} task=build gpu=h100 impl=eager qkv=ladder.naive"
+            f"\n  {program()} task=build gpu=h100 impl=eager qkv=ladder.naive"
         )
     by_dtype = {dtype: job_of(replace(config, dtype=dtype, matmul=dtype), device, ()) for dtype in set(dtypes.values())}
     return {name: replace(by_dtype[dtype], variants=LADDERS[name].variants) for name, dtype in dtypes.items()}

@@ -30,11 +30,10 @@ def write(folder: Path) -> list[Path]:
     return list(texts)
 
 
-TASK = Task(
+TASK: Task[Config, Config] = Task(
     summary="write our entries for LeetGPU into out; needs no GPU",
     config=Config,
-    prepare=lambda config, program: None,
-    run=lambda _, folder, terminal: Outcome(CORRECT, written=tuple(write(folder))),
+    run=lambda config, folder, terminal: Outcome(CORRECT, written=tuple(write(folder))),
     folder=folders.reusable,
     refuses=shared_keys_but(),
     implied=("workload=leetgpu", "impl=fused", "launch=chain"),

@@ -4,7 +4,7 @@ import functools
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Group
@@ -16,11 +16,11 @@ from gpt2block.native.tools import ToolError
 from gpt2block.report.terminal import profile
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.report.terminal.table import COLOURS, grid_of, legend_of, reason_line, run_row, table_of
-from gpt2block.results.job import Case, Job, Variant, numbered
+from gpt2block.results.job import Case, Device, Job, Variant, numbered
 from gpt2block.results.result import Result
 from gpt2block.results.run import Margin
 from gpt2block.tasks.common.jobs import choose_device, profile_of, published
-from gpt2block.tasks.common.task import Config, Outcome, Task, key, shared_keys_but
+from gpt2block.tasks.common.task import Config, Outcome, Task, key, program, shared_keys_but
 from gpt2block.tasks.leetgpu import challenge, export
 from gpt2block.tasks.leetgpu.challenge import TOLERANCE, Entry
 from gpt2block.tasks.leetgpu.request import EntryProfileRequest, JudgeRequest, account
@@ -40,53 +40,43 @@ class JudgeConfig(Config):
     seeds: int | None = key(None, "how many to try each case with", least=1)
 
 
-@dataclass(frozen=True)
-class Submission:
-    job: Job  # without variants
-    entries: tuple[Entry, ...]  # the user's
-    target: str | None
-    against_ours: bool
-    seeds: int
-
-
-def prepare(config: JudgeConfig, program: str) -> Submission:
+def run(config: JudgeConfig, folder: Path, terminal: Terminal) -> Outcome:
     if not config.solution:
-        raise UsageError(f"task=judge needs solution=FILE. To get a file to start from: {program} task=new stage=solve")
+        raise UsageError(f"task=judge needs solution=FILE. For one to start from: {program()} task=new stage=solve")
+    device = choose_device(config.gpu)
+    profiler = profile_of(config, device)
+    with terminal.progress(), tempfile.TemporaryDirectory() as scratch:
+        entries = entries_of(config, device, Path(scratch))
+        job = Job(
+            variants=tuple(Variant(entry.name, entry.language) for entry in entries),
+            case=Case(batch=1, seq=challenge.TIMED.tokens, causal=False, dtype="fp32", matmul="fp32"),
+            model=challenge.MODEL,
+            device=device,
+            seed=config.seed,
+            timeout=config.timeout,
+            profile=profiler,
+        )
+        request = JudgeRequest(job, entries, challenge.CASES + challenge.EXTRAS, challenge.TIMED, config.seeds or 1)
+        with lock.holding(device):
+            supervisor = Supervisor(request)
+            supervisor.run()
+            profiling = functools.partial(EntryProfileRequest, entries=entries, case=request.timed)
+            outcome = published(job, supervisor.result(map(request.run_of, entries)), folder, profiling)
+    assert outcome.result
+    terminal.out.print(render(request, outcome.result), profile.render(outcome.result))
+    return outcome
+
+
+def entries_of(config: JudgeConfig, device: Device | None, scratch: Path) -> tuple[Entry, ...]:
+    """The user's, and then ours unless `vs` says none."""
     files = [Path(str(file)).expanduser() for file in (config.solution, *(f for f in config.vs or () if f != "none"))]
-    device = choose_device(config.gpu, program)
-    job = Job(
-        variants=(),
-        case=Case(batch=1, seq=challenge.TIMED.tokens, causal=False, dtype="fp32", matmul="fp32"),
-        model=challenge.MODEL,
-        device=device,
-        seed=config.seed,
-        timeout=config.timeout,
-        profile=profile_of(config, device),
-    )
     languages = [challenge.language_of("vs" if index else "solution", file, device) for index, file in enumerate(files)]
     if not device and config.arch:
         raise UsageError(f"arch={config.arch} is for nvcc, and this run is on the CPU. Leave it out.")
     target = challenge.target_of(config.arch, device) if device else None
-    entered = tuple(challenge.enter(*entry, target) for entry in zip(names_of(files), files, languages, strict=True))
+    entries = tuple(challenge.enter(*entry, target) for entry in zip(names_of(files), files, languages, strict=True))
     alone = "none" in (config.vs or ()) or (not device and languages[0] == "triton")  # the interpreter is not timed
-    return Submission(job, entries=entered, target=target, against_ours=not alone, seeds=config.seeds or 1)
-
-
-def run(submission: Submission, folder: Path, terminal: Terminal) -> Outcome:
-    with terminal.progress(), tempfile.TemporaryDirectory() as scratch:
-        entered = submission.entries
-        if submission.against_ours:
-            entered += (ours(submission.target, Path(scratch)),)
-        job = replace(submission.job, variants=tuple(Variant(entry.name, entry.language) for entry in entered))
-        request = JudgeRequest(job, entered, challenge.CASES + challenge.EXTRAS, challenge.TIMED, submission.seeds)
-        with lock.holding(job.device):
-            supervisor = Supervisor(request)
-            supervisor.run()
-            profiling = functools.partial(EntryProfileRequest, entries=entered, case=request.timed)
-            outcome = published(job, supervisor.result(map(request.run_of, entered)), folder, profiling)
-    assert outcome.result
-    terminal.out.print(render(request, outcome.result), profile.render(outcome.result))
-    return outcome
+    return entries if alone else (*entries, ours(target, scratch))
 
 
 def names_of(files: Sequence[Path]) -> list[str]:
@@ -109,7 +99,6 @@ def ours(target: str | None, scratch: Path) -> Entry:
 TASK = Task(
     summary="check and time an entry for LeetGPU",
     config=JudgeConfig,
-    prepare=prepare,
     run=run,
     takes=("profile",),
     refuses=shared_keys_but("vs", "profile"),

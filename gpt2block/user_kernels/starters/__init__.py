@@ -1,14 +1,16 @@
 """The kernels that `task=new` hands out.
 
 Each language has one file, which is a working block. A `--- STAGE ...` comment starts a section that goes into the
-files for those stages, `--- *` one that goes into all, and the block gets every section.
+files for those stages, `--- *` one that goes into all, and the block gets every section but `solve`, which
+makes it an entry for LeetGPU.
 """
 
 import re
 from pathlib import Path
 
-from gpt2block.core.family import BLOCK
+from gpt2block.core.family import BLOCK, STAGES
 
+SOLVE = "solve"
 SOURCES = {"triton": "triton.py", "cuda": "cuda.cu", "torch": "torch.py"}
 MARKER = re.compile(r"^(?:#|//) --- (.*)\n", re.MULTILINE)
 
@@ -16,5 +18,6 @@ MARKER = re.compile(r"^(?:#|//) --- (.*)\n", re.MULTILINE)
 def starter(stage: str, lang: str) -> str:
     _, *pieces = MARKER.split(Path(__file__).with_name(SOURCES[lang]).read_text(encoding="utf-8"))
     sections = zip(pieces[::2], pieces[1::2], strict=True)
-    text = "".join(body for stages, body in sections if stage == BLOCK or {stage, "*"} & set(stages.split()))
+    wanted = {BLOCK: {"*", *STAGES, BLOCK}, SOLVE: {"*", *STAGES, BLOCK, SOLVE}}.get(stage, {"*", stage})
+    text = "".join(body for stages, body in sections if wanted & set(stages.split()))
     return text.rstrip() + "\n"

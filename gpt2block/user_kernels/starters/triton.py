@@ -126,3 +126,17 @@ def block(x, weights, heads, eps, causal, scale):
     q, k, v = qkv(layernorm(rows, *of("ln_1"), eps), *of("attn.c_attn")).view(*x.shape[:2], 3, heads, -1).unbind(2)
     rows = proj(attention(q, k, v, causal, scale).reshape(rows.shape), *of("attn.c_proj"), rows)
     return mlp(layernorm(rows, *of("ln_2"), eps), *of("mlp.c_fc"), *of("mlp.c_proj"), rows).view(x.shape)
+
+
+# --- solve
+def solve(x, output, weights, seq_len):
+    """The entry for LeetGPU. x and output are (seq_len, 768), and weights has each layer's weight and then its bias."""
+    width, inner = 768, 3072
+    layers = "ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"
+    shapes = (width,), (width, 3 * width), (width, width), (width,), (width, inner), (inner, width)
+    state = {}
+    for layer, shape in zip(layers, shapes, strict=True):
+        size = shape[0] * shape[1] if len(shape) == 2 else width
+        weight, bias, weights = weights.tensor_split([size, size + shape[-1]])
+        state |= {f"{layer}.weight": weight.view(shape), f"{layer}.bias": bias}
+    output.copy_(block(x[None], state, heads=12, eps=1e-5, causal=False, scale=64**-0.5)[0])

@@ -4,6 +4,7 @@ import torch
 from gpt2block.tasks.leetgpu import challenge
 from gpt2block.tasks.leetgpu.challenge import STARTERS
 from gpt2block.tasks.leetgpu.check import Checker, ProblemMaker, Solver
+from gpt2block.user_kernels.starters import starter
 from gpt2block.worker import devices
 from tests.impls.cases import Case
 from tests.impls.reference import assert_block_right
@@ -62,7 +63,8 @@ def test_the_triton_export(exported):
 
 @pytest.mark.slow
 def test_the_starters_pass_and_are_timed_and_profiled_beside_ours(tmp_path):
-    others = f"vs={STARTERS / 'triton.py'},{STARTERS / 'torch.py'}"
+    (triton := tmp_path / "triton.py").write_text(starter("solve", "triton"))
+    others = f"vs={triton},{STARTERS / 'torch.py'}"
     status, runs = judged(STARTERS / "cuda.cu", tmp_path, others, "profile=torch")
     assert status == 0 and [run["name"] for run in runs] == ["cuda.cu", "triton.py", "torch.py", "gpt2block"]
     assert all(run["median_us"] and run["timeline"] and not warnings_of(run) for run in runs)
