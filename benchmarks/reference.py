@@ -19,8 +19,7 @@ from pathlib import Path
 
 from gpt2block.report.load import LabelledResult, load
 from gpt2block.tasks.ladder.ladders import LADDERS
-from gpt2block.tasks.ladder.panels import CounterChange
-from gpt2block.tasks.ladder.table import movement, percent
+from gpt2block.tasks.ladder.table import CounterChange, movement, percent
 from gpt2block.worker import devices
 
 ROOT = Path(__file__).resolve().parents[1]

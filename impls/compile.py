@@ -17,8 +17,7 @@ from gpt2block.core.family import stages_of
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.planner import bind
 from gpt2block.core.precision import torch_dtype
-from gpt2block.core.span import ForwardContext, Span, SpanFn, chain
-from gpt2block.core.spec import Spec, Weights
+from gpt2block.core.spec import ForwardContext, Span, SpanFn, Spec, Weights, chain
 from gpt2block.impls import eager
 from gpt2block.impls._pytorch import attention_backends, check, operands, reject_params, tf32_flags
 from gpt2block.native import torch_private

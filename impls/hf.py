@@ -12,8 +12,7 @@ from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import STEPS
 from gpt2block.core.impl import Impl
 from gpt2block.core.masking import fill_nan, valid_keys, visible_keys
-from gpt2block.core.span import AttentionMetadata, ForwardContext, Span
-from gpt2block.core.spec import Spec, Weights
+from gpt2block.core.spec import AttentionMetadata, ForwardContext, Span, Spec, Weights
 from gpt2block.impls import eager
 from gpt2block.impls._pytorch import applies_matmul, check, reject_params
 

@@ -30,8 +30,7 @@ from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.nvtx import in_range
 from gpt2block.core.planner import bind
 from gpt2block.core.precision import dtype_name, torch_dtype
-from gpt2block.core.span import ForwardContext, Span
-from gpt2block.core.spec import Spec, Weights
+from gpt2block.core.spec import ForwardContext, Span, Spec, Weights
 from gpt2block.impls import _flash, _pytorch, eager
 from gpt2block.impls._pytorch import BACKENDS, attention_backends, operands, reject_params, tf32_flags
 from gpt2block.native import torch_private

@@ -26,7 +26,7 @@ from gpt2block.results.result import COULD_NOT_RUN
 from gpt2block.tasks import TASKS
 from gpt2block.tasks.common.jobs import execute
 from gpt2block.tasks.common.task import PACKAGE, Config, Outcome, program
-from gpt2block.worker import devices, lock
+from gpt2block.worker import devices
 
 LOGS = ".submitit"  # full of absolute paths, so it is kept only if a job is lost
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -51,7 +51,7 @@ class LaunchedJobs:
                 job = request if isinstance(request, Job) else TASKS[request.task.name].prepare(request)
             except UsageError as error:
                 return Outcome(COULD_NOT_RUN, faults=(str(error),))
-            with contextlib.nullcontext() if job.device else lock.exclusive("cpu", "CPU"):
+            with contextlib.nullcontext() if job.device else devices.exclusive("cpu", "CPU"):
                 return execute(job, self.folders[number])
 
 

@@ -12,7 +12,7 @@ from gpt2block.core.family import STEPS
 from gpt2block.core.kv_cache import cache_in
 from gpt2block.core.masking import check_counts
 from gpt2block.core.planner import Plan
-from gpt2block.core.span import AttentionMetadata, ForwardContext, SpanFn, ran_by
+from gpt2block.core.spec import AttentionMetadata, ForwardContext, SpanFn, ran_by
 from gpt2block.native import torch_private
 
 

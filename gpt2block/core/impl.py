@@ -9,8 +9,7 @@ from typing import Any
 
 from gpt2block.core.errors import UsageError
 from gpt2block.core.precision import FLOAT_PRECISIONS, Precision
-from gpt2block.core.span import ForwardContext, Span
-from gpt2block.core.spec import Spec, Weights
+from gpt2block.core.spec import ForwardContext, Span, Spec, Weights
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpt2block.core.errors import UsageError
-from gpt2block.core.span import AttentionMetadata
+from gpt2block.core.spec import AttentionMetadata
 
 
 def attend(

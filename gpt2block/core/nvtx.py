@@ -8,8 +8,7 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from gpt2block.core.family import joined
-from gpt2block.core.span import Span
-from gpt2block.core.spec import OpenRange, Spec
+from gpt2block.core.spec import OpenRange, Span, Spec
 
 P = ParamSpec("P")
 R = TypeVar("R")

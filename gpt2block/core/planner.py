@@ -12,8 +12,7 @@ from gpt2block.core.errors import Unsupported, UsageError
 from gpt2block.core.family import BLOCK, STEPS, Hyperparameters, stage_of
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.masking import attend
-from gpt2block.core.span import ForwardContext, Span, SpanFn
-from gpt2block.core.spec import Spec, Weights
+from gpt2block.core.spec import ForwardContext, Span, SpanFn, Spec, Weights
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,19 @@
-"""What an implementation is told about a block."""
+"""What an implementation is told about a block, and what it gives back: spans of steps that run as one piece."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpt2block.core.family import Family, HFBlock, Hyperparameters
+from gpt2block.core.family import STAGES, Family, HFBlock, Hyperparameters, stages_of
 from gpt2block.core.precision import Precision
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from gpt2block.core.kv_cache import KVCache
 
 LAUNCHES = ("auto", "chain", "single")
 
@@ -57,3 +59,75 @@ class Weights:
 
     def __getitem__(self, step: str) -> tuple[Tensor, ...]:
         return self.by_step[step]
+
+
+class AttentionMetadata(NamedTuple):
+    """Which keys a call attends to. The counts are int32 `(batch,)` tensors on the device."""
+
+    cache: KVCache | None = None
+    start: Tensor | None = None  # the first valid key
+    length: Tensor | None = None  # one past the last
+
+
+class ForwardContext(NamedTuple):
+    """What changes from call to call, besides the values."""
+
+    batch: int
+    seq: int
+    metadata: AttentionMetadata | None = None  # None without padding and without a cache
+
+
+# (value, residual, context) → (value, residual). Both are (rows, features). They are one tensor at the start of the
+# block, after proj and at the end.
+SpanFn = Callable[["Tensor", "Tensor", ForwardContext], tuple["Tensor", "Tensor"]]
+
+
+class TileRun(NamedTuple):
+    """One tile within a launch. Times are nanoseconds on the card's clock."""
+
+    stages: tuple[str, ...]
+    sm: int
+    worker: int  # among those of its CTA
+    row: int
+    column: int
+    asked: int  # the worker was free for it
+    started: int  # its operands had come
+    ended: int
+
+
+@dataclass(frozen=True)
+class Span:
+    steps: tuple[str, ...]
+    name: str  # of the implementation that really runs them
+    run: SpanFn
+    takes_metadata: bool = False  # its attention serves padding and caches
+    from_file: bool = False  # a user's kernel, which the verifier puts guards around
+    parts: tuple[Span, ...] = ()  # the same kernels in narrower spans, where they can also run apart
+    bypasses_parts: Callable[[ForwardContext], bool] | None = None  # whether such a call has a kernel of its own
+    plain_call: Callable[[Tensor], Tensor] | None = None  # a whole block's `run` on (batch, seq, width), with no mask
+    kernel_stages: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for profiles, by a kernel's bare name
+    tiles: Callable[[], list[TileRun]] | None = None  # under `Spec.trace_tiles`: those that ran since the last call
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return stages_of(self.steps)
+
+
+def chain(functions: Sequence[SpanFn]) -> SpanFn:
+    def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        for function in functions:
+            value, residual = function(value, residual, context)
+        return value, residual
+
+    return run
+
+
+def narrowest(spans: Iterable[Span]) -> tuple[Span, ...]:
+    """The smallest pieces that can be verified and timed alone."""
+    return tuple(part for span in spans for part in span.parts or (span,))
+
+
+def ran_by(spans: Iterable[Span]) -> dict[str, str]:
+    """What runs each stage. The two LayerNorms can differ, as in `fused+cuda`."""
+    pieces = narrowest(spans)
+    return {stage: "+".join(dict.fromkeys(span.name for span in pieces if stage in span.stages)) for stage in STAGES}

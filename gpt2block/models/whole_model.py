@@ -10,11 +10,10 @@ from torch import Tensor
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from gpt2block.core.errors import UsageError
-from gpt2block.models.blocks import random_block, read_block
+from gpt2block.models.blocks import GPT2_VOCABULARY, Vocabulary, find_vocabulary, random_block, read_block
 from gpt2block.models.checkpoints.config import read_config
 from gpt2block.models.checkpoints.files import folder_of
 from gpt2block.models.checkpoints.reader import EMBEDDINGS, CheckpointReader
-from gpt2block.models.tokens import GPT2_VOCABULARY, Vocabulary, find_vocabulary
 from gpt2block.results.job import Model
 
 log = logging.getLogger(__name__)

@@ -2,16 +2,20 @@
 
 Every file enters the cache by an atomic rename, so a build that is killed half way leaves nothing that a later
 one would trust. A lock per file makes processes that want the same one build it once.
+
+A user adds flags on `// nvcc:` lines of a source, or through nvcc's own variables.
 """
 
+import codecs
 import functools
 import hashlib
 import logging
 import os
 import re
+import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
@@ -19,14 +23,28 @@ from pathlib import Path
 from filelock import FileLock
 
 from gpt2block.core.arch import nvcc_target
+from gpt2block.core.errors import UsageError
 from gpt2block.core.impl import CudaUnit
-from gpt2block.native import flags, tools
+from gpt2block.native import tools
 
 log = logging.getLogger(__name__)
 
 INCLUDE = Path(__file__).parent / "include"
 FLAGS = ("-O3", "-std=c++17", "-lineinfo", "-Xcompiler=-fPIC,-fno-gnu-unique", "-Xptxas=-v")
 INCLUDE_LINE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
+DIRECTIVE = re.compile(rb"^[ \t]*//[ \t]*nvcc:(.*)$", re.MULTILINE)
+VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+FOLDER, SYSTEM, HEADER, LIBRARIES = "-I", "-isystem=", "-include=", "-L"
+SPELLINGS = {  # of the options that take paths
+    "--include-path": FOLDER,
+    "--system-include": SYSTEM,
+    "--pre-include": HEADER,
+    "--library-path": LIBRARIES,
+    "-isystem": SYSTEM,
+    "-include": HEADER,
+    "-I": FOLDER,
+    "-L": LIBRARIES,
+}
 
 # Told of each build before it starts, so that a supervisor can allow for it.
 on_build: ContextVar[Callable[[str], None]] = ContextVar("on_build", default=log.info)
@@ -35,7 +53,7 @@ on_build: ContextVar[Callable[[str], None]] = ContextVar("on_build", default=log
 def flags_of(unit: CudaUnit) -> tuple[str, ...]:
     target = nvcc_target(unit.arch)
     macros = (f"-D{define}" for define in unit.defines)
-    return (*FLAGS, f"-gencode=arch=compute_{target},code=sm_{target}", *flags.in_source(unit.source), *macros)
+    return (*FLAGS, f"-gencode=arch=compute_{target},code=sm_{target}", *source_flags(unit.source), *macros)
 
 
 def cache_folder() -> Path:
@@ -57,7 +75,7 @@ def build(units: Sequence[CudaUnit]) -> Path:
     """The shared library made of `units`."""
     objects = compile_all(units)
     library = cache_folder() / f"{units[0].source.stem}-{digest(path.name.encode() for path in objects)}.so"
-    linked = flags.for_linker(flag for unit in units for flag in flags.in_source(unit.source))
+    linked = linker_flags(flag for unit in units for flag in source_flags(unit.source))
     produce(library, ["-shared", "-Xlinker=-Bsymbolic", wheel_libraries(), *map(str, objects), *linked])
     return library
 
@@ -81,18 +99,18 @@ def report(compiled: Path) -> str:
 
 def object_path(unit: CudaUnit) -> Path:
     contents = [path.read_bytes() for path in dependencies(unit.source)]
-    settings = [text.encode() for text in (version(tools.find("nvcc")), *flags_of(unit), *flags.in_environment())]
+    settings = [text.encode() for text in (version(tools.find("nvcc")), *flags_of(unit), *environment_flags())]
     return cache_folder() / f"{unit.source.stem}-{digest(contents + settings)}.o"
 
 
 def dependencies(source: Path) -> list[Path]:
     """`source` and every header that it includes, directly or not, other than the compiler's own."""
-    added = (*flags.in_source(source), *flags.in_environment())
-    folders = [*flags.paths(added, flags.FOLDER, flags.SYSTEM), INCLUDE]
-    found = [source.resolve(), *filter(Path.is_file, flags.paths(added, flags.HEADER))]
+    added = (*source_flags(source), *environment_flags())
+    folders = [*paths_in(added, FOLDER, SYSTEM), INCLUDE]
+    found = [source.resolve(), *filter(Path.is_file, paths_in(added, HEADER))]
     tried = set(found)
     for path in found:
-        for name in INCLUDE_LINE.findall(flags.text_of(path)):
+        for name in INCLUDE_LINE.findall(text_of(path)):
             for place in (folder / os.fsdecode(name) for folder in (path.parent, *folders)):
                 if place not in tried and place.is_file() and (header := place.resolve()) not in found:
                     found.append(header)  # every match, whichever of them the compiler prefers
@@ -115,3 +133,44 @@ def produce(target: Path, arguments: Sequence[str]) -> None:
         draft = Path(scratch) / target.name
         target.with_suffix(".log").write_text(tools.output_of("nvcc", *arguments, "-o", draft))
         draft.replace(target)
+
+
+def text_of(source: Path) -> bytes:
+    return source.read_bytes().removeprefix(codecs.BOM_UTF8)
+
+
+def source_flags(source: Path) -> tuple[str, ...]:
+    """Relative paths count from the source's folder."""
+    try:
+        words = [word for line in DIRECTIVE.findall(text_of(source)) for word in shlex.split(os.fsdecode(line))]
+    except ValueError as error:
+        raise UsageError(f"The `// nvcc:` line of {source.name} cannot be read: {error}.") from None
+    return tuple(normalised(map(os.path.expandvars, words), source.parent))
+
+
+def environment_flags() -> tuple[str, ...]:
+    """nvcc reads these by itself. They matter here since they change what it builds."""
+    return tuple(normalised((word for name in VARIABLES for word in os.environ.get(name, "").split()), Path()))
+
+
+def normalised(words: Iterable[str], folder: Path) -> Iterator[str]:
+    """Gives each path an option of its own, in one spelling, and makes it absolute."""
+    rest = iter(words)
+    for word in rest:
+        if not (option := next(filter(word.startswith, SPELLINGS), None)):
+            yield word
+            continue
+        for path in (word.removeprefix(option).removeprefix("=") or next(rest, "")).split(","):
+            yield f"{SPELLINGS[option]}{(folder / os.path.expanduser(path)).resolve()}"  # noqa: PTH111
+
+
+def paths_in(flags: Iterable[str], *options: str) -> list[Path]:
+    return [Path(flag.removeprefix(option)) for flag in flags for option in options if flag.startswith(option)]
+
+
+def linker_flags(flags: Iterable[str]) -> Iterator[str]:
+    for flag in flags:
+        if flag.startswith(LIBRARIES):
+            yield from (flag, f"-Xlinker=-rpath={flag.removeprefix(LIBRARIES)}")
+        elif flag.startswith("-l") and flag not in ("-lineinfo", "-lto"):
+            yield flag

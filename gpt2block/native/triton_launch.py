@@ -25,8 +25,7 @@ from gpt2block.core.family import STEPS, first_step
 from gpt2block.core.impl import StageFunction
 from gpt2block.core.planner import bind
 from gpt2block.core.precision import torch_dtype
-from gpt2block.core.span import ForwardContext, SpanFn
-from gpt2block.core.spec import Spec, Weights
+from gpt2block.core.spec import ForwardContext, SpanFn, Spec, Weights
 
 
 class Card(NamedTuple):

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from gpt2block.native import tools
 from gpt2block.native.tools import ToolError
-from gpt2block.profiling.capture import literal
-from gpt2block.profiling.timeline import Activity, Trace
+from gpt2block.profiling.capture import Activity, Trace, literal
 
 REPORT, EXPORT = "timeline.nsys-rep", "timeline.sqlite"
 OPTIONS = (

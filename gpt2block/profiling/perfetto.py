@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt2block.native.tools import ToolError
-from gpt2block.profiling.timeline import Activity, Trace
+from gpt2block.profiling.capture import Activity, Trace
 
 Event = Mapping[str, Any]
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from gpt2block.native.tools import Exit
 from gpt2block.profiling import ncu, nsys, perfetto
-from gpt2block.profiling.capture import Capture
-from gpt2block.profiling.timeline import middle_block, timeline
+from gpt2block.profiling.capture import Capture, middle_block, timeline
 
 Findings = Callable[[Capture], dict[str, Any]]  # the fields that a variant's `Run` gains
 

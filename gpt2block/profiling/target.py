@@ -10,8 +10,7 @@ import torch
 
 from gpt2block.core import nvtx
 from gpt2block.core.family import STEPS, HFBlock
-from gpt2block.core.span import Span, TileRun, chain, narrowest
-from gpt2block.core.spec import OpenRange
+from gpt2block.core.spec import OpenRange, Span, TileRun, chain, narrowest
 from gpt2block.models.blocks import duplicate
 from gpt2block.models.from_hf import build_block
 from gpt2block.profiling import perfetto

@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from gpt2block.report import format, sweep, tables
+from gpt2block.report import compare, format, tables
 from gpt2block.report.charts import ablation, canvas, roofline, scaling, tiles, timeline
 from gpt2block.report.compare import comparisons
 from gpt2block.report.load import LabelledResult
@@ -27,13 +27,13 @@ def write(results: Sequence[LabelledResult], out: Path) -> Path:
         drawers |= {"stages": timeline.draw_stages, "roofline": roofline.draw}
     sections, curves = [], []
     with canvas.style():
-        for result, anchor, varied in zip(results, anchors(results), sweep.varying(results), strict=True):
+        for result, anchor, varied in zip(results, anchors(results), compare.varying(results), strict=True):
             prefix = f"{anchor}-" if len(results) > 1 else ""
             figures = {name: figure for name, draw in drawers.items() if (figure := draw(result))}
             charts = {name: saved(figure, out, prefix + name) for name, figure in figures.items()}
             rows = {name: list(table(result)) for name, table in tables.TABLES.items()}
             sections.append({"result": result, "anchor": anchor, "varied": varied, "charts": charts, "tables": rows})
-        for number, found in enumerate(sweep.scalings(results), 1):
+        for number, found in enumerate(compare.scalings(results), 1):
             name = "scaling" if number == 1 else f"scaling-{number}"
             curves.append((found.key, saved(scaling.draw(found), out, name)))
     html = template().render(sections=sections, curves=curves, comparisons=comparisons(results), few=few)

@@ -12,7 +12,7 @@ from gpt2block.results.job import Job
 from gpt2block.tasks.common.jobs import case_of, choose_device, execute, job_of
 from gpt2block.tasks.common.task import Config, Outcome, Task, key
 from gpt2block.tasks.common.variants import ablate, variants_of
-from gpt2block.worker import sanitizer
+from gpt2block.worker.under_tool import SANITIZER
 
 
 @dataclass
@@ -32,7 +32,7 @@ def prepare_verify(config: VerifyConfig) -> Job:
     if config.sanitize:
         if not device:
             raise UsageError("sanitize=true needs an NVIDIA GPU, and this run is on the CPU. Leave it out.")
-        tools.find(sanitizer.TOOL)
+        tools.find(SANITIZER)
     return replace(job_of(config, device, variants_of(config, device), timed=False), sanitize=config.sanitize)
 
 

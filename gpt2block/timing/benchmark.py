@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from gpt2block.core.block import Block
 from gpt2block.core.family import STEPS, HFBlock
-from gpt2block.core.span import SpanFn, narrowest
+from gpt2block.core.spec import SpanFn, narrowest
 from gpt2block.models.blocks import duplicate
 from gpt2block.models.from_hf import build_block
 from gpt2block.results import roofline

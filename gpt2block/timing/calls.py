@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpt2block.core.block import Block
 from gpt2block.core.family import STEPS
-from gpt2block.core.span import ForwardContext, SpanFn
+from gpt2block.core.spec import ForwardContext, SpanFn
 from gpt2block.results import roofline
 from gpt2block.results.job import Case, Job, Variant
 from gpt2block.results.run import Method

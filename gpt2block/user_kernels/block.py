@@ -6,8 +6,7 @@ from torch import Tensor
 
 from gpt2block.core.errors import UsageError
 from gpt2block.core.family import BLOCK, STEPS
-from gpt2block.core.span import ForwardContext, Span
-from gpt2block.core.spec import Spec, Weights
+from gpt2block.core.spec import ForwardContext, Span, Spec, Weights
 
 Forward = Callable[[Tensor], Tensor]  # takes and gives (batch, seq, width)
 

@@ -14,8 +14,7 @@ from torch import Tensor
 from gpt2block.core.errors import UsageError
 from gpt2block.core.family import BLOCK, STEPS, Signature
 from gpt2block.core.impl import Impl, StageFunction
-from gpt2block.core.span import ForwardContext
-from gpt2block.core.spec import Spec
+from gpt2block.core.spec import ForwardContext, Spec
 from gpt2block.families import FAMILIES
 from gpt2block.user_kernels.block import Forward, whole_block
 from gpt2block.user_kernels.files import KernelFile

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from gpt2block.core.family import STEPS, joined, stage_of, stages_of
-from gpt2block.core.span import narrowest, ran_by
+from gpt2block.core.spec import narrowest, ran_by
 from gpt2block.results.job import Announce, Job, Variant
 from gpt2block.results.run import Check, Run, SpanResult
 from gpt2block.verify.runner import Finding, Runner, spans_for

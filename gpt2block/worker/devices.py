@@ -1,12 +1,20 @@
-"""Asks NVML about the cards. That creates no CUDA context, so the process that supervises a run can do it."""
+"""The cards: what NVML tells of them without a CUDA context, and the lock that gives each to one job at a time."""
 
+import contextlib
+import fcntl
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pynvml
 
 from gpt2block.results.job import Device
+
+log = logging.getLogger(__name__)
+
+LOCKS = Path("/tmp")  # not TMPDIR, which schedulers set for each job
 
 
 def visible() -> list[Device]:
@@ -64,3 +72,34 @@ def memory_bytes(device: Device) -> int | None:
 def driver_version() -> str:
     pynvml.nvmlInit()
     return str(pynvml.nvmlSystemGetDriverVersion())
+
+
+@contextlib.contextmanager
+def exclusive(key: str, name: str) -> Iterator[None]:
+    """Waits for the device's turn. The system releases the lock if its holder is killed."""
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = open_shared(LOCKS / f"gpt2block-{key}.lock")
+            stack.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.info("Waiting for another job to leave the %s", name)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError as error:
+            log.warning(f"The {name} cannot be locked in {LOCKS} ({error.strerror}), so another job may share it.")
+        yield
+
+
+def holding(device: Device | None) -> contextlib.AbstractContextManager[None]:
+    return exclusive(device.uuid, device.name) if device else contextlib.nullcontext()
+
+
+def open_shared(file: Path) -> int:
+    """Linux refuses O_CREAT on another user's file in /tmp, and flock needs no right to write."""
+    try:
+        descriptor = os.open(file, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
+    except FileExistsError:
+        return os.open(file, os.O_RDONLY | os.O_NOFOLLOW)
+    os.fchmod(descriptor, 0o644)  # whatever the umask
+    return descriptor

@@ -10,8 +10,7 @@ from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import STAGES, STEPS
 from gpt2block.core.impl import CudaUnit, Impl, require_tunables
 from gpt2block.core.planner import bind
-from gpt2block.core.span import ForwardContext, Span, SpanFn, TileRun, chain
-from gpt2block.core.spec import LAUNCHES, Spec, Weights
+from gpt2block.core.spec import LAUNCHES, ForwardContext, Span, SpanFn, Spec, TileRun, Weights, chain
 from gpt2block.impls import cuda, fused_triton
 from gpt2block.impls._portable_cuda import CSRC
 from gpt2block.impls.fused import decode, trace

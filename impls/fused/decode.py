@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from gpt2block.core.dense_cache import DenseCache
-from gpt2block.core.span import AttentionMetadata, ForwardContext
-from gpt2block.core.spec import Spec
+from gpt2block.core.spec import AttentionMetadata, ForwardContext, Spec
 from gpt2block.impls.fused.abi import CacheView, DecodeArgs
 from gpt2block.native.library import CFunction, dense, has_vector_strides, pointers
 

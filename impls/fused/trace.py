@@ -3,8 +3,7 @@
 import ctypes
 
 from gpt2block.core.errors import UsageError
-from gpt2block.core.span import TileRun
-from gpt2block.core.spec import Spec
+from gpt2block.core.spec import Spec, TileRun
 from gpt2block.impls.fused.abi import TileRecord
 from gpt2block.native.library import LaunchError
 

@@ -15,8 +15,7 @@ from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import stage_of
 from gpt2block.core.impl import Impl
 from gpt2block.core.planner import bind
-from gpt2block.core.span import ForwardContext, Span, SpanFn
-from gpt2block.core.spec import Spec, Weights
+from gpt2block.core.spec import ForwardContext, Span, SpanFn, Spec, Weights
 from gpt2block.impls import triton as stages
 from gpt2block.impls.fused_triton.fold import fold, statistics_of
 from gpt2block.impls.triton.gemm import linear

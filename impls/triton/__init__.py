@@ -10,8 +10,7 @@ from torch import Tensor
 
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.impl import Impl, StageFunction
-from gpt2block.core.span import ForwardContext
-from gpt2block.core.spec import Spec
+from gpt2block.core.spec import ForwardContext, Spec
 from gpt2block.impls.triton import tiles
 from gpt2block.impls.triton.flash import attend
 from gpt2block.impls.triton.gemm import linear

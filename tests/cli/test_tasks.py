@@ -14,7 +14,7 @@ from gpt2block.results.result import Machine, Result
 from gpt2block.results.run import Run
 from gpt2block.results.stats import estimate
 from gpt2block.tasks.common import jobs
-from gpt2block.worker import lock
+from gpt2block.worker import devices
 
 SMALL = ["gpu=cpu", "width=64", "seq=8"]
 H100 = ("NVIDIA H100 80GB HBM3", 90)
@@ -23,7 +23,7 @@ H100 = ("NVIDIA H100 80GB HBM3", 90)
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(lock, "FOLDER", tmp_path)
+    monkeypatch.setattr(devices, "LOCKS", tmp_path)
 
 
 @pytest.fixture

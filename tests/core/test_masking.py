@@ -11,7 +11,7 @@ from gpt2block.core.dense_cache import DenseCache
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.impl import CudaUnit
 from gpt2block.core.precision import find_precision
-from gpt2block.core.span import AttentionMetadata, ForwardContext, chain
+from gpt2block.core.spec import AttentionMetadata, ForwardContext, chain
 from gpt2block.impls import compile as compile_impl
 from gpt2block.impls import cuda_mma, eager, libs
 from gpt2block.impls.triton import flash

@@ -6,7 +6,7 @@ import torch
 from gpt2block import from_hf
 from gpt2block.core import nvtx
 from gpt2block.core.family import STEPS
-from gpt2block.core.span import ForwardContext, Span
+from gpt2block.core.spec import ForwardContext, Span
 from gpt2block.impls import libs
 from tests.impls.reference import hf_block, spec_of, weights_of
 

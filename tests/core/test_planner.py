@@ -11,7 +11,7 @@ from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import STAGES, STEPS
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.precision import find_precision
-from gpt2block.core.span import ForwardContext, Span, chain, narrowest, ran_by
+from gpt2block.core.spec import ForwardContext, Span, chain, narrowest, ran_by
 from gpt2block.impls import eager
 from tests.impls.reference import hf_block, spec_of, weights_of
 

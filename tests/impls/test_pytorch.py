@@ -9,7 +9,7 @@ import torch
 
 import gpt2block
 from gpt2block.core.errors import Unsupported
-from gpt2block.core.span import ForwardContext, chain
+from gpt2block.core.spec import ForwardContext, chain
 from gpt2block.impls import eager, libs
 from tests.impls.cases import cases, each, either_mask
 from tests.impls.reference import (

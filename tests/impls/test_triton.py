@@ -9,7 +9,7 @@ import gpt2block
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import STAGES
 from gpt2block.core.precision import find_precision
-from gpt2block.core.span import ForwardContext
+from gpt2block.core.spec import ForwardContext
 from gpt2block.impls import eager, fused_triton, triton
 from gpt2block.impls.triton import gemm, tiles
 from gpt2block.native.triton_launch import Card

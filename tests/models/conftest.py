@@ -3,7 +3,7 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from gpt2block.models.tokens import TEXT
+from gpt2block.models.blocks import TEXT
 from tests.whole_models import folder, real_gpt2, small_random, whole  # noqa: F401 (fixtures)
 
 

@@ -3,7 +3,7 @@ import torch
 from tokenizers import Tokenizer
 
 from gpt2block.core.errors import UsageError
-from gpt2block.models import tokens
+from gpt2block.models import blocks
 from gpt2block.models.blocks import load
 from gpt2block.models.checkpoints import locate
 
@@ -22,7 +22,7 @@ def load_from(folder, layer=2, batch=2, seq=40):
 )
 def test_block_and_input_are_the_models_own(settings, save_model, make_job, run_here):
     folder, model = save_model(**settings)
-    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(tokens.TEXT.read_text(encoding="utf-8")).ids[:40]
+    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(blocks.TEXT.read_text(encoding="utf-8")).ids[:40]
     with torch.no_grad():
         states = model(torch.tensor([ids]), output_hidden_states=True).hidden_states
     block, x = load_from(folder, layer=1)
@@ -75,7 +75,7 @@ def test_the_padding_of_a_vocabulary_is_never_looked_up(has_tokenizer, said, sav
     words = torch.cat([model.transformer.wte.weight.repeat(168, 1)[:50257], torch.full((47, 32), torch.nan)])
     torch.save(model.state_dict() | {"transformer.wte.weight": words}, folder / "padded.pt")
     moved = (folder / "tokenizer.json").rename(tmp_path / "tokenizer.json")
-    monkeypatch.setattr(tokens, "pretrained_tokenizer", lambda: moved if has_tokenizer else None)
+    monkeypatch.setattr(blocks, "pretrained_tokenizer", lambda: moved if has_tokenizer else None)
     _, x = load_from(folder / "padded.pt", batch=100)
     assert x.isfinite().all()
     assert torch.allclose(x[:2], of_text, atol=1e-4) == has_tokenizer

@@ -12,7 +12,7 @@ from gpt2block.results.result import Machine, Result
 from gpt2block.results.run import Run
 from gpt2block.results.stats import estimate
 from gpt2block.tasks.common import jobs
-from gpt2block.worker import devices, lock
+from gpt2block.worker import devices
 
 BUNDLED = "nsight-compute/{}/host/target-linux-x64/nsys"
 LEAVE = (
@@ -59,7 +59,7 @@ def test_a_failed_profile_keeps_the_times(tool, code, advice, kept, install_tool
 
     install_tool(f"bin/{tool}", code)
     monkeypatch.setattr(devices, "visible", lambda: [Device("NVIDIA H100", 90, 0, "GPU-0")])
-    monkeypatch.setattr(lock, "FOLDER", tmp_path)
+    monkeypatch.setattr(devices, "LOCKS", tmp_path)
     monkeypatch.setattr(jobs, "run_job", run_job)
     monkeypatch.setattr(page, "write", lambda results, out: out / page.PAGE)
     out = tmp_path / "100%p"

@@ -8,8 +8,7 @@ import pytest
 from gpt2block.core.family import STAGES
 from gpt2block.native.tools import ToolError
 from gpt2block.profiling import nsys
-from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, short
-from gpt2block.profiling.timeline import timeline
+from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, short, timeline
 
 SCHEMA = """
 CREATE TABLE StringIds (id, value);

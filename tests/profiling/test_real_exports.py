@@ -8,8 +8,7 @@ import pytest
 
 from gpt2block.impls.fused import KERNEL_STAGES
 from gpt2block.profiling import ncu, nsys
-from gpt2block.profiling.capture import Capture
-from gpt2block.profiling.timeline import timeline
+from gpt2block.profiling.capture import Capture, timeline
 
 EXPORTS = Path(__file__).with_name("exports")
 FUSED = Capture("fused", "graph", batches=1, calls=12, kernel_stages=KERNEL_STAGES)

@@ -10,10 +10,10 @@ import pytest
 from rich.console import Console
 
 from gpt2block.cli.main import main
-from gpt2block.core.span import TileRun
+from gpt2block.core.spec import TileRun
 from gpt2block.impls.fused.trace import STAGES
 from gpt2block.native.tools import ToolError
-from gpt2block.profiling.timeline import middle_block
+from gpt2block.profiling.capture import middle_block
 from gpt2block.report import page
 from gpt2block.report.load import load
 from gpt2block.report.terminal import profile

@@ -1,5 +1,5 @@
+from gpt2block.report.compare import scalings
 from gpt2block.report.load import load
-from gpt2block.report.sweep import scalings
 
 
 def curves(scaling):

@@ -22,10 +22,10 @@ from gpt2block.tasks import ladder as task
 from gpt2block.tasks.common import jobs
 from gpt2block.tasks.ladder import CopyRequest, chart, ladders
 from gpt2block.tasks.ladder.ladders import LADDERS
-from gpt2block.tasks.ladder.panels import LadderResult, panel_of, total
+from gpt2block.tasks.ladder.table import LadderResult, panel_of, total
 from gpt2block.timing import timers
 from gpt2block.user_kernels.load import load
-from gpt2block.worker import devices, lock
+from gpt2block.worker import devices
 from gpt2block.worker.messages import Progress, Stopped
 from tests.tasks.build_task.specs import gpt2
 
@@ -78,7 +78,7 @@ def bench(monkeypatch, tmp_path, capsys):
         return {(row["stage"], row["rung"]): row for row in table}
 
     monkeypatch.setattr(devices, "visible", lambda: [Device("Synthetic H100", bench.arch, 0, "GPU-0")])
-    monkeypatch.setattr(lock, "FOLDER", tmp_path)
+    monkeypatch.setattr(devices, "LOCKS", tmp_path)
     monkeypatch.setattr(jobs, "run_job", run_job)
     monkeypatch.setattr(task, "Supervisor", lambda request: SimpleNamespace(run=lambda: bench.time_copy(request)))
     bench.time_copy = lambda request: request.record(time(COPY_US))

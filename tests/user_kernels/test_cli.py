@@ -17,7 +17,7 @@ from gpt2block.results.run import Run
 from gpt2block.tasks import bench
 from gpt2block.tasks.common import jobs
 from gpt2block.user_kernels.starters import starter
-from gpt2block.worker import sanitizer
+from gpt2block.worker.under_tool import SANITIZER
 
 RUN_PY = Path(__file__).parents[2] / "run.py"
 SMALL = ["gpu=cpu", "width=64", "seq=8"]
@@ -154,7 +154,7 @@ RUNS_THE_WORKER = 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"'  # wh
     ids=["clean", "never ran the kernel", "invalid read", "unsupported device"],
 )
 def test_the_sanitizers_word_counts(output, ending, verdict, reason, write_kernel, make_job, tmp_path, monkeypatch):
-    tool = tmp_path / sanitizer.TOOL
+    tool = tmp_path / SANITIZER
     tool.write_text(f'#!/bin/sh\n[ "$PYTORCH_NO_CUDA_MEMORY_CACHING" ] || exit 9\necho "{output}"\n{ending}\n')
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")

@@ -5,7 +5,7 @@ import pytest
 
 from gpt2block.cli.main import main
 from gpt2block.core.impl import CudaUnit
-from gpt2block.native import flags, nvcc
+from gpt2block.native import nvcc
 from gpt2block.native.abi import WholeBlockArgs
 from gpt2block.user_kernels.cuda import tunables
 from gpt2block.user_kernels.starters import starter
@@ -77,7 +77,7 @@ def test_headers_on_an_include_path_are_in_the_cache_key(line, variable, tmp_pat
 
 
 def test_libraries_reach_the_linker():
-    linked = flags.for_linker(["-lcublas", "-lineinfo", "-L/opt/lib", "-DX"])
+    linked = nvcc.linker_flags(["-lcublas", "-lineinfo", "-L/opt/lib", "-DX"])
     assert list(linked) == ["-lcublas", "-L/opt/lib", "-Xlinker=-rpath=/opt/lib"]
 
 

@@ -10,7 +10,7 @@ from gpt2block.families.gpt2 import GPT2Architecture
 from gpt2block.results.job import Model
 from gpt2block.tasks import TASKS
 from gpt2block.tasks.leetgpu.challenge import ChallengeCase, enter
-from gpt2block.tasks.leetgpu.check import Checker, ProblemMaker, Solver
+from gpt2block.tasks.leetgpu.measure import Checker, ProblemMaker, Solver
 from gpt2block.user_kernels.starters import starter
 from gpt2block.worker import devices
 

@@ -10,7 +10,7 @@ from gpt2block.core.dense_cache import DenseCache
 from gpt2block.core.family import STEPS
 from gpt2block.core.impl import StageFunction
 from gpt2block.core.planner import bind
-from gpt2block.core.span import Span, chain
+from gpt2block.core.spec import Span, chain
 from gpt2block.families.gpt2 import GPT2Architecture
 from gpt2block.impls import eager
 from gpt2block.results.job import Model, Variant

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from gpt2block.core.family import STEPS
-from gpt2block.core.span import Span
+from gpt2block.core.spec import Span
 from gpt2block.impls import eager
 from gpt2block.results.job import Variant
 

@@ -9,8 +9,8 @@ from matplotlib.ticker import NullLocator
 
 from gpt2block.report.charts import canvas
 from gpt2block.report.charts.canvas import LINE_COLOURS, MARGIN, MARKERS, WIDTH
+from gpt2block.report.compare import Scaling, numeric
 from gpt2block.report.format import spelled
-from gpt2block.report.sweep import Scaling, numeric
 
 PLOT, AXIS, LEFT, KEY_ROW = 3.0, 0.75, 1.0, 0.22  # inches
 WIDE = 8  # values that span this ratio get a logarithmic axis

@@ -65,7 +65,7 @@ class Lane:
         return canvas.wrapped(self.name, NAME_COLUMNS, NAME_LINES)
 
 
-def draw(title: str, result: LabelledResult, axis: str, lanes: Sequence[Lane]) -> Figure:
+def draw_lanes(title: str, result: LabelledResult, axis: str, lanes: Sequence[Lane]) -> Figure:
     """The candidate comes last. If its lane is short, its detail moves to a magnified copy on an axis of its own."""
     lanes = sorted(lanes, key=lambda lane: (lane.name == result.candidate.name, -lane.total))
     last = lanes[-1]
@@ -199,7 +199,7 @@ def draw_timeline(result: LabelledResult) -> Figure | None:
     drawn = [lane_of_kernels(name, timeline) for name, timeline in result.timelines.items()]
     sources = " and ".join(dict.fromkeys(SOURCES[timeline.source] for timeline in result.timelines.values()))
     axis = f"µs into the block, traced by {sources}"
-    return draw("Where one GPT-2 block spends its time", result, axis, drawn)
+    return draw_lanes("Where one GPT-2 block spends its time", result, axis, drawn)
 
 
 def lane_of_kernels(name: str, timeline: Timeline) -> Lane:
@@ -227,7 +227,7 @@ def draw_stages(result: LabelledResult) -> Figure | None:
     if not drawn:
         return None
     axis = "µs. The stages need not add up to the block"
-    return draw("Each stage, timed alone", result, axis, drawn)
+    return draw_lanes("Each stage, timed alone", result, axis, drawn)
 
 
 def lane_of_spans(run: Run, block: Time) -> Lane:

@@ -13,8 +13,7 @@ from gpt2block.core.family import BLOCK, STAGES
 from gpt2block.core.impl import CudaUnit, Impl
 from gpt2block.core.kv_cache import KVCache, find_cache
 from gpt2block.core.planner import owner, split_heads
-from gpt2block.core.span import AttentionMetadata, ForwardContext
-from gpt2block.core.spec import Spec
+from gpt2block.core.spec import AttentionMetadata, ForwardContext, Spec
 from gpt2block.native import nvcc, sass
 from gpt2block.native.tools import ToolError
 from gpt2block.native.triton_launch import cross_compile, launch, meta_tensor

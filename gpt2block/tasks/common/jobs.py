@@ -16,10 +16,9 @@ from gpt2block.results.job import Case, Device, Job, Model, Peak, Variant
 from gpt2block.results.result import COULD_NOT_RUN, Result
 from gpt2block.tasks.common.task import Config, Gpu, Outcome, Peaks, group_options, program
 from gpt2block.user_kernels.files import Choice, KernelFile, imports_triton
-from gpt2block.worker import devices, lock, memory
+from gpt2block.worker import devices, memory
 from gpt2block.worker.benchmark import run_job
-from gpt2block.worker.profile import ProfileRequest, profile, timed_part
-from gpt2block.worker.sanitizer import sanitize
+from gpt2block.worker.under_tool import ProfileRequest, profile, sanitize, timed_part
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +115,7 @@ def is_interpreted(choice: Choice) -> bool:
 
 
 def execute(job: Job, folder: Path) -> Outcome:
-    with lock.holding(job.device):
+    with devices.holding(job.device):
         try:
             result = run_job(job)
         except UsageError as error:

@@ -17,7 +17,7 @@ from gpt2block.results.run import Check
 from gpt2block.tasks.common.jobs import case_of, choose_device, model_of, warn_of_interpreter
 from gpt2block.tasks.common.task import Config, Outcome, Task, key
 from gpt2block.tasks.common.variants import variants_of
-from gpt2block.worker import lock, memory
+from gpt2block.worker import devices, memory
 from gpt2block.worker.messages import Progress, Request, Session, Stopped
 from gpt2block.worker.supervisor import Supervisor
 
@@ -92,7 +92,7 @@ def run(request: GenerateRequest, folder: Path, terminal: Terminal) -> Outcome:
     job = request.job
     if (file := folder / FILE).exists():
         raise UsageError(f"out={folder} holds another run. Name a new folder, or remove that one.")
-    with terminal.progress(), lock.holding(job.device):
+    with terminal.progress(), devices.holding(job.device):
         Supervisor(request, lambda finding: terminal.stream(finding) if isinstance(finding, str) else None).run()
     generation: Generation = request.findings[-1]
     name = job.variants[0].name

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from gpt2block.core.errors import UsageError
 from gpt2block.core.precision import torch_dtype
+from gpt2block.models.blocks import Vocabulary
 from gpt2block.models.decoder import Decoder
 from gpt2block.models.from_hf import arguments_of
-from gpt2block.models.tokens import Vocabulary
 from gpt2block.models.whole_model import load_model, load_vocabulary
 from gpt2block.tasks.generate import GenerateRequest, Generation, Speed
 from gpt2block.timing.timers import HostTimer, Schedule, interleave

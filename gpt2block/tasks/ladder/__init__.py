@@ -17,8 +17,8 @@ from gpt2block.tasks.common.jobs import case_of, choose_device, execute, job_of
 from gpt2block.tasks.common.task import Config, Outcome, Task, key, program
 from gpt2block.tasks.ladder import table
 from gpt2block.tasks.ladder.ladders import LADDERS
-from gpt2block.tasks.ladder.panels import LadderResult, panel_of
-from gpt2block.worker import lock
+from gpt2block.tasks.ladder.table import LadderResult, panel_of
+from gpt2block.worker import devices
 from gpt2block.worker.messages import Progress, Request, Session, Stopped
 from gpt2block.worker.supervisor import Supervisor
 
@@ -120,7 +120,7 @@ def run_ladder(name: str, job: Job, folder: Path, terminal: Terminal) -> int | N
         copying = CopyRequest(job)
         if ladder.library is None and any(run.time for run in result.runs):
             try:
-                with lock.holding(job.device):
+                with devices.holding(job.device):
                     Supervisor(copying).run()
             except UsageError as error:
                 outcome = replace(outcome, faults=(*outcome.faults, str(error)))

@@ -11,8 +11,7 @@ from gpt2block.report.charts import canvas
 from gpt2block.report.charts.canvas import HEADER, INK, LINE_COLOURS, MARGIN, MUTED, SMALL, STAGE_COLOURS, WIDTH
 from gpt2block.report.page import saved
 from gpt2block.report.terminal.table import heading
-from gpt2block.tasks.ladder.panels import LadderResult, Panel
-from gpt2block.tasks.ladder.table import percent
+from gpt2block.tasks.ladder.table import LadderResult, Panel, percent
 
 NAME = "ladder"
 ROW, NAMES, GAP, HEADING, FOOTER = 0.5, 1.7, 0.3, 0.3, 0.95  # inches

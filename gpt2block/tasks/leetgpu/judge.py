@@ -24,7 +24,7 @@ from gpt2block.tasks.common.task import Config, Outcome, Task, key, program, sha
 from gpt2block.tasks.leetgpu import challenge, export
 from gpt2block.tasks.leetgpu.challenge import TOLERANCE, Entry
 from gpt2block.tasks.leetgpu.request import EntryProfileRequest, JudgeRequest, account
-from gpt2block.worker import lock
+from gpt2block.worker import devices
 from gpt2block.worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def run(config: JudgeConfig, folder: Path, terminal: Terminal) -> Outcome:
             profile=profiler,
         )
         request = JudgeRequest(job, entries, challenge.CASES + challenge.EXTRAS, challenge.TIMED, config.seeds or 1)
-        with lock.holding(device):
+        with devices.holding(device):
             supervisor = Supervisor(request)
             supervisor.run()
             profiling = functools.partial(EntryProfileRequest, entries=entries, case=request.timed)

@@ -10,7 +10,7 @@ from gpt2block.results.result import FOLDERS
 from gpt2block.results.run import Check, Margin, Run, Time
 from gpt2block.tasks.leetgpu.challenge import CHECKED_TOKENS, ChallengeCase, Entry
 from gpt2block.worker.messages import Progress, Request, Session, Stopped
-from gpt2block.worker.profile import ProfileRequest
+from gpt2block.worker.under_tool import ProfileRequest
 
 if TYPE_CHECKING:
     from gpt2block.profiling.target import Target

@@ -7,7 +7,7 @@ import pytest
 
 from gpt2block.core import registry
 from gpt2block.core.family import STAGES
-from gpt2block.core.span import ForwardContext
+from gpt2block.core.spec import ForwardContext
 from gpt2block.impls.ladder.rungs import RUNGS
 from gpt2block.native import nvcc
 from gpt2block.tasks.build.survey import parts_of, survey
