@@ -18,14 +18,13 @@ def claimed(out: str | None, jobs: int, sweep: bool) -> Iterator[list[Path]]:
     """A folder for each job. Those that it made and that get no result are removed again."""
     with contextlib.ExitStack() as cleanup:
         try:
-            root = Path(out).expanduser() if out else new_folder()
+            root = root_of(out, cleanup)
             if any(root.glob(f"{RESULT}*")) or any(root.glob(f"0/{RESULT}*")):
                 raise FileExistsError
             folders = [root / str(number) for number in range(jobs)] if sweep else [root]
-            for folder in (root, *folders):
-                if not out or not folder.exists():
-                    cleanup.callback(remove_if_empty, folder)
             for folder in folders:
+                if not folder.exists():
+                    cleanup.callback(remove_if_empty, folder)
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / DRAFT).touch(exist_ok=False)
                 cleanup.callback((folder / DRAFT).unlink, missing_ok=True)
@@ -40,15 +39,23 @@ def claimed(out: str | None, jobs: int, sweep: bool) -> Iterator[list[Path]]:
 @contextlib.contextmanager
 def reusable(out: str | None, jobs: int, sweep: bool) -> Iterator[list[Path]]:
     """For a task that writes no result, and so may write where a run lies."""
-    folder = None
-    try:
-        folder = Path(out).expanduser() if out else new_folder()
-        yield [folder]
-    except OSError as error:
-        raise unwritable(folder or RUNS, error) from error
-    finally:
-        if folder and not out:
-            remove_if_empty(folder)
+    with contextlib.ExitStack() as cleanup:
+        try:
+            yield [root_of(out, cleanup)]
+        except OSError as error:
+            raise unwritable(out or RUNS, error) from error
+
+
+def root_of(out: str | None, cleanup: contextlib.ExitStack) -> Path:
+    """`out`, or a new folder under `RUNS`. What is made on the way to it and stays empty is removed again."""
+    root = Path(out).expanduser() if out else RUNS
+    for folder in (*reversed(root.parents), root):
+        if not folder.exists():
+            cleanup.callback(remove_if_empty, folder)
+    if not out:
+        root = new_folder()
+        cleanup.callback(remove_if_empty, root)
+    return root
 
 
 def remove_if_empty(folder: Path) -> None:

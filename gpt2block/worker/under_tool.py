@@ -135,7 +135,7 @@ def sanitize(job: Job, result: Result) -> Result:
 def sanitized(run: Run, variant: Variant, job: Job) -> Run:
     """A report adds the line at fault to a wrong result or a crash. A pass stands only if the tool ran to the end."""
     try:
-        prefix = [tools.find(SANITIZER), *MEMCHECK]
+        prefix: list[str | Path] = [tools.find(SANITIZER), *MEMCHECK]
         tool = Tool(SANITIZER, prefix, limit=TOOL_SECONDS + job.timeout, environment=UNCACHED)
         ended = Supervisor(SanitizeRequest(replace(job, variants=(variant,)))).run_under(tool)
     except tools.ToolError as error:

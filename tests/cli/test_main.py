@@ -68,6 +68,8 @@ def passing(job):
         ("profile=torch task=build gpu=h100", "profile=torch belongs to task=bench or"),
         ("task=ablate", "impl=cuda"),
         ("task=report", "needs runs="),
+        ("task=judge model=auto out=deep/down", "needs solution="),
+        ("task=judge model=auto solution=nowhere.py", "cannot be read"),
         ("task=report runs=nowhere", "does not exist"),
         ("task=report runs=a,b -m", "Leave -m out"),
         ("runs=old", "task=report"),
