@@ -25,7 +25,7 @@ INTERRUPTED = 128 + signal.SIGINT
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if {"-h", "--help"} & set(argv):
-        print(*usage(), sep="\n")
+        sys.stdout.write("".join(f"{line}\n" for line in usage()))  # in one piece, for a pager that quits early
         return 0
     terminal = Terminal()
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
