@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from gpt2block.cli import arguments, compose, launcher, schema
-from gpt2block.cli.schema import options
 from gpt2block.core.errors import UsageError
 from gpt2block.report.format import assignments
 from gpt2block.report.load import load
@@ -97,9 +96,9 @@ def usage() -> Iterator[str]:
 
 def choices(group: str) -> Iterator[str]:
     if group == "gpu":
-        yield f"    {', '.join(options()[group])}"
+        yield f"    {', '.join(schema.options()[group])}"
         return
-    for name, option in options().get(group, {}).items():
+    for name, option in schema.options().get(group, {}).items():
         yield f"    {name:15}{described(option) if isinstance(option, Workload) else option.summary}"
         if group == "task":
             yield from (f"      {own:13}{key.help}" for own, key in TASKS[name].own_keys.items())

@@ -18,6 +18,7 @@ NSYS_IN_NCU = "host/target-linux-*/nsys"
 NSYS = ("bin/nsys", "nsight-systems*/bin/nsys", "nsight-systems*/*/bin/nsys", NSYS_IN_NCU)
 PROGRESS = re.compile(r"\[[= ]*\d+%[= ]*\]|^==PROF==")
 LINES_SHOWN = 8
+IF_SLOW = "If it is just slow, raise timeout=."
 NO_PROFILER = "on PATH, in CUDA_HOME or under /opt/nvidia. Install it and put it on PATH, or use profile=torch."
 MISSING = {
     "nvcc": "The CUDA kernels need nvcc, and there is none in CUDA_HOME or on PATH. Install the CUDA toolkit, or "
@@ -103,7 +104,7 @@ def run(tool: str, *arguments: str | Path, limit: float | None = None) -> Exit:
             env={**os.environ, "NVDISASM_PATH": str(find(tool).parent)} if tool == "cuobjdump" else None,
         )
     except subprocess.TimeoutExpired as error:
-        raise ToolError(f"{tool} gave no answer in {limit:g} s. If it is just slow, raise timeout=.") from error
+        raise ToolError(f"{tool} gave no answer in {limit:g} s. {IF_SLOW}") from error
     except OSError as error:
         raise ToolError(f"{tool} could not be started ({error.strerror}). Install it again.") from error
     return Exit(done.returncode, done.stdout.decode(errors="replace"))

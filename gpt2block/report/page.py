@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 
 from gpt2block.report import compare, format, tables
 from gpt2block.report.charts import ablation, canvas, roofline, scaling, tiles, timeline
-from gpt2block.report.compare import comparisons
 from gpt2block.report.load import LabelledResult
 
 PAGE = "report.html"
@@ -36,7 +35,7 @@ def write(results: Sequence[LabelledResult], out: Path) -> Path:
         for number, found in enumerate(compare.scalings(results), 1):
             name = "scaling" if number == 1 else f"scaling-{number}"
             curves.append((found.key, saved(scaling.draw(found), out, name)))
-    html = template().render(sections=sections, curves=curves, comparisons=comparisons(results), few=few)
+    html = template().render(sections=sections, curves=curves, comparisons=compare.comparisons(results), few=few)
     (out / PAGE).write_text(html, encoding="utf-8", errors="replace")
     return out / PAGE
 

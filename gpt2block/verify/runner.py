@@ -20,7 +20,6 @@ from gpt2block.results.run import Check, Diagnosis
 from gpt2block.user_kernels.python import MalformedOutput
 from gpt2block.verify import tolerance
 from gpt2block.verify.kv_cases import CacheContents, hparams_of
-from gpt2block.verify.tolerance import diagnose
 from gpt2block.verify.trials import Trial
 
 UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -32,7 +31,10 @@ BUDGET = 2**30  # bytes kept alive for one call. Later tensors go unguarded
 
 
 class Guards(TorchDispatchMode):
-    """Moves each new tensor to the start of a longer buffer."""
+    """Catches a kernel that writes past the end of a tensor which it allocated, or leaves part of one unwritten.
+
+    It moves each new tensor to the start of a longer buffer.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -201,7 +203,7 @@ def inspect(outputs: tuple[Tensor, Tensor], trial: Trial, steps: tuple[str, ...]
         return Finding(steps, check, cache_fault)
     worst = checks.index(check)
     step = "proj" if worst else steps[-1]  # the second output is the residual stream
-    diagnosis = diagnose(*pairs[worst], trial.allowed, trial.name, step, hparams_of(trial.source))
+    diagnosis = tolerance.diagnose(*pairs[worst], trial.allowed, trial.name, step, hparams_of(trial.source))
     return Finding(steps, check, tolerance.explain(check), diagnosis)
 
 

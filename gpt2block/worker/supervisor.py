@@ -21,7 +21,7 @@ from subprocess import TimeoutExpired
 from typing import IO, Any
 
 from gpt2block.core.errors import UsageError
-from gpt2block.native.tools import Exit, ToolError
+from gpt2block.native.tools import IF_SLOW, Exit, ToolError
 from gpt2block.results.result import Input, Machine, Result
 from gpt2block.results.run import Run
 from gpt2block.worker.messages import Building, Progress, Request, Stopped
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 
 BUILD_SECONDS = 900  # a step's time limit once nvcc has started in it
 TOOL_SECONDS = 120  # for the worker's imports under a tool, and again for the tool to write its report
-IF_SLOW = "If it is just slow, raise timeout=."
 EXIT_SECONDS = 5
 POLL_SECONDS = 0.2
 LONGEST_ALARM = 2**31 - 1
@@ -69,7 +68,7 @@ class Worker:
                     return Stopped(cause_of_death(self.process.wait(deadline - time.monotonic())))
             elif has_exited:
                 return Stopped(cause_of_death(self.process.returncode))
-        raise subprocess.TimeoutExpired(self.process.args, timeout=0)
+        raise TimeoutExpired(self.process.args, timeout=0)
 
     def _accept(self) -> None:
         """Messages are pickles, so only this user's processes are heard, and root's for a tool run through sudo."""
@@ -191,7 +190,7 @@ def started(request: Request, tool: Tool | None = None, output: IO[bytes] | int 
         finally:
             # A tool is asked first, so that it can end the process that it launched.
             for number in (signal.SIGTERM, signal.SIGKILL) if tool else (signal.SIGKILL,):
-                with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+                with contextlib.suppress(ProcessLookupError, PermissionError, TimeoutExpired):
                     os.killpg(process.pid, number)
                     process.wait(EXIT_SECONDS)
             if worker.connection:

@@ -18,10 +18,11 @@ from gpt2block.user_kernels.files import shortened
 from gpt2block.worker.messages import Request, Session
 from gpt2block.worker.supervisor import TOOL_SECONDS, Supervisor, Tool
 
-log = logging.getLogger(__name__)
-
 if TYPE_CHECKING:
     from gpt2block.profiling.target import Target
+
+log = logging.getLogger(__name__)
+
 
 SANITIZER = "compute-sanitizer"
 MEMCHECK = (

@@ -15,14 +15,15 @@ from safetensors import SafetensorError, safe_open
 
 from gpt2block.core.errors import UsageError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 CONFIG, TOKENIZER, BPE_FILES = "config.json", "tokenizer.json", ("vocab.json", "merges.txt")
 INDEX = ".index.json"
 STANDARD = ("model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}")
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 TRAINING_STATE = ("optimizer", "rng_state", "scaler", "scheduler", "training_args")  # what Trainer adds to a folder
 SHARD = r"(.+)-(\d{1,5})-of-(\d{1,5})(\.\w+)"
-if TYPE_CHECKING:
-    from torch import Tensor
 
 ZIP, PICKLE, LFS_POINTER = b"PK\x03\x04", b"\x80", b"version https://git-lfs"  # how such files begin
 NESTING = 3  # how deep in a training checkpoint's dicts the weights may lie

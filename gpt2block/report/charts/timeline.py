@@ -14,7 +14,6 @@ from gpt2block.core.family import STAGES, stages_of
 from gpt2block.report import format
 from gpt2block.report.charts import canvas
 from gpt2block.report.charts.canvas import INK, MARGIN, MUTED, NORMAL, SMALL, STAGE_COLOURS, TINY, UNSTAGED, WIDTH
-from gpt2block.report.format import figure
 from gpt2block.report.load import LabelledResult
 from gpt2block.results.run import Run, Time, Timeline
 
@@ -237,7 +236,7 @@ def lane_of_spans(run: Run, block: Time) -> Lane:
     for stages, time in parts or [(STAGES, block.median_us)]:
         bars.append(Bar(stages, end, end + time))
         end += time
-    notes = [f"sum {figure(end)} µs"] if len(bars) > 1 else []
+    notes = [f"sum {format.figure(end)} µs"] if len(bars) > 1 else []
     if run.timing == "stream":
         notes.append("no graph")
     captions = [(bar, bar.end - bar.start) for bar in bars]

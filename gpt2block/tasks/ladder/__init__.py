@@ -29,7 +29,10 @@ CSV = "ladder.csv"
 
 @dataclass
 class CopyRequest(Request):
-    """Its finding is the `Time` of the driver's copy or of a kernel's. Which is faster depends on the size."""
+    """Times a copy of a LayerNorm's input, as a stage is timed. It is no LayerNorm, so no job would verify it.
+
+    Its finding is the `Time` of the driver's copy or of a kernel's. Which is faster depends on the size.
+    """
 
     def serve(self, session: Session) -> None:
         import torch

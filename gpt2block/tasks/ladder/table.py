@@ -60,7 +60,8 @@ class Panel:
         return "TFLOP/s" if self.work.flops else "GB/s"
 
     def rate(self, us: float) -> float:
-        return self.work.flops / us / 1e6 if self.work.flops else self.work.bytes / us / 1e3
+        rates = self.work.rates(us, peak=None)
+        return rates.tflops if self.work.flops else rates.gb_per_s
 
     def of_library(self, time: Time) -> float | None:
         return self.library.time.median_us / time.median_us if self.library.time else None
