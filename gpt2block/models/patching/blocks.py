@@ -11,10 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from gpt2block.core.family import Family
 from gpt2block.families import FAMILIES
 from gpt2block.models.patching.kernels import FALLING_BACK, Kernels, PatchCall, operator, run_block
-from gpt2block.models.patching.passes import KEYWORD, Pass
+from gpt2block.models.patching.passes import KEYWORD, RECORDER, Pass
 from gpt2block.native.torch_private import WatchedModule, has_hooks, submodules
-
-RECORDER = "transformers.utils.output_capturing"  # leaves hooks on every attention, idle unless its maps are wanted
 
 
 class PatchedBlock(WatchedModule):
@@ -36,8 +34,11 @@ class PatchedBlock(WatchedModule):
                 kv = [] if cache is None else self._make_room(cache, x)
                 unmasked = call.unmasked and not has_hooks(self, RECORDER)
                 run = operator if is_dynamo_compiling() else run_block
-                out, call.reading = run(self._kernels.handle, x, kv, call.past, mask, unmasked, call.reading)
+                mask, padding = (mask, None) if call.padding is None else (None, call.padding.mask)
+                out, call.reading = run(self._kernels.handle, x, kv, call.past, mask, padding, unmasked, call.reading)
                 return out
+            if call.padding is not None:
+                args = x, cache, call.padding.expanded(getattr(self, self._attention_name), x, cache), encoded
         if is_dynamo_compiling():
             warn_while_tracing(refusal)
         else:

@@ -20,7 +20,7 @@ from gpt2block.core.masking import fill_nan
 from gpt2block.core.plan_keeper import is_capturing
 from gpt2block.families import family_of
 from gpt2block.models.from_hf import from_hf
-from gpt2block.models.patching.masks import OTHER_MASK, Layout, read_on_device, read_on_host
+from gpt2block.models.patching.masks import OTHER_MASK, Layout, Padding, read_on_device, read_on_host
 from gpt2block.native.torch_private import parameter_versions, submodules
 
 FALLING_BACK = "gpt2block is running Hugging Face's own blocks. "
@@ -44,6 +44,7 @@ class MaskReading:
     """Shared by the blocks of one pass."""
 
     found: Layout | str | None = None  # once it is read: its layout, or why there is none
+    padding: Padding | None = None  # in place of the blocks' mask
 
 
 class Kernels:
@@ -122,25 +123,27 @@ class Kernels:
             self._request.warn(str(reason))
         else:
             return out if layout.misread is None else fill_nan(out, layout.misread)
+        family = family_of(self.source)
         cache = None if past is None else GrownCache(*kv, past=past)
-        return family_of(self.source).hf_classes().block.forward(self.source, x, cache, mask)
+        if reading.padding:
+            mask = reading.padding.expanded(getattr(self.source, family.attention), x, cache)
+        return family.hf_classes().block.forward(self.source, x, cache, mask)
 
     def _layout(
         self, x: Tensor, kv: list[Tensor], past: Tensor | None, mask: Tensor | None, reading: MaskReading
     ) -> Layout:
-        if mask is None:
+        if (given := reading.padding or mask) is None:
             self._mask_had_no_gaps = True
             return Layout()
         if reading.found is None:
-            batch, seq, _ = x.shape
-            keys = kv[0].shape[2] if kv else seq
+            keys = kv[0].shape[2] if kv else x.shape[1]
             try:
                 if not is_capturing(x.device):
                     self._mask_had_no_gaps = False
-                    reading.found = read_on_host(mask, batch, seq, past, keys)
+                    reading.found = read_on_host(given, x, past, keys)
                     self._mask_had_no_gaps = reading.found.order is None
                 elif self._mask_had_no_gaps:
-                    reading.found = read_on_device(mask, batch, seq, past, keys)
+                    reading.found = read_on_device(given, x, past, keys)
                 else:
                     reading.found = OTHER_MASK
             except Unsupported as reason:
@@ -169,7 +172,7 @@ def state_of(source: Any) -> list[Any]:
 
 @dataclass
 class GrownCache:
-    """For Hugging Face's attention, in place of a cache that has already made room."""
+    """For Hugging Face's attention and masks, in place of a cache that has already made room."""
 
     k: Tensor
     v: Tensor
@@ -179,6 +182,12 @@ class GrownCache:
         slots = self.past[0] + torch.arange(k.shape[2], device=k.device)
         return self.k.index_copy_(2, slots, k), self.v.index_copy_(2, slots, v)
 
+    def get_query_offset(self, layer_idx: int) -> Tensor:
+        return self.past[0]
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.k.shape[2], 0
+
 
 def run_block(
     handle: Tensor,
@@ -186,11 +195,17 @@ def run_block(
     kv: list[Tensor],
     past: Tensor | None,
     mask: Tensor | None,
+    padding: Tensor | None,
     unmasked: bool,
     earlier: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """`earlier` is the second result of the block before: a token that carries what it has read of the mask."""
-    reading = getattr(earlier, "reading", None) or MaskReading(Layout() if unmasked else None)
+    """`padding` is the caller's 2-D mask, in place of `mask`.
+
+    `earlier` is the second result of the block before: a token that carries what it has read of the mask.
+    """
+    reading = getattr(earlier, "reading", None) or MaskReading(
+        found=Layout() if unmasked else None, padding=None if padding is None else Padding(padding)
+    )
     with torch.no_grad():
         out = owner_of(handle).run(x, kv, past, mask, reading)
     token = torch.empty(1, device="cpu")

@@ -6,15 +6,19 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache, StaticLayer
 
-from gpt2block.models.patching.masks import OTHER_MASK
+from gpt2block.families import FAMILIES
+from gpt2block.models.patching.masks import OTHER_MASK, Padding
+from gpt2block.native.torch_private import has_global_hooks, has_hooks
 
 KEYWORD = "gpt2block_pass"  # the model hands the keywords that it does not know to every block
+RECORDER = "transformers.utils.output_capturing"  # leaves hooks on every attention, idle unless its maps are wanted
 
 
 class Pass:
     def __init__(self, refusal: str | None, unmasked: bool) -> None:
         self.refusal = refusal  # why the kernels cannot serve it
         self.unmasked = unmasked  # the caller gave no mask, so the model's own is causal and need not be read
+        self.padding: Padding | None = None  # with it, the mask that the model gives its blocks is an empty one
         self.past: Tensor | None = None
         self.mask: Tensor | None = None
         self.reading: Tensor | None = None  # the token of the last block that was given `mask`
@@ -27,6 +31,8 @@ class Pass:
         if self._has_begun:
             return
         self._has_begun = True
+        if self.padding is not None:
+            self.padding = Padding(self.padding.mask.view(x.shape[0], -1))  # as the model would
         if cache is not None:
             self.refusal = self.refusal or refusal_of(cache)
             if not self.refusal:  # a StaticCache counts on the device
@@ -34,8 +40,18 @@ class Pass:
 
 
 def start_pass(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A forward pre-hook for the model, which does not tell its blocks whether attention maps are wanted."""
-    return args, {**kwargs, KEYWORD: new_pass(model, args, kwargs)}
+    """A forward pre-hook for the model, which does not tell its blocks whether attention maps are wanted.
+
+    The model would expand a 2-D mask to `(batch, 1, seq, keys)`, but hands a 4-D one on as it is. So it gets an empty
+    4-D one, and the blocks get the 2-D one.
+    """
+    call = new_pass(model, args, kwargs)
+    kwargs = {**kwargs, KEYWORD: call}
+    mask = kwargs.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.dim() == 2 and not call.refusal and only_our_blocks_see_the_mask(model):
+        call.padding = Padding(mask)
+        kwargs["attention_mask"] = mask.new_empty(0, 0, 0, 0)
+    return args, kwargs
 
 
 def new_pass(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
@@ -49,8 +65,23 @@ def new_pass(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
         refusal = OTHER_MASK
     # Positions that start again pack several texts, and a subclass may make any mask.
     given = len(args) > 2 or kwargs.get("attention_mask") is not None or kwargs.get("position_ids") is not None
-    unmasked = not given and type(model).__module__.startswith("transformers.")
-    return Pass(refusal, unmasked)
+    return Pass(refusal, unmasked=not given and is_stock(model))
+
+
+def is_stock(model: Any) -> bool:
+    return type(model).__module__.startswith("transformers.")
+
+
+def only_our_blocks_see_the_mask(model: Any) -> bool:
+    """In training, gradient checkpointing sees it too."""
+    family = FAMILIES.get(model.config.model_type)
+    if family is None or not is_stock(model) or model.training or has_global_hooks():
+        return False
+    blocks = getattr(model, family.blocks)
+    for module in (model, *blocks):
+        if has_hooks(module, RECORDER, __name__) or "forward" in module.__dict__:
+            return False
+    return all(hasattr(block, "_kernels") for block in blocks)
 
 
 def refusal_of(cache: Any) -> str | None:
