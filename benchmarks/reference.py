@@ -52,6 +52,8 @@ RUNS = {
     "counters": "run.py impl=fused model=random vs=none profile=ncu",
     "tiles": "run.py impl=fused model=random launch=single vs=fused profile=tiles",
     "generate": "run.py task=generate impl=fused model=random seq=128 tokens=256",
+    "generate_calls": "benchmarks/generate.py --model random",
+    "masked": "benchmarks/masked.py",
     "leetgpu": "run.py impl=libs model=random workload=leetgpu vs=none",
     **{name: f"run.py task=judge solution=entries/{file} seeds=20 vs=none" for name, file in JUDGED.items()},
     "tutorial": "run.py attention=mine/attention.py model=random 'vs=[{attention:mine/old.py},fused]'",
@@ -171,6 +173,25 @@ def generation(card: Path) -> str:
     return table((title, "tokens/s", "First token, ms"), rows)
 
 
+def generate_calls(card: Path) -> str:
+    if not (card / "generate_calls").exists():
+        return not_stored("generate_calls")
+    calls: dict[str, dict[str, str]] = {}
+    for row in rows_of(card / "generate_calls" / PRINTED):
+        calls.setdefault(row["call"], {})[row["contender"].capitalize()] = f"{float(row['tokens_per_s']):,.0f}"
+    header = "`model.generate`, tokens/s", *next(iter(calls.values()))
+    return table(header, ([call, *speeds.values()] for call, speeds in calls.items()))
+
+
+def masked(card: Path) -> str:
+    def cells(row: dict[str, str]) -> list[str]:
+        times = (f"{float(row[key]):,.1f}" if row[key] else "" for key in ("us", "unmasked_us"))
+        return [row["call"], *times, f"{row['ratio']}×" if row["ratio"] else ""]
+
+    header = "`fused` with padding or a cache", "µs", "Unmasked, µs", "Ratio"
+    return table(header, map(cells, rows_of(card / "masked" / PRINTED)))
+
+
 def entries(card: Path) -> str:
     def row(run: Run) -> list[str]:
         share, case = max((margin.share, margin.trial) for margin in run.cases or () if margin.share is not None)
@@ -191,6 +212,8 @@ TABLES: dict[tuple[str, ...], Callable[[Path], str]] = {  # each is shown if one
     ("prefill", "pytorch"): lambda card: implementations(card, "prefill", "pytorch"),
     ("decode",): lambda card: implementations(card, "decode"),
     ("kernels",): kernels,
+    ("masked",): masked,
+    ("generate_calls",): generate_calls,
     ("generate",): generation,
     tuple(JUDGED): entries,
     ("leetgpu",): lambda card: implementations(card, "leetgpu"),
@@ -248,6 +271,7 @@ def refreshed(page: Path) -> str:
     cards = [card for card in sorted(PROFILES.iterdir()) if card.name != "runs" and results(card, *WORKLOADS)]
     figures: dict[str, Callable[[], str]] = {
         "headline": lambda: headline(PROFILES / "h100"),
+        "generation": lambda: generate_calls(PROFILES / "h100"),
         "tutorial": lambda: as_printed("tutorial"),
         "cards": lambda: "\n".join(map(details, cards)),
         "commands": lambda: table(["Folder", "`python …`"], ([f"`{n}`", f"`{c}`"] for n, c in RUNS.items())),

@@ -115,6 +115,8 @@ def test_each_kind_of_result_gets_its_table(tmp_path):
     printed = {
         "kernels": "shape,layer,library,chosen\n1x2x64,qkv,2.04,1.26\n1x2x64,fc,4,3\n",
         "waits": 'what,time,unit\n"This, cold",2.5,s\n',
+        "masked": "call,us,unmasked_us,ratio\nPadded,2200.04,2000,1.10\nCached,20,,\n",
+        "generate_calls": "call,contender,tokens_per_s\nA,patched,2000.2\nB,patched,9\nA,stock,100\nB,stock,3\n",
     }
     for name, text in printed.items():
         (tmp_path / name).mkdir()
@@ -128,7 +130,13 @@ def test_each_kind_of_result_gets_its_table(tmp_path):
     entry = json.loads((tmp_path / "judge_triton/result.json").read_text())["runs"][0]
     assert f"| {entry['median_us']:.1f} | {max(case['share'] for case in entry['cases']):.3f}, in " in shown
     assert "| 1 × 2 × 64 | 1.3 / 2.0 | 3.0 / 4.0 |" in shown and "| This, cold | 2.5 s |" in shown
+    assert "| Padded | 2,200.0 | 2,000.0 | 1.10× |\n| Cached | 20.0 |  |  |" in shown
+    assert "| Patched | Stock |\n| --- | --- | --- |\n| A | 2,000 | 100 |\n| B | 9 | 3 |" in shown
     assert "Not measured on this card: `prefill`" in shown
+
+
+def test_the_readme_says_how_to_measure_generation_while_no_result_is_stored(tmp_path):
+    assert "make profiles ARGS=generate_calls" in reference.generate_calls(tmp_path)
 
 
 def test_what_a_script_prints_is_stored_unless_it_fails(tmp_path, monkeypatch):
