@@ -1,13 +1,12 @@
 """Hand-written CUDA, one stage at a time. These are the kernels of `csrc/sm90`, and other cases go to a backend."""
 
+import functools
 from dataclasses import replace
-from typing import Any
-
-from torch import Tensor
 
 from gpt2block.core.impl import Impl
 from gpt2block.core.spec import Spec
 from gpt2block.impls import cuda_fp32, cuda_mma
+from gpt2block.impls._hopper_cache import attend_and_append
 from gpt2block.impls._portable_cuda import CSRC, LAYERNORM, check_card, check_shape
 from gpt2block.native.stages import NativeStages, StageSource
 
@@ -45,34 +44,9 @@ def check(stage: str, spec: Spec) -> None:
 
 def make(name: str, macros: tuple[str, ...] = ()) -> Impl:
     stages = NativeStages(SOURCES, macros)
-
-    def attention(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        causal: bool,
-        scale: float,
-        *,
-        start: Tensor | None = None,
-        length: Tensor | None = None,
-        matmul: str | None = None,
-        **tunables: Any,  # of the Hopper kernel
-    ) -> Tensor:
-        """The Hopper kernel takes no lengths, so padding and caches go to cuda_mma's, which is built on first use."""
-        if start is None and length is None and k.shape[1] == q.shape[1]:
-            return stages.attention(q, k, v, causal, scale, matmul=matmul, **tunables)
-        return cuda_mma.attention(q, k, v, causal, scale, start=start, length=length, matmul=matmul)
-
     functions = stages.functions()
-    functions["attention"] = replace(functions["attention"], call=attention)
-    return Impl(
-        name=name,
-        dispatch=dispatch,
-        check=check,
-        functions=functions,
-        masked_attention=cuda_mma.IMPL,
-        cuda_units=stages.units,
-    )
+    functions["attention"] = replace(functions["attention"], with_cache=functools.partial(attend_and_append, stages))
+    return Impl(name=name, dispatch=dispatch, check=check, functions=functions, cuda_units=stages.units)
 
 
 IMPL = make("cuda")

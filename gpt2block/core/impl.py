@@ -30,6 +30,9 @@ class StageFunction:
     tunables: Sequence[str] | None = ()  # None for any
     takes_matmul: bool = True
     takes_lengths: bool = False  # attention's start= and length=, which serve padding and caches
+    # An attention that also appends to the cache. It gets `AttentionMetadata` in place of the lengths, and gives None
+    # unless that has a cache which it can work on.
+    with_cache: Callable[..., Any] | None = None
 
     def keywords(self, stage: str, spec: Spec) -> dict[str, Any]:
         """Refuses a tunable that the function would ignore."""
@@ -52,7 +55,6 @@ class Impl:
     families: Sequence[str] = ("gpt2",)
     precisions: Sequence[Precision] = FLOAT_PRECISIONS
     caches: Sequence[str] = ("dense",)
-    masked_attention: Impl | None = None  # whose attention kernel it runs for padding and caches, if not its own
     single_launch: bool = False  # `fuse` serves launch=single
     whole_block: bool = False  # it has no stages, and its tunables are params.block
     from_file: bool = False

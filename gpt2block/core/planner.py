@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
@@ -62,17 +62,6 @@ class Plan:
             )
         if cache is not None and cache not in self.attention_impl.caches:
             raise Unsupported(f"The attention of {span.name} takes no {cache} cache. Use another implementation's.")
-
-    def spans_for(self, context: ForwardContext) -> tuple[Span, ...]:
-        """The spans as they run one call: without parts that it bypasses, and under the names of what really runs."""
-
-        def as_run(span: Span) -> Span:
-            if span.steps == ("attention",):
-                return replace(span, name=(self.attention_impl.masked_attention or span).name)
-            bypassed = span.bypasses_parts and span.bypasses_parts(context)
-            return replace(span, parts=() if bypassed else tuple(map(as_run, span.parts)))
-
-        return self.spans if context.metadata is None else tuple(map(as_run, self.spans))
 
 
 def assign(choices: Mapping[str, Impl], spec: Spec) -> dict[str, Impl]:
@@ -150,6 +139,7 @@ def bind(step: str, function: StageFunction, weights: Weights, spec: Spec) -> Sp
     if function.pack:
         keywords["packed"] = weights.keep(function.pack(*tensors, **keywords))
     call = functools.partial(function.call, **keywords) if keywords else function.call
+    with_cache = functools.partial(function.with_cache, **keywords) if function.with_cache else None
 
     def transform(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         return call(value, *tensors, *scalars), residual
@@ -162,7 +152,7 @@ def bind(step: str, function: StageFunction, weights: Weights, spec: Spec) -> Sp
         q, k, v = split_heads(value, context.batch, context.seq, spec)
         if context.metadata is None:
             out = call(q, k, v, spec.causal, spec.scale)
-        else:
+        elif not with_cache or (out := with_cache(q, k, v, spec.causal, spec.scale, context.metadata)) is None:
             out = attend(call, q, k, v, spec.causal, spec.scale, context.metadata)
         return out.reshape(-1, spec.attention_width), residual
 

@@ -115,7 +115,6 @@ class Span:
     from_file: bool = False  # a user's kernel, which the verifier puts guards around
     reads_parameters: bool = True  # False if its calls read packed weights alone
     parts: tuple[Span, ...] = ()  # the same kernels in narrower spans, where they can also run apart
-    bypasses_parts: Callable[[ForwardContext], bool] | None = None  # whether such a call has a kernel of its own
     plain_call: Callable[[Tensor], Tensor] | None = None  # a whole block's `run` on (batch, seq, width), with no mask
     kernel_stages: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for profiles, by a kernel's bare name
     tiles: Callable[[], list[TileRun]] | None = None  # under `Spec.trace_tiles`: those that ran since the last call

@@ -1,6 +1,7 @@
 """Calls into a built library: its functions take one struct and return a cudaError_t."""
 
 import ctypes
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,8 +39,8 @@ def dense(tensor: Tensor) -> Tensor:
 def has_vector_strides(view: Tensor) -> bool:
     """Whether every row is contiguous from an aligned address, as vector loads and TMA need."""
     *outer, inner = view.stride()
-    offsets = (stride * view.element_size() for stride in outer)
-    return inner == 1 and view.data_ptr() % ALIGNMENT == 0 and all(n > 0 and n % ALIGNMENT == 0 for n in offsets)
+    offsets = view.data_ptr() | math.gcd(*outer) * view.element_size()
+    return inner == 1 and 0 not in outer and offsets % ALIGNMENT == 0
 
 
 def pointers(tensors: Sequence[Tensor | None]) -> list[int | None]:

@@ -1,7 +1,8 @@
 """Presents CUDA sources in the `extern "C"` form as Python stage functions."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,7 @@ class NativeStages:
         tensors = [dense(t) for t in (x, weight, bias, out)]
         args = abi.LayernormArgs(rows=x.shape[0], width=x.shape[1], eps=eps)
         args.x, args.weight, args.bias, args.out = pointers(tensors)
-        self._function("layernorm", x, **options)(args, x.device, options.get("packed"))
+        self.function("layernorm", x, **options)(args, x.device, options.get("packed"))
         return out
 
     def qkv(self, x: Tensor, weight: Tensor, bias: Tensor, **options: Any) -> Tensor:
@@ -73,21 +74,15 @@ class NativeStages:
         length: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
-        function = self._function("attention", q, **options)
+        function = self.function("attention", q, **options)
         if (start is not None or length is not None or k.shape[1] != q.shape[1]) and not function.takes_lengths:
             raise Unsupported(
                 f"{self._sources['attention'].files[0].name} takes no sequence lengths, so it cannot run with padding "
                 'or a cache. Honour keys, start and length, and export extern "C" int attention_takes_bounds() '
                 "{ return 1; }, or use attention=eager."
             )
-        out = q.new_empty(q.shape)
-        views = [t if has_vector_strides(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v)]
-        counts = [None if tensor is None else tensor.contiguous() for tensor in (start, length)]
-        args = abi.AttentionArgs(out=out.data_ptr(), causal=causal, scale=scale, keys=k.shape[1])
-        args.q, args.k, args.v = [abi.HeadsView(view.data_ptr(), *view.stride()[:3]) for view in views]
-        args.batch, args.seq, args.heads, args.head_dim = q.shape
-        args.start, args.length = pointers(counts)
-        function(args, q.device, options.get("packed"))
+        with attention_args(q, k, v, causal, scale, start, length) as (args, out):
+            function(args, q.device, options.get("packed"))
         return out
 
     def proj(self, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, **options: Any) -> Tensor:
@@ -107,7 +102,7 @@ class NativeStages:
 
     def pack(self, stage: str, /, *weights: Tensor, **options: Any) -> Tensor | None:
         tensors = [dense(t) for t in weights]
-        return self._function(stage, tensors[0], **options).pack(gemm_args(stage, tensors), tensors[0].device)
+        return self.function(stage, tensors[0], **options).pack(gemm_args(stage, tensors), tensors[0].device)
 
     def _gemms(self, stage: str, x: Tensor, weights: Tensors, residual: Tensor | None, /, **options: Any) -> Tensor:
         out = x.new_empty(x.shape[0], weights[-1].shape[0])
@@ -115,15 +110,18 @@ class NativeStages:
         args = gemm_args(stage, tensors)
         args.x, args.residual, args.out = pointers((x, residual, out))
         args.rows = x.shape[0]
-        self._function(stage, x, **options)(args, x.device, options.get("packed"))
+        self.function(stage, x, **options)(args, x.device, options.get("packed"))
         return out
 
-    def _function(self, stage: str, like: Tensor, /, matmul: str | None = None, **params: Any) -> CFunction:
+    def function(
+        self, stage: str, like: Tensor, entry: str = "", /, matmul: str | None = None, **params: Any
+    ) -> CFunction:
+        """The stage's own function, or another `entry` of its library."""
         params.pop("packed", None)  # the other keywords are tunables
-        key = (stage, like.device, like.dtype, matmul, *params.items())
+        key = (stage, entry, like.device, like.dtype, matmul, *params.items())
         if key not in self._built:
             precision = find_precision(dtype_name(like.dtype), matmul)
-            self._built[key] = CFunction(self._units(stage, arch_of(like.device), precision, params), stage)
+            self._built[key] = CFunction(self._units(stage, arch_of(like.device), precision, params), entry or stage)
         return self._built[key]
 
     def _units(self, stage: str, arch: int | None, precision: Precision, params: Mapping[str, Any]) -> list[CudaUnit]:
@@ -132,6 +130,21 @@ class NativeStages:
         source = self._sources[stage]
         require_tunables(stage, params, source.tunables)
         return [CudaUnit(file, arch, (*defines(precision, params), *self._macros)) for file in source.files]
+
+
+@contextmanager
+def attention_args(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, start: Tensor | None, length: Tensor | None
+) -> Iterator[tuple[abi.AttentionArgs, Tensor]]:
+    """With a new tensor for the result. The copies that they point to last as long as the context."""
+    out = q.new_empty(q.shape)
+    views = [t if has_vector_strides(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v)]
+    counts = [None if tensor is None else tensor.contiguous() for tensor in (start, length)]
+    args = abi.AttentionArgs(out=out.data_ptr(), causal=causal, scale=scale, keys=k.shape[1])
+    args.q, args.k, args.v = [abi.HeadsView(view.data_ptr(), *view.stride()[:3]) for view in views]
+    args.batch, args.seq, args.heads, args.head_dim = q.shape
+    args.start, args.length = pointers(counts)
+    yield args, out
 
 
 def gemm_args(stage: str, weights: Tensors) -> abi.Args:

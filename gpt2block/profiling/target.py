@@ -18,7 +18,6 @@ from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, label
 from gpt2block.results.job import Job, Variant
 from gpt2block.timing.calls import CallBatch, block_call, copies, method_of, needs_flush, repacking
 from gpt2block.timing.timers import GraphTimer, HostTimer
-from gpt2block.verify.runner import spans_for
 from gpt2block.verify.trials import Trial, prepare
 
 BATCHES = 5
@@ -45,7 +44,7 @@ def block_targets(job: Job, device: torch.device) -> list[Target]:
 def warm_up(variant: Variant, sources: Sequence[HFBlock], trial: Trial, job: Job) -> Target:
     profiled = {"open_range": RANGES.get(job.profile), "trace_tiles": job.profile == "tiles"}
     blocks = [build_block(source, variant, job.case.matmul, causal=job.case.causal, **profiled) for source in sources]
-    spans = spans_for(blocks[0], trial)
+    spans = blocks[0].plan.spans
     method = method_of(job, variant)
     once = chain([span.run for span in attributable(spans, masked=bool(trial.cached or trial.starts))])
     once = repacking(blocks[0], once) if job.case.repack else once

@@ -17,7 +17,6 @@ from gpt2block.results.run import Run
 from gpt2block.timing import audit, timers
 from gpt2block.timing.calls import CallBatch, block_call, copies, method_of, needs_flush, repeats
 from gpt2block.timing.timers import GraphTimer, HostTimer, StreamTimer
-from gpt2block.verify.runner import spans_for
 from gpt2block.verify.trials import Trials
 from gpt2block.verify.verifier import failed_stage
 
@@ -105,7 +104,7 @@ class Benchmark:
             for block in blocks:
                 block.refresh()
         kind = GraphTimer if run.timing == "graph" else StreamTimer if run.no_graph else HostTimer
-        by_span = zip(*(narrowest(spans_for(block, self.trials.activations)) for block in blocks), strict=True)
+        by_span = zip(*(narrowest(block.plan.spans) for block in blocks), strict=True)
         measurements = [self._prepare(run.name, same[0].steps, [span.run for span in same], kind) for same in by_span]
         self._measure(measurements, timers.SPANS, "Timing the stages")
         spans = []

@@ -20,7 +20,7 @@ class Configurations:
     unfit: dict[str, set[str]] = field(default_factory=dict)
 
     def judge(self, runner: Runner, trial: Trial) -> Iterator[Finding]:
-        for span in runner.spans_for(trial):
+        for span in runner.parts:
             if span.from_file and "triton" in sys.modules:
                 yield from list(self._judge_span(runner, trial, span))  # all are judged, even after an overrun
 

@@ -83,12 +83,13 @@ class Runner:
         self._last_copy = None if output is None else output.clone()
         return finding, output
 
-    def spans_for(self, trial: Trial) -> tuple[Span, ...]:
-        return narrowest(spans_for(self.block, trial))
+    @property
+    def parts(self) -> tuple[Span, ...]:
+        return narrowest(self.block.plan.spans)
 
     def spans(self, trial: Trial, only_files: bool = False) -> Iterator[Finding]:
         """Each span alone. A user's has guards behind its tensors, and so gets this call even as a whole block."""
-        for span in self.spans_for(trial):
+        for span in self.parts:
             if span.from_file or not (only_files or span.steps == STEPS):
                 yield self.span(trial, span)[0]
 
@@ -179,12 +180,6 @@ def context_of(trial: Trial, cache: KVCache | None) -> ForwardContext:
 def starts_in(context: ForwardContext) -> tuple[int, ...]:
     start = context.metadata.start if context.metadata else None
     return () if start is None else tuple(start.tolist())
-
-
-def spans_for(block: Block, trial: Trial) -> tuple[Span, ...]:
-    """The block's spans as they run the trial."""
-    cache = trial.cached.new_cache(trial.case.cache) if trial.cached else None
-    return block.plan.spans_for(context_of(trial, cache))
 
 
 def inspect(outputs: tuple[Tensor, Tensor], trial: Trial, steps: tuple[str, ...], cache: KVCache | None) -> Finding:

@@ -86,7 +86,7 @@ class Examination:
                 advice = advice_if_wrong
                 break
 
-        ran = self._real.spans_for(self._battery.usual.activations)
+        ran = self._real.parts
         spans = tuple(SpanResult(span.steps, span.name, closest(findings, span.steps)) for span in ran)
         run = Run(self._variant.name, "pass", stages=ran_by(ran), check=closest(findings, STEPS), spans=spans)
         notices = (*self._notices, *self._configurations.notices())
@@ -137,7 +137,7 @@ class Examination:
         if not whole.differing:
             return
         self._notices.append(whole.notice("the block's output"))
-        for span in self._probe.spans_for(trial):
+        for span in self._probe.parts:
             if span.steps != STEPS:
                 part = Variation(trial.padded)
                 yield from part.watch(functools.partial(self._probe.span, trial, span, guard=False), count)

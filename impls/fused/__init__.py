@@ -12,10 +12,11 @@ from gpt2block.core.impl import CudaUnit, Impl, require_tunables
 from gpt2block.core.planner import bind
 from gpt2block.core.spec import LAUNCHES, ForwardContext, Span, SpanFn, Spec, TileRun, Weights, chain
 from gpt2block.impls import cuda, fused_triton
+from gpt2block.impls._hopper_cache import works_in_place
 from gpt2block.impls._portable_cuda import CSRC
 from gpt2block.impls.fused import decode, trace
 from gpt2block.impls.fused.abi import BlockArgs, FoldedArgs
-from gpt2block.impls.fused.plain_call import plain_call
+from gpt2block.impls.fused.plain_call import call_with, plain_call
 from gpt2block.native.library import CFunction, defines, dense, pointers
 from gpt2block.native.stages import StageSource
 
@@ -87,16 +88,19 @@ class Fusions:
         settings.qkv, settings.proj, settings.mlp = pointers((qkv, proj, mlp))
         settings.causal = spec.causal
         settings.launch = LAUNCHES.index(spec.launch)
-        unmasked = plain_call(block, settings, like=weights["qkv"][0])
+        whole = plain_call(block, settings, like=weights["qkv"][0])
 
         def decodes(context: ForwardContext) -> bool:
-            return spec.launch != "chain" and decode.covers(context)
+            return spec.launch == "single" and decode.covers(context)
 
         def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
-            if context.metadata is None:
-                out = unmasked(value.reshape(context.batch, context.seq, -1)).flatten(0, 1)
+            batch, seq, metadata = context
+            if metadata is None:
+                out = whole(value.reshape(batch, seq, -1)).flatten(0, 1)
             elif decodes(context):
-                out = decode.step(one_token, (qkv, proj, mlp), spec, value, context.metadata)
+                out = decode.step(one_token, (qkv, proj, mlp), spec, value, metadata)
+            elif metadata.cache is None or works_in_place(metadata.cache):
+                out = call_with(metadata, whole, value.reshape(batch, seq, -1)).flatten(0, 1)
             else:
                 out, _ = in_parts(value, residual, context)
             return out, out
@@ -111,8 +115,7 @@ class Fusions:
             takes_metadata=True,
             reads_parameters=False,
             parts=() if spec.launch == "single" else parts,
-            bypasses_parts=decodes,
-            plain_call=unmasked,
+            plain_call=whole,
             kernel_stages=KERNEL_STAGES,
             tiles=tiles if spec.trace_tiles else None,
         )
@@ -162,7 +165,6 @@ def make(name: str, unfused: Impl, macros: tuple[str, ...] = ()) -> Impl:
         dispatch=fusions.dispatch,
         fuse=fusions.fuse,
         fallback=unfused,
-        masked_attention=unfused.masked_attention,
         single_launch=True,
         cuda_units=fusions.units,
         kernel_stages=KERNEL_STAGES,

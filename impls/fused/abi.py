@@ -2,6 +2,7 @@
 
 from ctypes import Structure, c_float, c_int32, c_int64, c_uint64, c_void_p
 
+from gpt2block.impls._hopper_cache import CacheArgs
 from gpt2block.native.abi import Args, fields
 
 
@@ -23,6 +24,9 @@ class BlockArgs(Args):
         + fields(c_int32, "causal launch")
         + fields(c_void_p, "x out")
         + fields(c_int64, "batch seq")
+        + fields(CacheArgs, "cache")
+        + fields(c_int64, "capacity")
+        + fields(c_void_p, "start length")
     )
 
 

@@ -6,18 +6,21 @@ Without a CUDA graph, the host needs nearly as long for a call as the card does.
 import functools
 from collections.abc import Callable
 from ctypes import c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from gpt2block.core.spec import AttentionMetadata
+from gpt2block.impls._hopper_cache import cache_args, place_of
 from gpt2block.impls.fused.abi import BlockArgs
 from gpt2block.native import torch_private
-from gpt2block.native.library import ALIGNMENT, CFunction, dense
+from gpt2block.native.library import ALIGNMENT, CFunction, dense, pointers
 
 SHAPES_REMEMBERED = 64
 
 
-def plain_call(function: CFunction, settings: BlockArgs, like: Tensor) -> Callable[[Tensor], Tensor]:
+def plain_call(function: CFunction, settings: BlockArgs, like: Tensor) -> Callable[..., Tensor]:
     """`settings` has what does not depend on the input. The call needs the device of `like` to be the current one."""
     launch = function.library.block_on
     launch.argtypes = [c_void_p] * 5
@@ -26,15 +29,20 @@ def plain_call(function: CFunction, settings: BlockArgs, like: Tensor) -> Callab
     allocate, free = torch_private.allocate, torch_private.free
 
     @functools.lru_cache(SHAPES_REMEMBERED)
-    def prepared(shape: torch.Size) -> tuple[bytes, int, tuple[int, ...], tuple[int, ...]]:
+    def prepared(shape: torch.Size, keys: Any) -> tuple[bytes, int, tuple[int, ...], tuple[int, ...]]:
         args = BlockArgs.from_buffer_copy(settings)
         args.batch, args.seq, width = shape
+        if keys:
+            (args.start, args.length, past), cache = keys
+            if cache:
+                k, v, args.capacity = cache
+                args.cache = cache_args(k, v, past)
         return bytes(args), function.workspace_bytes(args), tuple(shape), (args.seq * width, width, 1)
 
-    def call(x: Tensor) -> Tensor:
+    def call(x: Tensor, keys: Any = None) -> Tensor:
         if (address := x.data_ptr()) % ALIGNMENT or not x.is_contiguous():
-            return call(dense(x))
-        args, workspace_bytes, sizes, strides = prepared(x.shape)
+            return call(dense(x), keys)
+        args, workspace_bytes, sizes, strides = prepared(x.shape, keys)
         out = empty(sizes, strides, dtype)
         stream = current_stream(device)
         workspace = allocate(workspace_bytes, stream)
@@ -46,3 +54,12 @@ def plain_call(function: CFunction, settings: BlockArgs, like: Tensor) -> Callab
         return out
 
     return call
+
+
+def call_with(metadata: AttentionMetadata, call: Callable[..., Tensor], x: Tensor) -> Tensor:
+    """A `plain_call` with padding, or with a cache that the kernels work on in place. It passes plain values, by which
+    the call remembers its arguments."""
+    cache: Any = metadata.cache
+    counts = metadata.start, metadata.length, cache and cache.past
+    contiguous = [None if tensor is None else tensor.contiguous() for tensor in counts]
+    return call(x, (tuple(pointers(contiguous)), cache and (place_of(cache.k), place_of(cache.v), cache.capacity)))

@@ -62,7 +62,13 @@ def test_refusals(command, message, capsys):
 def test_tiles_are_offered_where_there_is_a_megakernel(install_cards, job_of, monkeypatch):
     install_cards(("NVIDIA H100 80GB HBM3", 90))
     monkeypatch.setattr(memory, "memory_bytes", lambda device: None)
-    assert job_of("workload=decode profile=tiles").profile == "tiles"
+    job = job_of("workload=decode profile=tiles")
+    assert job.profile == "tiles"
+    assert [(v.name, v.launch) for v in job.variants] == [("fused launch=single", "single"), ("libs", "auto")]
+    assert [v.launch for v in job_of("workload=decode profile=tiles launch=single vs=fused").variants] == [
+        "single",
+        "auto",
+    ]
     for other in ("launch=chain vs=none", "seq=2 launch=single"):
         with pytest.raises(UsageError, match="megakernels"):
             job_of(f"workload=decode profile=tiles {other}")

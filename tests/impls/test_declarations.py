@@ -90,4 +90,4 @@ def test_a_cuda_stage_reads_its_declared_tunables_and_lengths(impl, stage, signa
     text = cuda_text(impl, stage)
     assert [name for name in function.tunables if not re.search(rf"#\s*if.*\b{name.upper()}\b", text)] == []
     if function.takes_lengths:
-        assert 'extern "C" int attention_takes_bounds()' in cuda_text(impl.masked_attention or impl, stage)
+        assert 'extern "C" int attention_takes_bounds()' in cuda_text(impl, stage)

@@ -7,8 +7,10 @@ import torch
 
 import gpt2block
 from gpt2block.core.errors import Unsupported
-from tests.impls.cases import Case, each
-from tests.impls.reference import assert_block_right, new_hf_block
+from gpt2block.impls import cuda
+from tests.impls.cases import Case, each, either_mask
+from tests.impls.masked import assert_by_definition, by_definition, check_call, counts, new_cache, same_bits
+from tests.impls.reference import assert_block_right, assert_right, new_hf_block
 
 pytestmark = pytest.mark.hopper
 
@@ -24,6 +26,57 @@ def test_shapes_between_the_presets(case):
         seq, causal = round((6000 / batch) ** draw.random()), draw.random() < 0.7
         x = case.normal(batch, seq, width)
         assert_block_right(case.block(width, 64, causal)(x), x, case.source(width), "bf16", causal)
+
+
+@pytest.mark.parametrize("width", [64, 192, 768, 1024, 1280, 1600, 1792])
+@each([CUDA, CHAIN, Case("fused", "fp16", "fp16", "cuda")])
+def test_few_rows_on_either_side_of_the_skinny_tiles(case, width):
+    for rows in (1, 7, 8, 9, 16, 17, 32, 33):
+        x = case.normal(1, rows, width)
+        assert_block_right(case.block(width, 64)(x), x, case.source(width), case.matmul)
+
+
+@either_mask
+@each([CUDA, CHAIN, Case("fused", "fp16", "fp16", "cuda")])
+def test_random_caches_and_padding(case, causal):
+    draw = random.Random(causal)
+    for _ in range(30):
+        batch, seq = draw.choice([1, 2, 5, 14]), draw.choice([1, 2, 8, 9, 64, 65, 128, 129, 300])
+        capacity = seq + draw.choice([0, 1, 127, 128, 700])
+        past = [draw.choice([0, capacity - seq, draw.randint(0, capacity - seq)]) for _ in range(batch)]
+        start = [draw.choice([0, draw.randint(0, first + seq)]) for first in past] if draw.random() < 0.7 else None
+        length = [draw.randint(0, first + seq) for first in past] if draw.random() < 0.4 else None
+        check_call(case, seq, past, capacity, start=start, length=length, causal=causal)
+
+
+@either_mask
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_wgmma_attention_skips_and_masks_whole_blocks_of_padding(cluster, causal):
+    start, length = [0, 1, 127, 128, 129, 400, 600, 250], [600, 599, 128, 512, 385, 600, 600, 100]
+    for seq in (600, 200):
+        q, k, v = (CUDA.normal(8, count, 3, 64, seed=seed) for seed, count in enumerate((seq, 600, 600)))
+        for row, (first, end) in enumerate(zip(start, length, strict=True)):
+            k[row, :first] = k[row, end:] = v[row, :first] = v[row, end:] = torch.nan
+        got = cuda.attention(
+            q, k, v, causal, 0.125, start=counts(CUDA, start), length=counts(CUDA, length), cluster=cluster
+        )
+        firsts = [max(end - seq, 0) for end in length]
+        assert_right(got, by_definition, (q, k, v, causal, 0.125, firsts, start, length), "bf16")
+
+
+@pytest.mark.parametrize("seq", [1, 4, 150])
+@pytest.mark.parametrize("layout", ["by position", "misaligned"])
+@each([CUDA, CHAIN])
+def test_caches_with_other_strides(case, layout, seq):
+    x, past = case.normal(2, seq, 768), [250, 33]
+    dense = new_cache(case, past, 400)
+    if layout == "by position":
+        kv = [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in dense]
+    else:
+        kv = [tensor.new_empty(2, 12, 400, 65)[..., 1:].copy_(tensor) for tensor in dense]
+    assert_by_definition(case.block()(x, kv=kv, past=counts(case, past)), case, x, dense, past)
+    case.block()(x, kv=dense, past=counts(case, past))
+    assert all(same_bits(ours, theirs) for ours, theirs in zip(kv, dense, strict=True))
 
 
 @each([CUDA, CHAIN, SINGLE])

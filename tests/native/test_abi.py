@@ -8,6 +8,7 @@ import pytest
 from gpt2block.core.impl import CudaUnit
 from gpt2block.core.precision import find_precision
 from gpt2block.core.spec import LAUNCHES
+from gpt2block.impls import _hopper_cache
 from gpt2block.impls._portable_cuda import CSRC
 from gpt2block.impls.fused import abi as fused_abi
 from gpt2block.native import abi, nvcc, tools
@@ -67,6 +68,12 @@ def test_every_struct_of_the_headers_has_a_ctypes_twin():
 
 def test_the_public_structs_have_the_headers_layout(tmp_path):
     assert_same_layout(tmp_path, PUBLIC_HEADERS, structs_of(abi))
+
+
+def test_the_structs_of_cached_attention_have_the_headers_layout(tmp_path):
+    header, structs = CSRC / "sm90/attention_args.h", structs_of(_hopper_cache)
+    assert {struct.__name__ for struct in structs} == declared_in([header])
+    assert_same_layout(tmp_path, [header], structs)
 
 
 def test_the_fused_structs_have_the_headers_layout(tmp_path):

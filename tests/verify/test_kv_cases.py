@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpt2block.core import masking, registry
+from gpt2block.core import masking
 from gpt2block.core.dense_cache import DenseCache
 from gpt2block.core.family import STEPS
 from gpt2block.core.impl import StageFunction
@@ -36,20 +36,14 @@ def decode(make_job):
 
 @pytest.fixture
 def one_launch(own_impl):
-    """`own` as a whole block with the given attention, whose parts a one-token call bypasses."""
+    """`own` as a whole block with the given attention."""
 
     def register(attention):
         def fuse(steps, weights, spec):
             kernels = eager.layernorm, eager.qkv, attention, eager.proj, eager.layernorm, eager.mlp
             functions = [StageFunction(kernel, takes_matmul=False) for kernel in kernels]
-            parts = tuple(
-                Span((step,), "own", bind(step, function, weights, spec), takes_metadata=True)
-                for step, function in zip(STEPS, functions, strict=True)
-            )
-            run = chain([part.run for part in parts])
-            return Span(
-                STEPS, "own", run, takes_metadata=True, parts=parts, bypasses_parts=lambda context: context.seq == 1
-            )
+            run = chain([bind(step, function, weights, spec) for step, function in zip(STEPS, functions, strict=True)])
+            return Span(STEPS, "own", run, takes_metadata=True)
 
         own_impl(fuse=fuse)
 
@@ -88,20 +82,6 @@ def test_one_key_too_few_or_too_many_shows_in_the_whole_block(decode, run_here, 
     run = run_here(decode("own", dtype="bf16"))["own"]
     assert (run.verdict, run.check.trial) == ("fail", "probe")
     assert run.check.share > 3
-
-
-def test_a_call_that_bypasses_the_parts_has_no_rows_for_them(decode, run_here, one_launch):
-    one_launch(eager.attention)
-    (whole,), parts = (run_here(decode("own", context=5, seq=seq, timed=True))["own"].spans for seq in (1, 2))
-    assert whole.steps == STEPS and whole.time
-    assert [span.steps for span in parts] == [(step,) for step in STEPS] and all(span.time for span in parts)
-
-
-def test_the_row_of_attention_names_the_kernel_that_takes_the_cache(decode, run_here, own_impl):
-    own_impl(functions=eager.IMPL.functions, masked_attention=eager.IMPL)
-    assert run_here(decode("own", context=5))["own"].stages["attention"] == "eager"
-    assert run_here(decode("own", context=0))["own"].stages["attention"] == "own"
-    assert registry.load("fused").masked_attention.name == "cuda_mma"
 
 
 @pytest.mark.parametrize(
@@ -187,6 +167,6 @@ def test_every_implementation_is_verified_and_timed_on_a_card(decode, run_here, 
 
 @pytest.mark.hopper
 def test_fused_has_rows_for_its_parts_only_as_a_chain(decode, run_here):
-    runs = run_here(decode("fused", Variant("chain", "fused", launch="chain"), model=GPT2, dtype="bf16", gpu=True))
-    assert [span.steps for span in runs["fused"].spans] == [STEPS]
-    assert [span.ran_by for span in runs["chain"].spans] == ["fused", "cuda_mma", "fused", "fused"]
+    runs = run_here(decode("fused", Variant("single", "fused", launch="single"), model=GPT2, dtype="bf16", gpu=True))
+    assert [span.steps for span in runs["single"].spans] == [STEPS]
+    assert [span.ran_by for span in runs["fused"].spans] == ["fused"] * 4

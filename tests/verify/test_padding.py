@@ -191,11 +191,6 @@ def test_what_takes_no_padding_is_unsupported(padded, run_here, own_impl, tmp_pa
     assert all(text in run.reason for text, run in zip(advice, runs.values(), strict=True))
 
 
-def test_the_row_of_attention_names_the_kernel_that_takes_padding(padded, run_here, own_impl):
-    own_impl(functions=eager.IMPL.functions, masked_attention=eager.IMPL)
-    assert run_here(padded("own"))["own"].stages["attention"] == "eager"
-
-
 @pytest.mark.parametrize(("layer", "seq", "context"), [(2, 40, 0), (4, 3, 30)])
 def test_real_gpt2_passes(padded, run_here, real_gpt2, layer, seq, context):  # noqa: F811
     job = padded("eager", seq=seq, context=context, dtype="bf16", model=replace(real_gpt2, layer=layer), timed=True)

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from gpt2block.core import registry
@@ -61,9 +61,6 @@ def parts_of(impl: Impl, stage: str, spec: Spec, context: ForwardContext, cut: b
     impl = owner(impl, stage, spec)
     function = impl.functions.get(spec.family.signatures[stage].function)
     cache = context.metadata.cache if context.metadata and stage == "attention" else None
-    if cache and impl.masked_attention:  # which takes no params
-        yield from parts_of(impl.masked_attention, stage, replace(spec, params={}), context, cut)
-        return
     if cache and impl.whole_block:
         raise Unsupported(f"{impl.name} runs the whole block, which is given no cache. Build it with context=0.")
     if cache and function and not function.takes_lengths:

@@ -15,6 +15,7 @@ from gpt2block.results import folders
 from gpt2block.results.job import Case, Device, Job, Model, Peak, Variant
 from gpt2block.results.result import CORRECT, COULD_NOT_RUN, Result
 from gpt2block.tasks.common.task import Config, Gpu, Outcome, Peaks, group_options, program
+from gpt2block.tasks.common.variants import named
 from gpt2block.user_kernels.files import Choice, KernelFile, explain, imports_triton
 from gpt2block.worker import devices, memory
 from gpt2block.worker.benchmark import run_job
@@ -32,6 +33,8 @@ def job_of(config: Config, device: Device | None, variants: Sequence[Variant], t
     """One that is not timed is verified more widely instead."""
     require_choice("trials", config.trials, ("all", "shape"))
     case = case_of(config, on_gpu=device is not None)
+    if config.profile.name == "tiles" and case.context:
+        variants = with_a_megakernel(variants, case)
     job = Job(
         variants=tuple(variants),
         case=case,
@@ -98,11 +101,19 @@ def profile_of(config: Config, device: Device | None, traceable: bool = False) -
 
 def has_megakernel(variant: Variant, case: Case) -> bool:
     registered = registry.IMPLS.get(str(variant.impl))
-    if case.context:
-        in_one_launch = case.seq == 1 and variant.launch != "chain"
-    else:
-        in_one_launch = variant.launch == "single" and not case.padding
-    return bool(registered and registered.traces_tiles and in_one_launch)
+    covered = case.seq == 1 if case.context else not case.padding
+    return bool(registered and registered.traces_tiles and variant.launch == "single" and covered)
+
+
+def with_a_megakernel(variants: Sequence[Variant], case: Case) -> Sequence[Variant]:
+    """For a trace of decode, launch=auto means the megakernel, unless the run has one already."""
+    if any(has_megakernel(variant, case) for variant in variants):
+        return variants
+    singles = (named(variant.impl, "single", {}, {}) for variant in variants)
+    return [
+        single if variant == named(variant.impl, "auto", {}, {}) and has_megakernel(single, case) else variant
+        for variant, single in zip(variants, singles, strict=True)
+    ]
 
 
 def warn_of_interpreter(variants: Sequence[Variant]) -> None:

@@ -16,6 +16,11 @@ __device__ __forceinline__ void activate(float (&values)[8]) {
   }
 }
 
+template <bool kGelu>
+__device__ __forceinline__ float2 activated(float2 pair) {
+  return kGelu ? float2{gelu(pair.x), gelu(pair.y)} : pair;
+}
+
 // The sum and the sum of squares of part of a row.
 struct alignas(8) Moments {
   float sum, squares;
@@ -46,11 +51,14 @@ struct RowNorm {
   // From kLanes neighbouring lanes, each of which holds the moments of part of the row.
   template <int kLanes>
   __device__ __forceinline__ static RowNorm from_lanes(Moments partial, int width, float eps) {
+    const Moments total = partial.across_lanes<kLanes>();
+    return from_total(total, __fdividef(1, width), eps);
+  }
+
+  __device__ __forceinline__ static RowNorm from_total(Moments total, float inverse_width, float eps) {
     // Below kFlat times the squared mean, the variance is rounding noise, and so is x W' - mean * colsum. Such a row
     // counts as constant and must normalise to zero, which a huge sigma achieves.
     constexpr float kFlat = 0x1p-19f, kHugeVariance = 0x1p80f;
-    const Moments total = partial.across_lanes<kLanes>();
-    const float inverse_width = __fdividef(1, width);
     const float mean = total.sum * inverse_width;
     const float variance = total.squares * inverse_width - mean * mean;
     const float padded = variance <= kFlat * mean * mean ? kHugeVariance : variance + eps;

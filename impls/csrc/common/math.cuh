@@ -11,6 +11,8 @@ constexpr int kWarp = 32;
 [[maybe_unused]] constexpr int kWarpgroup = 4 * kWarp;
 constexpr unsigned kAllLanes = 0xffffffffu;
 constexpr float kLog2e = 1.4426950408889634f;
+// A softmax's maximum over no key. It is finite, so that two of them differ by zero and not by NaN.
+[[maybe_unused]] constexpr float kEmptyMax = -0x1p127f;
 
 template <class A, class B>
 __host__ __device__ constexpr A ceil_div(A a, B b) {

@@ -14,7 +14,7 @@ cudaError_t launch_chain(const BlockArgs& args) {
   const cudaStream_t stream = args.call.stream;
   RowMoments moments = {flow.moments()};
   GPT2_TRY(folded_qkv(flow.qkv_gemm(), flow.qkv(), args.eps, moments, stream));
-  GPT2_TRY(run_attention(flow.attention()));
+  GPT2_TRY(run_attention({flow.attention(), args.cache}));
   GPT2_TRY(run_proj_gemm(flow.proj_gemm(), {flow.residual(), args.x, moments.data}, stream, &moments.parts));
   GPT2_TRY(folded_fc(flow.fc_gemm(), flow.hidden(), args.eps, moments, stream));
   return run_mlp_out(flow.out_gemm(), {args.out, flow.residual()}, stream);
@@ -22,7 +22,9 @@ cudaError_t launch_chain(const BlockArgs& args) {
 
 // launch=auto takes the chain, since it has more tiles to pick from and its kernel boundaries cost no more than the
 // megakernel's counters.
-bool uses_megakernel(const BlockArgs& args) { return args.launch == kSingle; }
+bool uses_megakernel(const BlockArgs& args) {
+  return args.launch == kSingle && !args.cache.past && !args.start && !args.length;
+}
 
 }  // namespace
 

@@ -1,7 +1,7 @@
 // The arguments of the fused entry points. Python mirrors these structs with ctypes.
 #pragma once
 
-#include <gpt2block.h>
+#include "../sm90/attention_args.h"
 
 // A LayerNorm with the layers after it: qkv, where `out_weight` and `out_bias` are null, or the MLP.
 struct FoldedArgs {
@@ -26,4 +26,8 @@ struct BlockArgs {
   const Storage* x;
   Storage* out;
   int64_t batch, seq;
+  // Padding and a cache, as in CachedAttentionArgs. Only the chain takes them.
+  CacheArgs cache;
+  int64_t capacity;
+  const int32_t *start, *length;
 };

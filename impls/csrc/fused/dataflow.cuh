@@ -34,8 +34,9 @@ struct Dataflow {
   AttentionArgs attention() const {
     const int64_t head_dim = width / args.heads;
     const auto third = [&](int i) { return HeadsView{qkv() + i * width, args.seq * 3 * width, 3 * width, head_dim}; };
-    return {args.call, third(0),   third(1), third(2),    args.out,  args.batch,
-            args.seq,  args.heads, head_dim, args.causal, args.scale};
+    return {args.call,  third(0),   third(1), third(2),    args.out,   args.batch,
+            args.seq,   args.heads, head_dim, args.causal, args.scale, args.cache.past ? args.capacity : args.seq,
+            args.start, args.length};
   }
 };
 

@@ -25,7 +25,7 @@ inline bool prefers_inline_moments(const GemmProblem& problem) {
 }
 
 template <class Kernel, bool kGelu>
-cudaError_t folded_gemm(const GemmProblem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
+cudaError_t folded_wgmma(const GemmProblem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
 #ifndef GPT2_TUNED
   if (!moments.parts && prefers_inline_moments(problem)) {
     return InlineMomentTiles::launch<Kernel>(problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream);
@@ -34,6 +34,13 @@ cudaError_t folded_gemm(const GemmProblem& problem, Operand* out, float eps, Row
   if (!moments.parts) GPT2_TRY(take_moments(problem.x, moments.data, problem.rows, problem.layer.in, stream));
   return sm90::PlainTiles::launch<Kernel>(
       problem, FoldedNorm<kGelu, StoredMoments>{out, eps, {moments.data, std::max(moments.parts, 1)}}, stream);
+}
+
+template <class Kernel, bool kGelu>
+cudaError_t folded_gemm(const GemmProblem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
+  return sm90::skinny_or<Kernel, sm90::PlainSkinnyTiles>(
+      problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream,
+      [&] { return folded_wgmma<Kernel, kGelu>(problem, out, eps, moments, stream); });
 }
 
 // Its two uses, in norm_qkv.cu and norm_mlp.cu.

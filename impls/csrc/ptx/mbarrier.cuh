@@ -62,4 +62,11 @@ __device__ __forceinline__ void store_to_cta(int rank, const float4* slot, Mbarr
                : "memory");
 }
 
+// The same for 8 bytes, with addresses from `map_to_cta`.
+__device__ __forceinline__ void store_to_cta(uint32_t slot, uint32_t barrier, float2 value) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%2, %3}, [%1];" ::"r"(slot),
+               "r"(barrier), "f"(value.x), "f"(value.y)
+               : "memory");
+}
+
 }  // namespace gpt2::ptx

@@ -5,6 +5,9 @@
 
 namespace gpt2::ptx {
 
+// L2's eviction policies, as `createpolicy` encodes them.
+enum class Eviction : uint64_t { kNormal = 0x1000'0000'0000'0000, kFirst = 0x12f0'0000'0000'0000 };
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 __device__ __forceinline__ Vec8<Operand> load_shared(uint32_t address) {
@@ -13,6 +16,26 @@ __device__ __forceinline__ Vec8<Operand> load_shared(uint32_t address) {
                : "=r"(vec.words[0]), "=r"(vec.words[1]), "=r"(vec.words[2]), "=r"(vec.words[3])
                : "r"(address));
   return vec;
+}
+
+__device__ __forceinline__ float2 load_shared_pair(uint32_t address) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
+  return pair;
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, float2 pair) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(pair.x), "f"(pair.y) : "memory");
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, float4 four) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(four.x), "f"(four.y), "f"(four.z),
+               "f"(four.w)
+               : "memory");
 }
 
 // In PTX because nvcc sometimes splits a vector assignment into 4-byte stores.
@@ -39,14 +62,40 @@ __device__ __forceinline__ Vec8<T> load_if(bool wanted, const T* from) {
   return vec;
 }
 
-// The same without allocating in L1, for data that is read once. `volatile` keeps the load ahead of any wait that
-// follows.
-__device__ __forceinline__ Vec8<Operand> load_streaming_if(bool wanted, const Operand* from) {
-  Vec8<Operand> vec = {};
+// The same without allocating in L1, for data that is read once. `volatile` keeps the load on its side of any wait.
+// This form leaves `vec` as it is unless the load is wanted.
+__device__ __forceinline__ void load_streaming_if(bool wanted, Vec8<Operand>& vec, const Operand* from) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%5]; }"
                : "+r"(vec.words[0]), "+r"(vec.words[1]), "+r"(vec.words[2]), "+r"(vec.words[3])
                : "r"(int(wanted)), "l"(from));
+}
+
+__device__ __forceinline__ Vec8<Operand> load_streaming_if(bool wanted, const Operand* from) {
+  Vec8<Operand> vec = {};
+  load_streaming_if(wanted, vec, from);
   return vec;
+}
+
+// For data that L2 need not keep either. A miss fetches the whole line.
+__device__ __forceinline__ void load_evict_first_if(bool wanted, Vec8<Operand>& vec, const Operand* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %4, 0;\n"
+      "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%5], %6; }"
+      : "+r"(vec.words[0]), "+r"(vec.words[1]), "+r"(vec.words[2]), "+r"(vec.words[3])
+      : "r"(int(wanted)), "l"(from), "l"(uint64_t(Eviction::kFirst)));
+}
+
+// One word from L2, whatever L1 holds.
+template <class Word>
+__device__ __forceinline__ void load_word_if(bool wanted, Word& word, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.cg.b32 %0, [%2]; }"
+               : "+r"(word)
+               : "r"(int(wanted)), "l"(from));
+}
+
+// Through an address that the compiler has lost track of, such as one that was materialised.
+__device__ __forceinline__ void store_word(void* to, uint32_t word) {
+  asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
 }
 
 // Relaxed accesses at GPU scope, for words that one CTA writes while another may be reading them.

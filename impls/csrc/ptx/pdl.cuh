@@ -1,4 +1,4 @@
-// Programmatic dependent launch (PDL), on the device. Both calls do nothing before sm_90, or in a launch without the
+// Programmatic dependent launch (PDL), on the device. These calls do nothing before sm_90, or in a launch without the
 // PDL attribute. common/launch.cuh has the rules.
 #pragma once
 
@@ -15,6 +15,18 @@ __device__ __forceinline__ void pdl_launch_dependents() {
 __device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The same in a basic block of its own, so that ptxas moves no arithmetic from before the wait to behind it. `size` is
+// any kernel argument that is not negative.
+__device__ __forceinline__ void pdl_wait_in_place(int size) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .pred never; setp.lt.s32 never, %0, 0;\n"
+      "again: griddepcontrol.wait;\n"
+      "@never bra.uni again; }" ::"r"(size)
+      : "memory");
 #endif
 }
 

@@ -16,9 +16,6 @@ __device__ __forceinline__ void prefetch_to_l2(const void* from, unsigned bytes)
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
-// L2's eviction policies, as `createpolicy` encodes them.
-enum class Eviction : uint64_t { kNormal = 0x1000'0000'0000'0000, kFirst = 0x12f0'0000'0000'0000 };
-
 // With kCtas > 1 the load is a multicast: the box is written at the same address in each CTA of the cluster, and its
 // bytes count on each CTA's own barrier.
 template <int kCtas = 1>

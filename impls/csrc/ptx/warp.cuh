@@ -48,4 +48,20 @@ __device__ __forceinline__ void fence_operand(uint32_t (&registers)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
+// Makes the compiler compute these values here, and not where they are first used.
+template <class... Values>
+__device__ __forceinline__ void materialise(Values&... values) {
+  const auto one = [](auto& value) {
+    using Value = std::remove_reference_t<decltype(value)>;
+    if constexpr (std::is_pointer_v<Value>) {
+      asm volatile("" : "+l"(value));
+    } else if constexpr (std::is_same_v<Value, float>) {
+      asm volatile("" : "+f"(value));
+    } else {
+      asm volatile("" : "+r"(value));
+    }
+  };
+  (one(values), ...);
+}
+
 }  // namespace gpt2::ptx

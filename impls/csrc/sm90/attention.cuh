@@ -41,20 +41,21 @@ struct AttentionControl {
 };
 
 // Attention as an Op: a kernel argument, with the tile loops of the producer and of the consumers.
-template <class TileShape>
-struct Attention {
+template <class TileShape, class Keys = AllKeys>
+struct Attention : WarpSpecialised {
   using Tile = TileShape;
   template <int kBufferBytes>
   using Control = AttentionControl<Tile, kBufferBytes>;
 
+  Keys keys;
   AttentionParams params;
   int group_size;  // how many (batch, head) sequences are scheduled together
   int group_count;
 
-  cudaError_t describe(const AttentionArgs& args) {
+  cudaError_t describe(const typename Keys::Args& given) {
+    const AttentionArgs& args = Keys::attention_of(given);
     if (args.head_dim != kHeadDim || !(args.scale > 0)) return cudaErrorInvalidValue;
-    params = {
-        {}, {}, {}, args.out, int(args.batch), int(args.seq), int(args.heads), args.causal != 0, args.scale * kLog2e};
+    params = {{}, args.out, int(args.batch), int(args.seq), int(args.heads), args.causal != 0, args.scale * kLog2e};
     // Where L2 cannot hold all the keys and values, the card takes a group of sequences at a time. A group size that
     // divides the SM count keeps the load even.
     constexpr int64_t kCachedKeys = 1 << 18;
@@ -62,24 +63,15 @@ struct Attention {
     const int sequences = args.batch * args.heads;
     group_size = sequences * args.seq > kCachedKeys ? std::max(sm_count() / (args.seq > kLong ? 4 : 2), 1) : sequences;
     group_count = std::max(sequences / group_size, 1);
-    const auto map = [&](CUtensorMap& map, const HeadsView& view, cuuint32_t box_rows) {
-      using Size = cuuint64_t;
-      constexpr Size kBytes = sizeof(Operand);
-      return encode_map(map, view.data, {kHeadDim, Size(args.seq), Size(args.heads), Size(args.batch)},
-                        {view.seq_stride * kBytes, view.head_stride * kBytes, view.batch_stride * kBytes},
-                        {kHeadDim, box_rows, 1, 1});
-    };
-    GPT2_TRY(map(params.q, args.q, Tile::kQueryBlocks * kWgmmaM));
-    GPT2_TRY(map(params.k, args.k, kKeyBlock));
-    return map(params.v, args.v, kKeyBlock);
+    GPT2_TRY(heads_map(params.q, args, args.q, args.seq, Tile::kQueryBlocks * kWgmmaM));
+    return keys.describe(given);
   }
 
   int ctas() const { return params.batch * params.heads * ceil_div(params.seq, kKeyBlock) * Tile::kCluster; }
 
   __device__ __forceinline__ void prefetch_maps() const {
     ptx::prefetch_tensor_map(params.q);
-    ptx::prefetch_tensor_map(params.k);
-    ptx::prefetch_tensor_map(params.v);
+    keys.prefetch_maps();
   }
 
   // Calls visit(tile, rank) with this CTA's share of each of its tiles. A group's tiles are scheduled longest first, in
@@ -114,11 +106,23 @@ struct Attention {
       dependency.wait_for_rows(first, first + min(params.seq, (params.last_block(tile) + 1) * kKeyBlock));
       ptx::tma_load_head(control.queries.address(q_state), full, params.q, tile.batch, tile.head, tile.row);
       q_state.advance();
-      load_keys<Tile::kCluster>(control.pipeline, kv_state, params, tile, rank);
+      load_keys<Tile::kCluster>(control.pipeline, kv_state, keys, keys.blocks(params, tile), tile, rank);
     });
     dependency.on_loads_issued();
     control.pipeline.producer_tail(kv_state);
     control.queries.producer_tail(q_state);
+  }
+
+  // While the previous kernel still runs, the spare warps prefetch a cache. Then they append the new tokens to it.
+  __device__ __forceinline__ void assist(int thread) const {
+    if constexpr (Keys::kMayHaveCache) {
+      if (!keys.source.past) return;
+      const WorkerId worker = PdlDependency{}.worker_id<Tile::kCluster>();
+      if (thread == 0 && worker.index < params.batch * params.heads) {
+        keys.prefetch_cache(worker.index / params.heads, worker.index % params.heads, worker.rank);
+      }
+      for_each_tile(worker, [&](QueryTile tile, int) { keys.append(tile, kKeyBlock / Tile::kCluster, thread); });
+    }
   }
 
   template <class Control, class Dependency>
@@ -132,18 +136,20 @@ struct Attention {
       auto timer = dependency.timer();
       const int first = tile.batch * params.seq;
       tile.row += query_block * kWgmmaM;
-      const int last_block = params.last_block(tile);
+      const auto blocks = keys.blocks(params, tile);
       auto state = kv_state;
       if (kv_split) state.advance();
-      kv_state.advance(last_block + 1);
+      kv_state.advance(blocks.last + 1);
 
       AttentionAccumulator output;
       control.queries.consumer_wait(q_state);
       timer.start();
-      if (kv_split <= last_block) {
+      if (kv_split <= blocks.last) {
         const uint32_t own_queries = control.queries.address(q_state) + query_block * kQueryBytes;
-        output.mainloop<Tile::kKvSplits, Tile::kCluster>(control.pipeline, state, own_queries, params, tile,
-                                                         last_block - kv_split);
+        output.mainloop<Tile::kKvSplits, Tile::kCluster>(control.pipeline, state, own_queries, params, tile, blocks,
+                                                         blocks.last - kv_split);
+      } else if constexpr (Keys::Blocks::kMayBeEmpty) {
+        output.softmax.allow_empty();
       }
       control.queries.consumer_release(q_state);
       q_state.advance();
@@ -153,7 +159,7 @@ struct Attention {
         return;
       }
       if constexpr (Tile::kKvSplits > 1) control.combine.receive(output);
-      output.store(params, tile);
+      output.store(params, tile, blocks);
       dependency.signal_rows(first + tile.row, first + min(tile.row + kWgmmaM, params.seq));
       timer.stop(first + tile.row, tile.head * kHeadDim);
     });

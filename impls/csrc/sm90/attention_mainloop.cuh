@@ -1,49 +1,31 @@
 // Flash attention's main loop at head size 64: 64 queries a warpgroup, against blocks of 128 keys.
 //
 // A pipeline stage holds one block's keys, then its values. Blocks run from the last to the first, so only a
-// warpgroup's first can need a mask. At this head size the exponentials take as long as the wgmmas, so the two overlap:
-// one warpgroup's softmax runs while the tensor cores work for the other.
+// warpgroup's first can need the causal mask. At this head size the exponentials take as long as the wgmmas, so the two
+// overlap: one warpgroup's softmax runs while the tensor cores work for the other.
 #pragma once
 
 #include "../common/pipeline.cuh"
-#include "cta.cuh"
-#include "softmax.cuh"
+#include "attention_keys.cuh"
 #include "wgmma.cuh"
 
 namespace gpt2::sm90 {
 
-constexpr int kHeadDim = 64, kKeyBlock = 128;
 constexpr int kQueryBytes = kWgmmaM * kBoxRowBytes;
-constexpr int kKeyBytes = kKeyBlock * kBoxRowBytes;
-
-struct QueryTile {
-  int batch, head, row;
-};
-
-struct AttentionParams {
-  CUtensorMap q, k, v;
-  Operand* out;
-  int batch, seq, heads;
-  bool causal;
-  float scale;  // times log2(e)
-
-  __device__ __forceinline__ int last_block(QueryTile tile) const {
-    return unsigned(causal ? tile.row : seq - 1) / kKeyBlock;
-  }
-};
 
 // In a cluster of two, one CTA fetches the keys for both and the other the values.
-template <int kMulticast, class Pipeline>
-__device__ __forceinline__ void load_keys(Pipeline& pipeline, typename Pipeline::State& state,
-                                          const AttentionParams& params, QueryTile tile, int multicast_rank) {
+template <int kMulticast, class Pipeline, class Keys>
+__device__ __forceinline__ void load_keys(Pipeline& pipeline, typename Pipeline::State& state, const Keys& keys,
+                                          const typename Keys::Blocks& blocks, QueryTile tile, int multicast_rank) {
 #pragma unroll 1
-  for (int row = params.last_block(tile) * kKeyBlock; row >= 0; row -= kKeyBlock) {
+  for (int block = blocks.last; block >= 0; --block) {
+    const auto [maps, row] = keys.place(blocks, block);
     ptx::Mbarrier& full = pipeline.producer_acquire(state, 2 * kKeyBytes);
     if (multicast_rank == 0) {
-      ptx::tma_load_head<kMulticast>(pipeline.address(state), full, params.k, tile.batch, tile.head, row);
+      ptx::tma_load_head<kMulticast>(pipeline.address(state), full, maps.k, tile.batch, tile.head, row);
     }
     if (multicast_rank == kMulticast - 1) {
-      ptx::tma_load_head<kMulticast>(pipeline.address(state) + kKeyBytes, full, params.v, tile.batch, tile.head, row);
+      ptx::tma_load_head<kMulticast>(pipeline.address(state) + kKeyBytes, full, maps.v, tile.batch, tile.head, row);
     }
     state.advance();
   }
@@ -64,14 +46,11 @@ struct AttentionAccumulator {
   float acc[kHeadDim / 2] = {};
   LazySoftmax softmax;
 
-  __device__ __forceinline__ static int query_of(QueryTile tile, int row) {
-    return tile.row + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4 + 8 * row;
-  }
-
   // Accumulates key blocks `block`, `block - kStride` and so on down, which lie kStride stages apart from `state` on.
-  template <int kStride, int kMulticast, class Pipeline>
+  template <int kStride, int kMulticast, class Pipeline, class Blocks>
   __device__ __forceinline__ void mainloop(Pipeline& pipeline, typename Pipeline::State state, uint32_t queries,
-                                           const AttentionParams& params, QueryTile tile, int block) {
+                                           const AttentionParams& params, QueryTile tile, const Blocks& blocks,
+                                           int block) {
     float scores[kKeyBlock / 2];
     uint32_t p[kKeyBlock / 4];
     const auto issue_qk = [&](uint32_t keys) {
@@ -110,12 +89,9 @@ struct AttentionAccumulator {
     issue_qk(pipeline.address(state));
     wgmma_wait<0>();
     ptx::fence_operand(scores);
-    const int first_key = block * kKeyBlock;
-    if (first_key + kKeyBlock > (params.causal ? tile.row : params.seq)) {
-      const auto visible = [&](int row) { return (params.causal ? query_of(tile, row) + 1 : params.seq) - first_key; };
-      mask(scores, {visible(0), visible(1)});
-    }
+    blocks.mask_first(scores, params, tile, block, pipeline.address(state) + kKeyBytes);
     softmax.start(scores, params.scale);
+    if constexpr (Blocks::kMayBeEmpty) softmax.allow_empty();
     exponentiate();
     softmax.add_block_sum();
     ptx::fence_operand(acc);
@@ -133,6 +109,7 @@ struct AttentionAccumulator {
       ptx::fence_operand(acc);
       ptx::fence_operand(p);
       pipeline.template consumer_release<kMulticast>(previous);
+      blocks.mask_later(scores, block, pipeline.address(state) + kKeyBytes);
       exponentiate();
       if (__builtin_expect(softmax.overflowed(), 0)) {
         ptx::fence_operand(scores);
@@ -150,12 +127,13 @@ struct AttentionAccumulator {
     pipeline.template consumer_release<kMulticast>(state);
   }
 
-  __device__ __forceinline__ void store(const AttentionParams& params, QueryTile tile) const {
+  template <class Blocks>
+  __device__ __forceinline__ void store(const AttentionParams& params, QueryTile tile, const Blocks& blocks) const {
     const int quad_lane = threadIdx.x % 4;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float inverse = __fdividef(1, lane_sum<4>(softmax.row_sum[row]));
-      const int query = query_of(tile, row);
+      const float inverse = blocks.inverse_of(lane_sum<4>(softmax.row_sum[row]));
+      const int query = tile.query(row);
       Operand* out = params.out + ((int64_t(tile.batch) * params.seq + query) * params.heads + tile.head) * kHeadDim;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {

@@ -1,4 +1,4 @@
-// The warp-specialised CTA of every sm_90 kernel: one producer warpgroup, in which a single thread issues TMA loads,
+// The warp-specialised CTA of every wgmma kernel: one producer warpgroup, in which a single thread issues TMA loads,
 // and two consumer warpgroups, which issue wgmma.
 #pragma once
 
@@ -10,6 +10,15 @@ constexpr int kConsumers = 2;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
 constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;  // per thread
 
+// What the Ops with such a CTA have in common.
+struct WarpSpecialised {
+  static constexpr int kCtaThreads = kThreads, kCtasPerSm = 1;
+  static constexpr int kSpareThreads = kWarpgroup - kWarp;
+
+  // Run by the producer warpgroup's other warps, whose threads count from 0.
+  __device__ __forceinline__ void assist(int) const {}
+};
+
 // Every named barrier, in one place because the megakernel runs all their users in one CTA. Id 0 is __syncthreads.
 enum NamedBarrier : int {
   kCombineFull = 1,  // attention's split-KV combine: the second consumer has written its partial result
@@ -18,6 +27,8 @@ enum NamedBarrier : int {
   kTileStored1,
   kSoftmaxTurn0,  // attention's ping-pong: consumer 0 may run its softmax
   kSoftmaxTurn1,
+  kValuesCleared0,  // attention: all of consumer 0 has zeroed its share of a block's invalid values
+  kValuesCleared1,
 };
 
 }  // namespace gpt2::sm90

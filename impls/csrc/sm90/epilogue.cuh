@@ -13,6 +13,11 @@
 //   after_mainloop()   runs after the last wgmma
 //   finish(...)        turns a vector of accumulators into outputs, and stores them
 //   after_tile(...)    runs after the last vector
+//
+// For the skinny GEMM it also has a `Pair`, one thread's state for two neighbouring outputs at index `at` of `out`:
+//   constructor        may read weights
+//   fetch(wanted)      runs after pdl_wait
+//   finish(...)        gives the outputs from their accumulators, and from the row's moments if kNeedsMoments
 #pragma once
 
 #include "../common/epilogue_math.cuh"
@@ -62,6 +67,20 @@ struct Bias {
 
     __device__ __forceinline__ void finish(int row, int group, float (&values)[8]) {
       activate_and_store<kGelu>(args.out, fragment, row, group, values);
+    }
+  };
+
+  struct Pair {
+    static constexpr bool kNeedsMoments = false;
+    float2 bias;
+
+    __device__ __forceinline__ Pair(const Bias& args, const PackedLinear&, int column, int)
+        : bias(*reinterpret_cast<const float2*>(args.bias + column)) {}
+
+    __device__ __forceinline__ void fetch(bool) {}
+
+    __device__ __forceinline__ float2 finish(float2 acc, Moments) const {
+      return activated<kGelu>({acc.x + bias.x, acc.y + bias.y});
     }
   };
 };
@@ -136,6 +155,26 @@ struct Residual {
           args.moments[int64_t(part) * fragment.rows + fragment.global_row(row)] = total;
         }
       }
+    }
+  };
+
+  // It writes no moments.
+  struct Pair {
+    static constexpr bool kNeedsMoments = false;
+    float2 bias;
+    const Element* residual;
+    uint32_t fetched = 0;
+
+    __device__ __forceinline__ Pair(const Residual& args, const PackedLinear& layer, int column, int at)
+        : bias(*reinterpret_cast<const float2*>(layer.bias() + column)), residual(args.residual + at) {
+      ptx::materialise(residual);
+    }
+
+    __device__ __forceinline__ void fetch(bool wanted) { ptx::load_word_if(wanted, fetched, residual); }
+
+    __device__ __forceinline__ float2 finish(float2 acc, Moments) const {
+      const float2 added = unpack_pair<Element>(fetched);
+      return {acc.x + (bias.x + added.x), acc.y + (bias.y + added.y)};
     }
   };
 };

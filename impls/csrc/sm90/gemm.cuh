@@ -36,7 +36,7 @@ struct GemmControl {
 
 // The GEMM as an Op: a kernel argument, with the tile loops of the producer and of the consumers.
 template <class TileShape, class Epilogue>
-struct Gemm {
+struct Gemm : WarpSpecialised {
   using Tile = TileShape;
   template <int kBufferBytes>
   using Control = GemmControl<Tile, kBufferBytes>;

@@ -3,6 +3,7 @@
 
 #include "../common/tile_picker.cuh"
 #include "kernel.cuh"
+#include "skinny_tiles.cuh"
 
 namespace gpt2::sm90 {
 
@@ -87,5 +88,33 @@ using ResidualTiles =
           Cooperative<128, 160, 2>, Cooperative<128, 192>, Cooperative<128, 224, 2>, Cooperative<128, 256>,
           PingPong<128, 160, 2>, PingPong<128, 192, 2>>;
 #endif
+
+// Few rows go to the skinny GEMM, unless a tunable has fixed the tile.
+template <class Kernel, class Skinny, class Epilogue, class Otherwise>
+cudaError_t skinny_or(const GemmProblem& problem, const Epilogue& epilogue, cudaStream_t stream, Otherwise otherwise) {
+#ifndef GPT2_TUNED
+  if (is_skinny(problem)) return Skinny::template launch<Kernel>(problem, epilogue, stream);
+#endif
+  return otherwise();
+}
+
+template <class Kernel, bool kGelu>
+cudaError_t launch_with_bias(const GemmProblem& problem, Operand* out, cudaStream_t stream) {
+  const Bias<kGelu> epilogue = {out, problem.layer.bias()};
+  return skinny_or<Kernel, PlainSkinnyTiles>(problem, epilogue, stream,
+                                             [&] { return PlainTiles::launch<Kernel>(problem, epilogue, stream); });
+}
+
+// If the epilogue writes moments, `parts` is set to how many it writes for each row. The skinny GEMM writes none.
+template <class Kernel>
+cudaError_t launch_with_residual(const GemmProblem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
+                                 int* parts = nullptr) {
+  return skinny_or<Kernel, ResidualSkinnyTiles>(problem, epilogue, stream, [&] {
+    return ResidualTiles::with_best(problem, [&](auto tile) {
+      if (parts) *parts = epilogue.parts<decltype(tile)>(problem.layer.out);
+      return launch_gemm<Kernel, decltype(tile)>(problem, epilogue, stream);
+    });
+  });
+}
 
 }  // namespace gpt2::sm90

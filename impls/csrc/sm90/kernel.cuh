@@ -1,4 +1,4 @@
-// An Op, which is a Gemm or an Attention, as a kernel of its own.
+// An Op, such as a Gemm or an Attention, as a kernel of its own.
 #pragma once
 
 #include "attention.cuh"
@@ -23,6 +23,7 @@ __device__ __forceinline__ void run_op(const Op& op) {
     ptx::warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp == 0 && ptx::elect_one()) op.produce(control, Dependency{});
     if (warp == 1) Dependency{}.on_kernel_start();
+    if (warp > 0) op.assist(threadIdx.x - kWarp);
   } else {
     ptx::warpgroup_reg_alloc<kConsumerRegisters>();
     op.consume(control, Dependency{}, warp / 4 - 1);
@@ -30,18 +31,23 @@ __device__ __forceinline__ void run_op(const Op& op) {
 }
 
 // Defines the kernel template gpt2::kernels::NAME, which is what a profiler shows, and the tag Kernel that launches it.
-#define GPT2_DEFINE_KERNEL(NAME)                                                             \
-  namespace gpt2::kernels {                                                                  \
-  template <class Op>                                                                        \
-  __global__ void __launch_bounds__(sm90::kThreads, 1) NAME(const __grid_constant__ Op op) { \
-    sm90::run_op(op);                                                                        \
-  }                                                                                          \
-  }                                                                                          \
-  namespace {                                                                                \
-  struct Kernel {                                                                            \
-    template <class Op>                                                                      \
-    static constexpr auto of = gpt2::kernels::NAME<Op>;                                      \
-  };                                                                                         \
+// An Op that is not warp-specialised has a `run` of its own.
+#define GPT2_DEFINE_KERNEL(NAME)                                                                           \
+  namespace gpt2::kernels {                                                                                \
+  template <class Op>                                                                                      \
+  __global__ void __launch_bounds__(Op::kCtaThreads, Op::kCtasPerSm) NAME(const __grid_constant__ Op op) { \
+    if constexpr (std::is_base_of_v<sm90::WarpSpecialised, Op>) {                                          \
+      sm90::run_op(op);                                                                                    \
+    } else {                                                                                               \
+      op.run();                                                                                            \
+    }                                                                                                      \
+  }                                                                                                        \
+  }                                                                                                        \
+  namespace {                                                                                              \
+  struct Kernel {                                                                                          \
+    template <class Op>                                                                                    \
+    static constexpr auto of = gpt2::kernels::NAME<Op>;                                                    \
+  };                                                                                                       \
   }
 
 template <class Kernel, class Op>
@@ -57,14 +63,6 @@ cudaError_t launch_gemm(const GemmProblem& problem, const Epilogue& epilogue, cu
   GPT2_TRY(gemm.describe(problem, epilogue));
   const int ctas = std::min(gemm.ctas(), resident_ctas(problem.sms, Tile::kCluster));
   return launch_op<Kernel>(gemm, ctas, stream);
-}
-
-template <class Kernel, class Tile>
-cudaError_t launch_attention(const AttentionArgs& args) {
-  Attention<Tile> attention;
-  GPT2_TRY(attention.describe(args));
-  return launch_op<Kernel>(attention, std::min(attention.ctas(), resident_ctas(sm_count(), Tile::kCluster)),
-                           args.call.stream);
 }
 
 }  // namespace gpt2::sm90

@@ -24,6 +24,6 @@ extern "C" int mlp(const MlpArgs* args) {
   Operand* hidden = static_cast<Operand*>(args->call.workspace);
   const int rows = args->rows;
   const PackedLinear first = first_layer(args);
-  GPT2_TRY(PlainTiles::launch<Kernel>({args->x, rows, first}, Bias<true>{hidden, first.bias()}, args->call.stream));
+  GPT2_TRY((launch_with_bias<Kernel, true>({args->x, rows, first}, hidden, args->call.stream)));
   return run_mlp_out({hidden, rows, first.next_layer()}, {args->out, args->residual}, args->call.stream);
 }

@@ -14,5 +14,5 @@ cudaError_t sm90::run_mlp_out(GemmProblem problem, const Residual<Storage>& epil
   constexpr int kNarrow = 1024;
   problem.reversed = true;
   problem.eviction = problem.layer.out <= kNarrow ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
-  return ResidualTiles::launch<Kernel>(problem, epilogue, stream);
+  return launch_with_residual<Kernel>(problem, epilogue, stream);
 }

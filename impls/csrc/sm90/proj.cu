@@ -9,10 +9,7 @@ GPT2_DEFINE_KERNEL(proj)
 
 cudaError_t sm90::run_proj_gemm(const GemmProblem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
                                 int* parts) {
-  return ResidualTiles::with_best(problem, [&](auto tile) {
-    if (parts) *parts = epilogue.parts<decltype(tile)>(problem.layer.out);
-    return launch_gemm<Kernel, decltype(tile)>(problem, epilogue, stream);
-  });
+  return launch_with_residual<Kernel>(problem, epilogue, stream, parts);
 }
 
 extern "C" size_t proj_packed_bytes(const LinearArgs* args) { return packed_layer(*args).bytes(); }

@@ -14,7 +14,5 @@ extern "C" int qkv_pack(const LinearArgs* args) {
 }
 
 extern "C" int qkv(const LinearArgs* args) {
-  const PackedLinear layer = packed_layer(*args);
-  return PlainTiles::launch<Kernel>({args->x, int(args->rows), layer}, Bias<false>{args->out, layer.bias()},
-                                    args->call.stream);
+  return launch_with_bias<Kernel, false>({args->x, int(args->rows), packed_layer(*args)}, args->out, args->call.stream);
 }

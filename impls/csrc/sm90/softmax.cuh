@@ -20,6 +20,16 @@ __device__ __forceinline__ void mask(float (&scores)[kCount], const int (&visibl
   }
 }
 
+// Masks the scores outside the block's columns from `first` up to `end`.
+template <int kCount>
+__device__ __forceinline__ void mask_outside(float (&scores)[kCount], int first, int end) {
+  const int first_column = threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (column_of(i) < first - first_column || column_of(i) >= end - first_column) scores[i] = -INFINITY;
+  }
+}
+
 // Online softmax with lazy rescaling, where p = 2^(scale * score - row_max). Any value of row_max gives the same
 // softmax while no p overflows. So a row keeps the maximum of its first block, and updates it only when a block's sum
 // of p passes a threshold. That spares most blocks both the maximum and the rescaling of the accumulators.
@@ -30,11 +40,17 @@ struct LazySoftmax {
   float row_sum[2] = {};                      // of p, over this lane's columns
   float block_sum[2];                         // the same for the latest block alone
 
-  // For a row's first block, which must have a visible key.
+  // For a row's first block. It must have a visible key, unless `allow_empty` follows.
   template <int kCount>
   __device__ __forceinline__ void start(const float (&scores)[kCount], float scale) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) row_max[row] = scale * max_of_row(scores, row);
+  }
+
+  // Lets a row see no key at all. Its sum is then zero.
+  __device__ __forceinline__ void allow_empty() {
+#pragma unroll
+    for (float& each : row_max) each = fmaxf(each, kEmptyMax);
   }
 
   // Computes p, rounded and packed in pairs, and block_sum.

@@ -48,8 +48,9 @@ def test_default_kernels_have_no_fault_and_use_the_cards_own_instruction(arch, d
     kernels = [row.kernel for row in report.rows]
     unsized = [k.name for k in kernels if k.dynamic_shared is None or (k.instruction in TENSOR_CORES and not k.shared)]
     assert unsized == [], "launch them as launch<kernel, bytes>"
-    decode = [row for row in report.rows if row.kernel.name == "decode_block"]  # too few rows for wgmma's 64
-    assert [row.kernel.instruction for row in decode] == (["mma.sync"] if (impl, arch) == ("fused", H100) else [])
+    few_rows = "decode_block", "SkinnyGemm", "DecodeAttention"  # too few for wgmma's 64
+    decode = [row for row in report.rows if any(name in row.kernel.name for name in few_rows)]
+    assert {row.kernel.instruction for row in decode} == ({"mma.sync"} if arch == H100 and impl != "triton" else set())
     for stage in MATRIX_STAGES:
         found = {row.kernel.instruction for row in report.rows if stage in row.stages and row not in decode}
         assert found, f"{impl} has no kernel for {stage}"

@@ -12,8 +12,6 @@ struct alignas(16) Partial {
   float acc[kHeadDim], row_max, row_sum;
 };
 
-constexpr float kEmptyMax = -0x1p127f;  // finite, so that two empty partials differ by zero and not by NaN
-
 // Four neighbouring features of a head, combined from several partials.
 struct Combined {
   float4 acc = {};

@@ -1,0 +1,221 @@
+// The keys of the wgmma attention, in blocks of 128: which ones a tile of queries takes, where TMA finds them, and what
+// is masked. The main loop is the same for every kind. It asks `Keys::blocks` for a tile's blocks, and takes those
+// from `last` down to 0.
+#pragma once
+
+#include "../common/tensor_map.cuh"
+#include "cta.cuh"
+#include "key_range.cuh"
+#include "softmax.cuh"
+
+namespace gpt2::sm90 {
+
+constexpr int kKeyBlock = 128;
+constexpr int kKeyBytes = kKeyBlock * kBoxRowBytes;
+
+struct QueryTile {
+  int batch, head, row;
+
+  // One of the two queries that a consumer's thread has.
+  __device__ __forceinline__ int query(int index) const {
+    return row + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4 + 8 * index;
+  }
+};
+
+struct AttentionParams {
+  CUtensorMap q;
+  Operand* out;
+  int batch, seq, heads;
+  bool causal;
+  float scale;  // times log2(e)
+
+  // Of the queries' own keys.
+  __device__ __forceinline__ int last_block(QueryTile tile) const {
+    return unsigned(causal ? tile.row : seq - 1) / kKeyBlock;
+  }
+};
+
+inline cudaError_t heads_map(CUtensorMap& map, const AttentionArgs& args, const HeadsView& view, int64_t tokens,
+                             cuuint32_t box_rows) {
+  using Size = cuuint64_t;
+  constexpr Size kBytes = sizeof(Operand);
+  return encode_map(map, view.data, {kHeadDim, Size(tokens), Size(args.heads), Size(args.batch)},
+                    {view.seq_stride * kBytes, view.head_stride * kBytes, view.batch_stride * kBytes},
+                    {kHeadDim, box_rows, 1, 1});
+}
+
+struct KvMaps {
+  CUtensorMap k, v;
+
+  cudaError_t describe(const AttentionArgs& args, const HeadsView& keys, const HeadsView& values, int64_t tokens) {
+    GPT2_TRY(heads_map(k, args, keys, tokens, kKeyBlock));
+    return heads_map(v, args, values, tokens, kKeyBlock);
+  }
+
+  __device__ __forceinline__ void prefetch() const {
+    ptx::prefetch_tensor_map(k);
+    ptx::prefetch_tensor_map(v);
+  }
+};
+
+struct BlockPlace {
+  const KvMaps& maps;
+  int row;
+};
+
+// The queries' own keys and no others, all valid. Only a warpgroup's first block can need a mask.
+struct AllKeys {
+  using Args = AttentionArgs;
+  static constexpr bool kMayHaveCache = false;
+  KvMaps maps;
+
+  static const AttentionArgs& attention_of(const Args& args) { return args; }
+  cudaError_t describe(const Args& args) { return maps.describe(args, args.k, args.v, args.seq); }
+  __device__ __forceinline__ void prefetch_maps() const { maps.prefetch(); }
+
+  struct Blocks {
+    static constexpr bool kMayBeEmpty = false;
+    int last;
+
+    template <int kCount>
+    __device__ __forceinline__ void mask_first(float (&scores)[kCount], const AttentionParams& params, QueryTile tile,
+                                               int block, uint32_t) const {
+      const int first_key = block * kKeyBlock;
+      if (first_key + kKeyBlock <= (params.causal ? tile.row : params.seq)) return;
+      const auto visible = [&](int row) { return (params.causal ? tile.query(row) + 1 : params.seq) - first_key; };
+      mask(scores, {visible(0), visible(1)});
+    }
+
+    template <int kCount>
+    __device__ __forceinline__ void mask_later(float (&)[kCount], int, uint32_t) const {}
+
+    __device__ __forceinline__ float inverse_of(float row_sum) const { return __fdividef(1, row_sum); }
+  };
+
+  __device__ __forceinline__ Blocks blocks(const AttentionParams& params, QueryTile tile) const {
+    return {params.last_block(tile)};
+  }
+
+  __device__ __forceinline__ BlockPlace place(const Blocks&, int block) const { return {maps, block * kKeyBlock}; }
+};
+
+// With padding, a query offset or a dense cache. Blocks without a valid key are skipped. The own keys' blocks are
+// aligned with the tiles of queries, so the causal mask stays within one. The earlier keys' blocks come before those,
+// and are aligned with position 0, as pages are.
+struct BoundedKeys {
+  using Args = CachedAttentionArgs;
+  static constexpr bool kMayHaveCache = true;
+  KvMaps earlier, own;
+  KeySource source;
+
+  static const AttentionArgs& attention_of(const Args& args) { return args.attention; }
+
+  cudaError_t describe(const Args& args) {
+    source = KeySource::of(args);
+    GPT2_TRY(earlier.describe(args.attention, source.earlier_k, source.earlier_v, source.capacity));
+    return own.describe(args.attention, source.own_k, source.own_v, source.past ? source.seq : source.capacity);
+  }
+
+  __device__ __forceinline__ void prefetch_maps() const {
+    own.prefetch();
+    earlier.prefetch();
+  }
+
+  struct Blocks {
+    static constexpr bool kMayBeEmpty = true;  // a query can see no key
+    KeyRange range;
+    int earlier_blocks, last;
+
+    // A block's first key, counted within its run, and which of its keys are valid.
+    struct Extent {
+      int top, first, end;
+    };
+
+    __device__ __forceinline__ bool is_own(int block) const { return block >= earlier_blocks; }
+
+    __device__ __forceinline__ Extent extent(int block) const {
+      const int first = is_own(block) ? range.own_first() : range.first;
+      const int end = is_own(block) ? range.own_end() : range.earlier_end();
+      const int top = (unsigned(first) / kKeyBlock + block - (is_own(block) ? earlier_blocks : 0)) * kKeyBlock;
+      return {top, first - top, end - top};
+    }
+
+    // A query that sees no key of its first block sees none at all. `values` is the block's in shared memory.
+    template <int kCount>
+    __device__ __forceinline__ void mask_first(float (&scores)[kCount], const AttentionParams& params, QueryTile tile,
+                                               int block, uint32_t values) const {
+      mask_later(scores, block, values);
+      const int top = extent(block).top;
+      if (params.causal && is_own(block) && top + kKeyBlock > tile.row) {
+        mask(scores, {tile.query(0) + 1 - top, tile.query(1) + 1 - top});
+      }
+    }
+
+    template <int kCount>
+    __device__ __forceinline__ void mask_later(float (&scores)[kCount], int block, uint32_t values) const {
+      const Extent valid = extent(block);
+      if (__builtin_expect(valid.first <= 0 && valid.end >= kKeyBlock, 1)) return;
+      mask_outside(scores, valid.first, valid.end);
+      clear_values(values, valid);
+    }
+
+    __device__ __forceinline__ float inverse_of(float row_sum) const {
+      return !range.fits ? NAN : row_sum == 0 ? 0 : __fdividef(1, row_sum);
+    }
+
+   private:
+    // An invalid value may be NaN, which a p of zero would not hide. Two warpgroups on one block both write the zeros.
+    __device__ __forceinline__ static void clear_values(uint32_t values, Extent valid) {
+      constexpr int kVecBytes = sizeof(float4), kVecsPerRow = kBoxRowBytes / kVecBytes;
+#pragma unroll
+      for (int i = 0; i < kKeyBlock * kVecsPerRow / kWarpgroup; ++i) {
+        const int vec = i * kWarpgroup + threadIdx.x % kWarpgroup;
+        const int key = vec / kVecsPerRow;
+        if (key < valid.first || key >= valid.end) ptx::store_shared(values + vec * kVecBytes, float4{});
+      }
+      ptx::fence_proxy_async_shared();
+      ptx::named_sync(kValuesCleared0 + threadIdx.x / kWarpgroup - 1, kWarpgroup);
+    }
+  };
+
+  // The same for all 128 queries that share the tile's blocks.
+  __device__ __forceinline__ Blocks blocks(const AttentionParams& params, QueryTile tile) const {
+    const KeyRange range = range_after_wait(tile.batch);
+    const auto blocks_over = [](int first, int end) {
+      return first < end ? int(unsigned(end - 1) / kKeyBlock - unsigned(first) / kKeyBlock) + 1 : 0;
+    };
+    const int earlier_blocks = blocks_over(range.first, range.earlier_end());
+    const int own_end = min(range.own_end(), (params.last_block(tile) + 1) * kKeyBlock);
+    return {range, earlier_blocks, earlier_blocks + blocks_over(range.own_first(), own_end) - 1};
+  }
+
+  __device__ __forceinline__ BlockPlace place(const Blocks& blocks, int block) const {
+    const int top = blocks.extent(block).top;
+    return {blocks.is_own(block) ? own : earlier, blocks.is_own(block) ? source.own_origin(blocks.range) + top : top};
+  }
+
+  // The latest keys of one head, before the PDL wait. Each CTA of a cluster takes a share.
+  __device__ __forceinline__ void prefetch_cache(int row, int head, int rank) const {
+    constexpr int kShare = 512;
+    const KeyRange guess = source.range(source.counts(row));
+    const int end = guess.earlier_end() - rank * kShare;
+    const int top = max(guess.first, end - kShare);
+    source.prefetch(row, head, top, end - top);
+  }
+
+  // Called by the spare warps.
+  __device__ __forceinline__ void append(QueryTile tile, int tokens, int thread) const {
+    source.append<WarpSpecialised::kSpareThreads, 3>(tile.batch, tile.head, range_after_wait(tile.batch), tile.row,
+                                                     min(tile.row + tokens, source.seq), thread);
+  }
+
+ private:
+  // Through L1, since every warp asks for every tile.
+  __device__ __forceinline__ KeyRange range_after_wait(int row) const {
+    ptx::pdl_wait();
+    const auto read = [&](const int32_t* counts, int otherwise) { return counts ? counts[row] : otherwise; };
+    return source.range({read(source.past, 0), read(source.start, 0), read(source.length, source.capacity)});
+  }
+};
+
+}  // namespace gpt2::sm90

@@ -1,0 +1,197 @@
+// Attention for up to eight queries a row, as in decode. It splits a head's keys (split-KV) among the warps of a
+// cluster, which combine their results in the first CTA's shared memory.
+//
+// Reading a row's counts and only then its keys would take two trips to memory behind the PDL wait. So a CTA guesses:
+// it reads the counts before the wait, prefetches those keys to L2, and works with them. Meanwhile it reads the counts
+// again, and starts over if an earlier kernel has changed them.
+#pragma once
+
+#include <algorithm>
+
+#include "../common/launch.cuh"
+#include "../common/shared_memory.cuh"
+#include "decode_mainloop.cuh"
+
+namespace gpt2::sm90 {
+
+constexpr int kMaxKvSplits = 8;  // CTAs of a cluster
+
+// An Op for up to kQueries queries. The grid is (splits, heads, batch).
+template <int kQueries, int kWarps, int kResident>
+struct DecodeAttention {
+  static constexpr int kCtaThreads = kWarps * kWarp, kCtasPerSm = kResident;
+  static constexpr int kEarlySteps = 2;  // that a warp prefetches. More would push each other out of L2
+
+  struct Memory {
+    Partials<kWarps> of_warps[kQueries];
+    Partials<kMaxKvSplits> of_ctas[kQueries];  // in the cluster's first CTA
+    ptx::Mbarrier ctas_arrived;
+    RowCounts counts;
+  };
+
+  KeySource source;
+  HeadsView q;
+  Operand* out;
+  float scale;  // times log2(e)
+  bool causal;
+
+  __device__ __forceinline__ void run() const {
+    Memory& memory = *reinterpret_cast<Memory*>(dynamic_shared);
+    const int warp = ptx::warp_index();
+    const unsigned lane = threadIdx.x % kWarp;
+    ptx::pdl_launch_dependents();
+    init(memory, warp, lane);
+    Operand* first_out = out + (int64_t(row()) * source.seq * gridDim.y + head()) * kHeadDim + 2 * lane;
+    ptx::materialise(first_out);
+
+    KeyRange range;
+    bool was_wrong;
+#pragma unroll 1
+    do {
+      const RowCounts guess = memory.counts;
+      RowCounts counts = guess;
+      range = source.range(guess);
+      const auto check_guess = [&] {
+        if (warp == kWarps - 1) counts = source.counts(row());
+      };
+      store(attend(range, warp, lane, check_guess), memory, warp, lane);
+      was_wrong = counts != guess;
+      if (was_wrong) memory.counts = counts;
+    } while (__builtin_expect(__syncthreads_or(was_wrong), 0));
+
+#pragma unroll
+    for (int first = 0; first < kQueries; first += kWarps) {
+      const int query = first + warp;
+      if (query >= min(source.seq, kQueries)) break;
+      const PartialPair own = memory.of_warps[query].combined(lane);
+      if (splits() > 1) send(own, memory.of_ctas[query], memory.ctas_arrived, lane);
+      if (splits() == 1) finish(own, range, first_out, query);
+    }
+#pragma unroll
+    for (int first = 0; first < kQueries; first += kWarps) {
+      const int query = first + warp;
+      if (query >= min(source.seq, kQueries) || splits() == 1 || split()) break;
+      memory.ctas_arrived.wait(0);
+      finish(memory.of_ctas[query].combined(lane), range, first_out, query);
+    }
+    if (split() == splits() - 1) {  // with the last warps, which have the least to combine
+      source.append<kCtaThreads, 1>(row(), head(), range, 0, source.seq, kCtaThreads - 1 - threadIdx.x);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static int splits() { return gridDim.x; }
+  __device__ __forceinline__ static int split() { return blockIdx.x; }
+  __device__ __forceinline__ static int head() { return blockIdx.y; }
+  __device__ __forceinline__ static int row() { return blockIdx.z; }
+
+  __device__ __forceinline__ void init(Memory& memory, int warp, unsigned lane) const {
+    if (threadIdx.x == 0) {
+      memory.counts = source.counts(row());
+      memory.ctas_arrived.init(1);
+      memory.ctas_arrived.arrive_expect_tx(splits() * source.seq * (kHeadDim + 2) * sizeof(float));
+    }
+    if (splits() == 1) return __syncthreads();
+    for (int query = warp; query < kQueries; query += kWarps) {
+      for (int absent = splits(); absent < kMaxKvSplits; ++absent) memory.of_ctas[query].clear(absent, lane);
+    }
+    ptx::sync_mbarrier_init<kMaxKvSplits>();
+  }
+
+  // The steps are the queries' own keys, and then the earlier keys from the first on. The cluster's warps take them in
+  // turn. `after_wait()` is called once, with the first loads in flight.
+  template <class AfterWait>
+  __device__ __forceinline__ DecodeAccumulator attend(KeyRange range, int warp, unsigned lane,
+                                                      AfterWait after_wait) const {
+    const int worker = warp * splits() + split();
+    const int stride = kWarps * splits() * kDecodeKeys;
+    const int end = range.earlier_end();
+    int top = range.first + (worker - 1) * kDecodeKeys;
+    if (ptx::elect_one()) {
+#pragma unroll 1
+      for (int i = worker == 0; i < kEarlySteps; ++i) {
+        source.prefetch(row(), head(), top + i * stride, min(kDecodeKeys, end - top - i * stride));
+      }
+    }
+    KeyStep step = worker ? earlier_step(top, end) : own_step(range, lane / 4);
+    const Operand* query_row = token_of(q, row(), head(), lane / 4) + lane % 4 * 8;
+    int loads_query = lane / 4 < source.seq && (step.count > 0 || top + stride < end);
+    ptx::materialise(query_row, loads_query);
+
+    DecodeAccumulator acc;
+    Vec8<Operand> query[2] = {};
+#pragma unroll 1
+    for (bool is_first = true;; is_first = false) {
+      KeyFragments fragments;
+      fragments.wait_and_load(step, lane, source.seq);
+      ptx::load_streaming_if(is_first && loads_query, query[0], query_row);
+      ptx::load_streaming_if(is_first && loads_query, query[1], query_row + kHeadDim / 2);
+      if (is_first) after_wait();
+      acc.update(query, fragments, step.visible, scale, lane, is_first);
+      top += stride;
+      if (top >= end) return acc;
+      step = earlier_step(top, end);
+    }
+  }
+
+  __device__ __forceinline__ KeyStep step_in(const HeadsView& k, const HeadsView& v, int top, int count,
+                                             int visible) const {
+    return {token_of(k, row(), head(), top),
+            token_of(v, row(), head(), top),
+            int(k.seq_stride),
+            int(v.seq_stride),
+            count,
+            visible};
+  }
+
+  __device__ __forceinline__ KeyStep earlier_step(int top, int end) const {
+    return step_in(source.earlier_k, source.earlier_v, top, end - top, end - top);
+  }
+
+  __device__ __forceinline__ KeyStep own_step(KeyRange range, int query) const {
+    const int first = range.own_first();
+    const int visible_end = causal ? min(range.own_end(), query + 1) : range.own_end();
+    return step_in(source.own_k, source.own_v, source.own_origin(range) + first, range.own_end() - first,
+                   visible_end - first);
+  }
+
+  __device__ __forceinline__ static void store(const DecodeAccumulator& from, Memory& memory, int warp, unsigned lane) {
+    const float row_sum = lane_sum<4>(from.row_sum);
+    if (lane % 4 == 0 && lane / 4 < kQueries) memory.of_warps[lane / 4].statistics[warp] = {from.row_max, row_sum};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const unsigned query = lane % 4 * 2 + i;
+      if (query >= kQueries) continue;
+      float4* to = reinterpret_cast<float4*>(memory.of_warps[query].acc[warp] + lane / 4 * 8);
+      to[0] = {from.acc[0][i], from.acc[0][2 + i], from.acc[1][i], from.acc[1][2 + i]};
+      to[1] = {from.acc[2][i], from.acc[2][2 + i], from.acc[3][i], from.acc[3][2 + i]};
+    }
+  }
+
+  // To the cluster's first CTA.
+  __device__ __forceinline__ static void send(PartialPair partial, Partials<kMaxKvSplits>& to, ptx::Mbarrier& arrived,
+                                              unsigned lane) {
+    const auto there = [](const void* here) { return ptx::map_to_cta(ptx::shared_address(here), 0); };
+    ptx::store_to_cta(there(to.acc[split()] + 2 * lane), there(&arrived), partial.acc);
+    if (lane == 0)
+      ptx::store_to_cta(there(to.statistics + split()), there(&arrived), {partial.row_max, partial.row_sum});
+  }
+
+  // The best key has a p of 1, so a smaller sum means that there is none, and the result is zero.
+  __device__ __forceinline__ static void finish(PartialPair all, KeyRange range, Operand* first_out, int query) {
+    const float inverse = range.fits ? __fdividef(1, fmaxf(all.row_sum, 0.5f)) : NAN;
+    ptx::store_word(first_out + query * gridDim.y * kHeadDim,
+                    pack_pair<Operand>(all.acc.x * inverse, all.acc.y * inverse));
+  }
+};
+
+template <class Kernel, class Op>
+cudaError_t launch_decode_attention(const CachedAttentionArgs& args, int splits) {
+  const AttentionArgs& own = args.attention;
+  const Op op = {KeySource::of(args), own.q, own.out, own.scale * kLog2e, own.causal != 0};
+  Launch how = {dim3(splits, own.heads, own.batch), Op::kCtaThreads, own.call.stream};
+  how.cluster = splits;
+  return launch<Kernel::template of<Op>, sizeof(typename Op::Memory)>(how, op);
+}
+
+}  // namespace gpt2::sm90
