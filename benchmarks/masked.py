@@ -1,11 +1,13 @@
 """Measures what padding and a KV cache cost `fused` on this machine's card, with GPT-2 124M's sizes in bf16.
 
     python benchmarks/masked.py > masked.csv
+    python benchmarks/masked.py --decode > decode.csv    one token a row, at GPT-2's four widths, under each `launch`
 
 A block's time is that of all the model's blocks in one CUDA graph, divided by their number, so its weights and cache
 come from device memory. A patched model's is the wall time of one forward pass. A wrong output ends the run.
 """
 
+import argparse
 import copy
 import csv
 import sys
@@ -20,6 +22,7 @@ from torch import Tensor
 import gpt2block
 from gpt2block.core.block import Block
 from gpt2block.core.precision import find_precision
+from gpt2block.core.spec import LAUNCHES
 from gpt2block.models.checkpoints.locate import random_model
 from gpt2block.models.patching.kernels import FALLING_BACK
 from gpt2block.models.whole_model import HFModel, load_model
@@ -61,6 +64,11 @@ BLOCK_CASES = {
     "A block, 128 tokens behind 896": Case(batch=1, seq=128, past=896, capacity=1024),
     "A block, 4 tokens behind 1000": Case(batch=1, seq=4, past=1000, capacity=1024),
 }
+DECODE_WIDTHS = 768, 1024, 1280, 1600
+DECODE_CASES = [
+    Case(batch=batch, seq=1, past=past, capacity=past + 1)
+    for batch, past in ((1, 127), (1, 1023), (8, 1023), (32, 1023), (64, 127))
+]
 
 
 def require_right(what: str, got: Tensor, exact: Tensor, stock: Tensor, allowed: tolerance.Tolerance) -> None:
@@ -164,11 +172,34 @@ def report(stock: HFModel) -> None:
                 sys.stdout.flush()
 
 
+@torch.no_grad()
+def report_decode() -> None:
+    write = csv.writer(sys.stdout).writerow
+    write(("width", "batch", "past", *LAUNCHES))
+    for width in DECODE_WIDTHS:
+        stock = random_gpt2(width)
+        exact = copy.deepcopy(stock).float()
+        models = [[gpt2block.from_hf(h, impl=IMPL, launch=launch) for h in stock.transformer.h] for launch in LAUNCHES]
+        for case in DECODE_CASES:
+            times = micros([block_contender(case, blocks, exact, stock) for blocks in models])
+            write((width, case.batch, case.past, *(f"{us:.2f}" for us in times)))
+
+
+def random_gpt2(width: int) -> HFModel:
+    return load_model(random_model(width, None), torch.Generator("cuda").manual_seed(0)).bfloat16()
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--decode", action="store_true")
+    options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This needs an NVIDIA GPU.")
     torch.manual_seed(0)
-    report(load_model(random_model(768, None), torch.Generator("cuda").manual_seed(0)).bfloat16())
+    if options.decode:
+        report_decode()
+    else:
+        report(random_gpt2(768))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from typing import IO
 
 from rich.console import Console
 
+from gpt2block.core.spec import LAUNCHES
 from gpt2block.report.load import LabelledResult, load
 from gpt2block.report.terminal import table as terminal
 from gpt2block.report.terminal.console import PIPED_WIDTH
@@ -54,6 +55,7 @@ RUNS = {
     "generate": "run.py task=generate impl=fused model=random seq=128 tokens=256",
     "generate_calls": "benchmarks/generate.py --model random",
     "masked": "benchmarks/masked.py",
+    "decode_shapes": "benchmarks/masked.py --decode",
     "leetgpu": "run.py impl=libs model=random workload=leetgpu vs=none",
     **{name: f"run.py task=judge solution=entries/{file} seeds=20 vs=none" for name, file in JUDGED.items()},
     "tutorial": "run.py attention=mine/attention.py model=random 'vs=[{attention:mine/old.py},fused]'",
@@ -192,6 +194,15 @@ def masked(card: Path) -> str:
     return table(header, map(cells, rows_of(card / "masked" / PRINTED)))
 
 
+def decode_shapes(card: Path) -> str:
+    widths: dict[str, dict[str, str]] = {}
+    for row in rows_of(card / "decode_shapes" / PRINTED):
+        times = " / ".join(f"{float(row[launch]):.1f}" for launch in LAUNCHES)
+        widths.setdefault(row["width"], {})[f"{row['batch']} behind {row['past']}"] = times
+    header = f"One token a row, µs: `launch=`{' / '.join(LAUNCHES)}", *next(iter(widths.values()))
+    return table(header, ([f"Width {width}", *times.values()] for width, times in widths.items()))
+
+
 def entries(card: Path) -> str:
     def row(run: Run) -> list[str]:
         share, case = max((margin.share, margin.trial) for margin in run.cases or () if margin.share is not None)
@@ -211,6 +222,7 @@ TABLES: dict[tuple[str, ...], Callable[[Path], str]] = {  # each is shown if one
     tuple(WORKLOADS): headline,
     ("prefill", "pytorch"): lambda card: implementations(card, "prefill", "pytorch"),
     ("decode",): lambda card: implementations(card, "decode"),
+    ("decode_shapes",): decode_shapes,
     ("kernels",): kernels,
     ("masked",): masked,
     ("generate_calls",): generate_calls,

@@ -1,4 +1,4 @@
-// One new token a row through the whole block, in one launch.
+// The decode megakernel: one new token a row through the whole block, in one launch.
 //
 // With so little arithmetic, the time is the latency of five dependent stages, and loading the 14 MB of weights must
 // not add to it. So every CTA has one share of one stage, loads its weights into registers as soon as it starts, and
