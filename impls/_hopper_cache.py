@@ -20,8 +20,12 @@ class CacheArgs(Structure):
 
 
 class CachedAttentionArgs(Structure):
-    _anonymous_ = ("attention",)
     _fields_ = fields(AttentionArgs, "attention") + fields(CacheArgs, "cache")
+
+    @property
+    def call(self) -> Any:
+        """As in every struct that a library takes."""
+        return self.attention.call
 
 
 def works_in_place(cache: KVCache | None) -> TypeGuard[DenseCache]:

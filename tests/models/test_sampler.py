@@ -27,13 +27,6 @@ SAMPLINGS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def small_groups_in_the_interpreter(request, monkeypatch):
-    """Its sorting network takes seconds for each row of a full shortlist."""
-    if request.node.callspec.params.get("device") == "cpu":
-        monkeypatch.setattr(sampler_kernels, "LARGEST_GROUP", 16)
-
-
 def new_head(vocabulary, width, batch, device, dtype=torch.float32):
     generator = torch.Generator().manual_seed(0)
     shapes = (vocabulary, width), (6, width), (width,), (width,), (vocabulary, width), (batch, width)
@@ -95,6 +88,16 @@ def test_the_shortlist_is_right_where_most_groups_are_left_out(device):
     head, hidden = new_head(400, 4100, 1, device)  # a group is two words
     sampling = Sampling(temperature=50.0, top_k=64, is_random=True)
     assert_same(*(advanced(way, hidden, head, sampling, steps=2) for way in (with_kernels, sampler.advance)))
+
+
+@either_device
+def test_a_shortlist_among_equal_scores_has_the_lowest_tokens(device):
+    head, hidden = new_head(400, 4100, 1, device)
+    head.words[:] = 0
+    head.words[399] = sampler.normalised(hidden, head)[0] / 4100
+    sampling = Sampling(temperature=50.0, top_k=64, is_random=True)
+    drawn = advanced(with_kernels, hidden, head, sampling, steps=3).tokens[0, 3:].tolist()
+    assert len(set(drawn)) > 1 and set(drawn) <= {*range(63), 399}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from NumPy, in the interpreter

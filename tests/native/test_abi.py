@@ -74,6 +74,8 @@ def test_the_structs_of_cached_attention_have_the_headers_layout(tmp_path):
     header, structs = CSRC / "sm90/attention_args.h", structs_of(_hopper_cache)
     assert {struct.__name__ for struct in structs} == declared_in([header])
     assert_same_layout(tmp_path, [header], structs)
+    args = _hopper_cache.CachedAttentionArgs()
+    assert ctypes.addressof(args.call) == ctypes.addressof(args)
 
 
 def test_the_fused_structs_have_the_headers_layout(tmp_path):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpt2block.user_kernels.starters import starter
+from gpt2block.worker.benchmark import run_job
 
 ATTENTION = """def attention(q, k, v, causal, scale, *, start=None, length=None):
     out = eager.attention(q, k, v, causal, scale, start=start, length=length)
@@ -80,9 +81,10 @@ def test_errors_of_tf32s_size_name_it_and_larger_ones_do_not(verdict_on):
 
 
 @pytest.mark.gpu
-def test_a_function_compiled_with_its_own_graphs_is_told_which_mode_to_use(verdict_on):
+def test_a_function_compiled_with_its_own_graphs_is_told_which_mode_to_use(write_kernel, make_job):
+    """In workers, since the first one ends when its capture fails."""
     text = (
         "@torch.compile(mode='reduce-overhead')\ndef proj(x, w, bias, residual):\n    return x @ w + bias + residual\n"
     )
-    run = verdict_on("proj", text, gpu=True, timed=True)
+    (run,) = run_job(make_job(write_kernel("proj", text), gpu=True, timed=True, timeout=300)).runs
     assert run.verdict == "error" and "max-autotune-no-cudagraphs" in run.reason

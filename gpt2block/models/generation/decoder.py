@@ -62,7 +62,8 @@ class Decoder:
     def begin(self, request: Request) -> None:
         """Queues the prefill. Raises Unsupported if the blocks do not take the prompt."""
         self._state.begin(request)
-        seq = min(-(-request.prompt.shape[1] // BUCKET) * BUCKET, self._state.tokens.shape[1])
+        bucket = BUCKET if self._graphs else 1
+        seq = min(-(-request.prompt.shape[1] // bucket) * bucket, self._state.tokens.shape[1])
         self._run(request, seq, functools.partial(self._prefill, seq))
 
     def stream(self, request: Request) -> Iterator[Tensor]:
