@@ -11,14 +11,15 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from gpt2block.cli.schema import KEYS
 from gpt2block.core.errors import UsageError, require_choice
-from gpt2block.core.family import BLOCK, STAGES
+from gpt2block.core.family import BLOCK, FUSIONS, SWAPS
+from gpt2block.core.fusions import canonical, identifier
 from gpt2block.user_kernels.files import is_path
 
 SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
-TUNABLE = re.compile(r"params\.\w+\.\w+", re.ASCII)
-FILE_KEYS = (*STAGES, BLOCK)
+TUNABLE = re.compile(r"params\.\w+(\+\w+)?\.\w+", re.ASCII)
+FILE_KEYS = "|".join(map(re.escape, (*SWAPS, *map(identifier, FUSIONS), BLOCK)))
 FILE_IN_VS = re.compile(  # up to its suffix, without running into the next override
-    rf"""([{{,]\s*(?:{"|".join(FILE_KEYS)})\s*:\s*+)(?!['"])((?:(?![,{{]\s*[\w.]+\s*:).)+?\.(?:py|cu))(?=\s*[,}}])"""
+    rf"""([{{,]\s*(?:{FILE_KEYS})\s*:\s*+)(?!['"])((?:(?![,{{]\s*[\w.+]+\s*:).)+?\.(?:py|cu))(?=\s*[,}}])"""
 )
 MULTIRUN = ("-m", "--multirun")
 CHDIR = "hydra.job.chdir"  # a habit of Hydra's users. Paths always count from where the command was typed.
@@ -56,7 +57,7 @@ def setting(key: str, value: str) -> str:
 
 def split(argument: str) -> tuple[str, str]:
     typed, equals, value = argument.partition("=")
-    key = typed.lstrip("+")
+    key = canonical(typed.lstrip("+"))
     if key.startswith("-") or not equals:
         example = f"{key.lstrip('-')}={value or 'VALUE'}" if key.lstrip("-") in KEYS else "impl=eager seq=128"
         raise UsageError(f"'{argument}' is not of the form key=value. Type it as in {example}, or see --help.")
@@ -83,8 +84,9 @@ def check_size(key: str, value: str) -> None:
         raise UsageError(f"{key}= nests brackets {levels:,} deep, and the limit is {MOST_LEVELS}. See --help.")
 
 
-def override(key: str, value: str, sweep: bool) -> str:
-    syntax = KEYS[key].syntax if key in KEYS else "hydra"
+def override(typed: str, value: str, sweep: bool) -> str:
+    syntax = KEYS[typed].syntax if typed in KEYS else "hydra"
+    key = identifier(typed)  # Hydra's keys cannot hold a +
     if syntax == "text":
         return f"{key}={','.join(map(quoted, value.split(',') if sweep and key == 'model' else [value]))}"
     if syntax == "paths":

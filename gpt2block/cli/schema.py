@@ -9,10 +9,11 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from gpt2block.core.errors import UsageError
+from gpt2block.core.fusions import canonical
 from gpt2block.profiling.profilers import PROFILERS
 from gpt2block.report.format import spelled
 from gpt2block.tasks import TASKS
-from gpt2block.tasks.common.task import Config, Gpu, Option, Workload, group_options, impl_options, keys_of
+from gpt2block.tasks.common.task import Config, Gpu, Option, Workload, group_options, impl_options, keys_of, value_of
 from gpt2block.tasks.common.variants import candidate_of, flatten
 
 LARGEST = 2**31 - 1
@@ -49,7 +50,7 @@ def register() -> None:
 def check(config: Config) -> None:
     """What is wrong on any machine."""
     for name, key in KEYS.items():
-        value = getattr(config, name)
+        value = value_of(config, name)
         most = MOST.get(name, LARGEST)
         if key.least is not None and isinstance(value, int) and not key.least <= value <= most:
             raise UsageError(f"{name}={value} is out of range. Give a whole number from {key.least} to {most}.")
@@ -80,8 +81,8 @@ def check_task_keys(config: Config) -> None:
 def settings_of(config: Config) -> Iterator[tuple[str, str]]:
     """The keys that were set, each with its `key=value` as it would be typed."""
     defaults = Schema()
-    changed = {name: value for name in KEYS if (value := getattr(config, name)) != getattr(defaults, name)}
+    changed = {name: value for name in KEYS if (value := value_of(config, name)) != value_of(defaults, name)}
     for path, value in flatten(changed).items():
         typed = ",".join(map(str, value)) if isinstance(value, list) else spelled(getattr(value, "name", value))
-        if (setting := f"{path}={typed}") not in AS_IF_UNSET:
+        if (setting := f"{canonical(path)}={typed}") not in AS_IF_UNSET:
             yield path.partition(".")[0], setting

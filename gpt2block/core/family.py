@@ -1,6 +1,7 @@
 """A family is one architecture of block: what its steps compute, and with which of Hugging Face's parameters.
 
-Every family has the same six steps, and five stage keys choose their kernels.
+Every family has the same six steps, and five stage keys choose their kernels. A fusion's key chooses one kernel for two
+neighbouring steps.
 
     x → ln_1 → qkv → attention → proj (+x) → ln_2 → mlp (+residual) → y
 """
@@ -9,8 +10,17 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
+from gpt2block.core.errors import Unsupported
+
 STAGES = ("layernorm", "qkv", "attention", "proj", "mlp")
 STEPS = ("ln_1", "qkv", "attention", "proj", "ln_2", "mlp")
+FUSIONS = {  # the steps of each
+    "layernorm+qkv": ("ln_1", "qkv"),
+    "attention+proj": ("attention", "proj"),
+    "proj+layernorm": ("proj", "ln_2"),
+    "layernorm+mlp": ("ln_2", "mlp"),
+}
+SWAPS = (*STAGES, *FUSIONS)  # the keys that put a kernel into an implementation
 BLOCK = "block"  # in place of a stage, for a user's file that runs them all
 ACTIVATIONS = ("x", "q", "k", "v", "residual")  # a stage function's other tensors are weights
 
@@ -25,8 +35,15 @@ def stages_of(steps: Iterable[str]) -> tuple[str, ...]:
     return tuple(map(stage_of, steps))
 
 
-def first_step(stage: str) -> str:
-    return STEPS[stages_of(STEPS).index(stage)]
+def spans_of(key: str) -> tuple[tuple[str, ...], ...]:
+    """The steps of each call of the function for a stage, a fusion or the block."""
+    if key in STAGES:
+        return tuple((step,) for step in STEPS if stage_of(step) == key)
+    return (STEPS if key == BLOCK else FUSIONS[key],)
+
+
+def first_step(key: str) -> str:
+    return spans_of(key)[0][0]
 
 
 def joined(stages: Iterable[str]) -> str:
@@ -64,20 +81,40 @@ class Hyperparameters:
 
 @dataclass(frozen=True)
 class Signature:
-    """What a stage function takes, in order, and gives. Shapes are written in the names of `Hyperparameters`."""
+    """What the function of a stage or a fusion takes and gives. Shapes are in the names of `Hyperparameters`."""
 
     function: str  # its name in Python and in C
     tensors: Mapping[str, str]
     result: str
     scalars: Mapping[str, type] = field(default_factory=dict)  # each is the field of `Spec` that has its name
+    order: tuple[str, ...] = ()  # of the arguments, unless the tensors come first
+    returns_residual: bool = False  # it gives a pair: the result, and the new residual
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        return (*self.tensors, *self.scalars)
+        return self.order or (*self.tensors, *self.scalars)
 
     @property
     def adds_residual(self) -> bool:
         return "residual" in self.tensors
+
+
+def fusion(function: str, first: Signature, second: Signature, prefixes: tuple[str, str]) -> Signature:
+    """It takes the first stage's arguments, and then the second's other than `x`. `prefixes` go before their weights.
+
+    A norm's input is the residual, so a fusion that starts with one is not given that twice.
+    """
+    starts_on_residual = "x" in first.tensors and not first.adds_residual
+    dropped = ("x", "residual") if starts_on_residual else ("x",)
+    tensors: dict[str, str] = {}
+    order = []
+    for stage, prefix, left_out in ((first, prefixes[0], ()), (second, prefixes[1], dropped)):
+        for name in (name for name in stage.arguments if name not in left_out):
+            order.append(name if name in (*ACTIVATIONS, *stage.scalars) else prefix + name)
+            if name in stage.tensors:
+                tensors[order[-1]] = stage.tensors[name]
+    scalars = {**first.scalars, **second.scalars}
+    return Signature(function, tensors, second.result, scalars, tuple(order), returns_residual=first.adds_residual)
 
 
 class Architecture(Protocol):
@@ -103,7 +140,7 @@ class HFClasses:
 class Family:
     name: str  # Hugging Face's model_type
     architecture: type[Architecture]
-    signatures: Mapping[str, Signature]  # by stage, and for BLOCK
+    signatures: Mapping[str, Signature]  # by stage, for BLOCK, and for each fusion that the family has
     parameters: Mapping[str, tuple[str, ...]]  # by step: its weights' keys in the block's state dict
     attention: str  # the block's attribute that holds its attention module
     blocks: str  # the model's attribute that holds its blocks
@@ -116,6 +153,11 @@ class Family:
     def children(self) -> tuple[str, ...]:
         """The block's submodules."""
         return tuple(dict.fromkeys(key.partition(".")[0] for keys in self.parameters.values() for key in keys))
+
+    def signature(self, key: str) -> Signature:
+        if key not in self.signatures:
+            raise Unsupported(f"{self.name} blocks have no {key}. Swap single stages, as in mlp=FILE.")
+        return self.signatures[key]
 
     def weight_shapes(self, step: str, hparams: Hyperparameters) -> list[tuple[int, ...]]:
         tensors = self.signatures[stage_of(step)].tensors

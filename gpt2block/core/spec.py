@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 LAUNCHES = ("auto", "chain", "single")
 
-Params = Mapping[str, Mapping[str, Any]]  # tunables by stage
+Params = Mapping[str, Mapping[str, Any]]  # tunables by stage or fusion
 T = TypeVar("T")
 OpenRange = Callable[[str], AbstractContextManager[Any]]
 

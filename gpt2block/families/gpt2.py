@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from gpt2block.core.errors import Unsupported
-from gpt2block.core.family import BLOCK, Family, HFBlock, HFClasses, Hyperparameters, Signature
+from gpt2block.core.family import BLOCK, Family, HFBlock, HFClasses, Hyperparameters, Signature, fusion
 
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")  # one formula
 QKV_GAIN = 1.5  # gives random scores a standard deviation above 2, so that attention is peaked and a wrong scale shows
@@ -35,6 +35,12 @@ SIGNATURES = {
         "batch seq width",
         {"heads": int, "eps": float, "causal": bool, "scale": float},
     ),
+}
+SIGNATURES |= {
+    "layernorm+qkv": fusion("layernorm_qkv", SIGNATURES["layernorm"], SIGNATURES["qkv"], prefixes=("norm_", "")),
+    "attention+proj": fusion("attention_proj", SIGNATURES["attention"], SIGNATURES["proj"], prefixes=("", "")),
+    "proj+layernorm": fusion("proj_layernorm", SIGNATURES["proj"], SIGNATURES["layernorm"], prefixes=("", "norm_")),
+    "layernorm+mlp": fusion("layernorm_mlp", SIGNATURES["layernorm"], SIGNATURES["mlp"], prefixes=("norm_", "")),
 }
 PARAMETERS = {
     "ln_1": ("ln_1.weight", "ln_1.bias"),

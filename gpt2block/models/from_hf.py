@@ -1,17 +1,18 @@
 """Builds a `Block` on a Hugging Face block's parameters."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from gpt2block.core import nvtx, planner
 from gpt2block.core.block import Block, on_device
-from gpt2block.core.errors import Unsupported, require_choice
-from gpt2block.core.family import BLOCK, STAGES, Family, HFBlock
+from gpt2block.core.errors import Unsupported, UsageError, require_choice
+from gpt2block.core.family import BLOCK, SWAPS, Family, HFBlock
+from gpt2block.core.fusions import canonical, identifier, keys_in_use, require_disjoint
 from gpt2block.core.precision import dtype_name, find_precision
 from gpt2block.core.registry import default_impl
 from gpt2block.core.spec import LAUNCHES, OpenRange, Spec, Weights
@@ -21,6 +22,8 @@ from gpt2block.native.stages import arch_of
 from gpt2block.results.job import Case, Variant
 from gpt2block.user_kernels.files import choose
 from gpt2block.user_kernels.load import load
+
+T = TypeVar("T")
 
 compile_once = functools.cache(nvcc.compile_all)  # or every block of a model would hash the same sources again
 
@@ -39,16 +42,27 @@ def from_hf(
 
     `impl` runs every stage that is not named as a keyword, as in `attention="cuda"`. Left out, it is `fused` on a
     GPU from sm_80 up and `eager` elsewhere. `matmul` is the operand type, the parameters' own unless set. `params`
-    holds tunables by stage. Raises ValueError for a wrong argument or a case that a kernel does not cover.
+    holds tunables by stage. A file that fuses two steps is named as `layernorm_qkv="mine.py"`, or under the command
+    line's `layernorm+qkv`. Raises ValueError for a wrong argument or a case that a kernel does not cover.
     """
-    for stage in stages:
-        require_choice("stage", stage, STAGES)
-    for stage in params or {}:
-        require_choice("stage", stage, (*STAGES, BLOCK))
+    named = by_key(stages, SWAPS)
+    tunables = by_key(params or {}, (*SWAPS, BLOCK))
     require_choice("launch", launch, LAUNCHES)
     chosen = "" if impl is None else choose("impl", impl)
-    swaps = {stage: choose(stage, name) for stage, name in stages.items() if name is not None}
-    return build_block(block, Variant("", chosen, swaps, launch=launch, params=params or {}), matmul, causal=causal)
+    swaps = {key: choose(key, name) for key, name in named.items() if name is not None}
+    require_disjoint(swaps)
+    return build_block(block, Variant("", chosen, swaps, launch=launch, params=tunables), matmul, causal=causal)
+
+
+def by_key(given: Mapping[str, T], known: Sequence[str]) -> dict[str, T]:
+    """With each fusion under its key, however it was spelled."""
+    found: dict[str, T] = {}
+    for name, value in given.items():
+        require_choice("stage", key := canonical(str(name)), known)
+        if key in found:
+            raise UsageError(f"{key} is given twice, also as {identifier(key)}. Leave one of them out.")
+        found[key] = value
+    return found
 
 
 def arguments_of(variant: Variant, case: Case) -> dict[str, Any]:
@@ -68,8 +82,9 @@ def make_plan(source: HFBlock, variant: Variant, matmul: str | None, settings: M
     spec = read_spec(weights, matmul, launch=variant.launch, params=variant.params, **settings)
     impl = variant.impl or default_impl(spec.arch)
     with torch.no_grad(), on_device(weights["qkv"][0].device):
-        owners = planner.assign({stage: load(variant.swaps.get(stage, impl)) for stage in STAGES}, spec)
-        compile_once(tuple(unit for stage, owner in owners.items() for unit in owner.cuda_units(stage, spec)))
+        choices = {key: load(variant.swaps.get(key, impl)) for key in keys_in_use(variant.swaps)}
+        owners = planner.assign(choices, spec)
+        compile_once(tuple(unit for key, owner in owners.items() for unit in owner.cuda_units(key, spec)))
         return planner.plan(owners, weights, spec)
 
 

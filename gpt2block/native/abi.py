@@ -48,6 +48,42 @@ class MlpArgs(Args):
     )
 
 
+class LayernormQkvArgs(Args):
+    _fields_ = (
+        fields(c_void_p, "x norm_weight norm_bias weight bias out")
+        + fields(c_int64, "rows width out_features")
+        + fields(c_float, "eps")
+    )
+
+
+class AttentionProjArgs(Args):
+    _fields_ = (
+        fields(HeadsView, "q k v")
+        + fields(c_void_p, "weight bias residual out")
+        + fields(c_int64, "batch seq heads head_dim width")
+        + fields(c_int32, "causal")
+        + fields(c_float, "scale")
+        + fields(c_int64, "keys")
+        + fields(c_void_p, "start length")
+    )
+
+
+class ProjLayernormArgs(Args):
+    _fields_ = (
+        fields(c_void_p, "x weight bias residual norm_weight norm_bias out new_residual")
+        + fields(c_int64, "rows width")
+        + fields(c_float, "eps")
+    )
+
+
+class LayernormMlpArgs(Args):
+    _fields_ = (
+        fields(c_void_p, "x norm_weight norm_bias fc_weight fc_bias out_weight out_bias out")
+        + fields(c_int64, "rows width inner")
+        + fields(c_float, "eps")
+    )
+
+
 class WholeBlockArgs(Args):
     _fields_ = (
         fields(c_void_p, "ln_1_weight ln_1_bias qkv_weight qkv_bias proj_weight proj_bias ln_2_weight ln_2_bias")

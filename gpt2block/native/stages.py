@@ -75,12 +75,7 @@ class NativeStages:
         **options: Any,
     ) -> Tensor:
         function = self.function("attention", q, **options)
-        if (start is not None or length is not None or k.shape[1] != q.shape[1]) and not function.takes_lengths:
-            raise Unsupported(
-                f"{self._sources['attention'].files[0].name} takes no sequence lengths, so it cannot run with padding "
-                'or a cache. Honour keys, start and length, and export extern "C" int attention_takes_bounds() '
-                "{ return 1; }, or use attention=eager."
-            )
+        require_lengths(function, self._sources["attention"], q, k, start, length)
         with attention_args(q, k, v, causal, scale, start, length) as (args, out):
             function(args, q.device, options.get("packed"))
         return out
@@ -130,6 +125,18 @@ class NativeStages:
         source = self._sources[stage]
         require_tunables(stage, params, source.tunables)
         return [CudaUnit(file, arch, (*defines(precision, params), *self._macros)) for file in source.files]
+
+
+def require_lengths(
+    function: CFunction, source: StageSource, q: Tensor, k: Tensor, start: Tensor | None, length: Tensor | None
+) -> None:
+    """Refuses a call with padding or a cache, unless the function has declared that it takes them."""
+    if (start is not None or length is not None or k.shape[1] != q.shape[1]) and not function.takes_lengths:
+        raise Unsupported(
+            f"{source.files[0].name} takes no sequence lengths, so it cannot run with padding or a cache. Honour keys, "
+            f'start and length, and export extern "C" int {function.name}_takes_bounds() {{ return 1; }}, '
+            "or use attention=eager in its place."
+        )
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gpt2block.core.arch import find_arch
-from gpt2block.core.family import STEPS, first_step
+from gpt2block.core.family import FUSIONS, STEPS, first_step
 from gpt2block.core.impl import StageFunction
 from gpt2block.core.planner import bind
 from gpt2block.core.precision import torch_dtype
@@ -77,9 +77,11 @@ def cross_compile(spec: Spec) -> Iterator[list[Any]]:
         _compiling.reset(token)
 
 
-def compile_stage(stage: str, function: StageFunction, spec: Spec, context: ForwardContext) -> list[Any]:
-    step = first_step(stage)
-    return compile_span(step, lambda weights: bind(step, function, weights, spec), spec, context)
+def compile_stage(key: str, function: StageFunction, spec: Spec, context: ForwardContext) -> list[Any]:
+    """The kernels of the function for a stage or a fusion."""
+    step = first_step(key)
+    name = key if key in FUSIONS else step
+    return compile_span(step, lambda weights: bind(name, function, weights, spec), spec, context)
 
 
 def compile_span(step: str, prepare: Callable[[Weights], SpanFn], spec: Spec, context: ForwardContext) -> list[Any]:

@@ -101,14 +101,14 @@ class Variant:
 
     name: str
     impl: Choice  # a file here runs the whole block
-    swaps: Mapping[str, Choice] = field(default_factory=dict)  # by stage
+    swaps: Mapping[str, Choice] = field(default_factory=dict)  # by stage or fusion
     launch: str = "auto"
     params: Params = field(default_factory=dict)
     capturable: bool = True  # False once a CUDA graph has failed to capture it
 
     @property
     def files(self) -> dict[str, KernelFile]:
-        """By stage, or under `block`."""
+        """By stage or fusion, or under `block`."""
         choices = {BLOCK: self.impl, **self.swaps}
         return {key: choice for key, choice in choices.items() if isinstance(choice, KernelFile)}
 

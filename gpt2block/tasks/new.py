@@ -8,34 +8,36 @@ from pathlib import Path
 
 from gpt2block.core import registry
 from gpt2block.core.errors import UsageError, require_choice
-from gpt2block.core.family import BLOCK, STAGES
+from gpt2block.core.family import BLOCK, FUSIONS, SWAPS
+from gpt2block.core.fusions import canonical, identifier
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results import folders
 from gpt2block.results.result import CORRECT
-from gpt2block.tasks.common.task import Config, Outcome, Task, key, program
+from gpt2block.tasks.common.task import Config, Outcome, Task, key, program, value_of
 from gpt2block.tasks.leetgpu.challenge import STARTERS
 from gpt2block.user_kernels import starters
 from gpt2block.user_kernels.starters import SOLVE, SOURCES
 from gpt2block.worker import devices
 
-CHOICES = (*STAGES, BLOCK, SOLVE)
+CHOICES = (*SWAPS, BLOCK, SOLVE)
 INTERPRETED = "width=128 seq=33"  # small enough for Triton's interpreter
 
 
 @dataclass
 class NewConfig(Config):
-    stage: str | None = key(None, "a stage, block, or solve for an entry to LeetGPU", "name")
+    stage: str | None = key(None, "a stage, a fusion, block, or solve for an entry to LeetGPU", "name")
     lang: str | None = key(None, "triton, cuda or torch", "name")
 
 
 def starter_of(config: NewConfig) -> tuple[str, str, str]:
     """Its stage, its language and its text."""
-    if (stage := config.stage) is None:
+    if config.stage is None:
         raise UsageError(f"task=new needs stage=, as in stage=attention lang=triton. Choose from {', '.join(CHOICES)}.")
+    stage = canonical(config.stage)
     require_choice("stage", stage, CHOICES)
-    given = {name: str(choice) for name in (*STAGES, BLOCK) if (choice := getattr(config, name))}
+    given = {name: str(choice) for name in (*SWAPS, BLOCK) if (choice := value_of(config, name))}
     for name, choice in given.items():
-        if name != stage or choice.partition(".")[0] not in registry.GROUPS:
+        if name != stage or name in FUSIONS or choice.partition(".")[0] not in registry.GROUPS:
             raise UsageError(
                 f"task=new cannot start from {name}={choice}. Leave it out, or copy a rung of the ladder, "
                 "as in stage=qkv qkv=ladder.RUNG."
@@ -54,7 +56,7 @@ def starter_of(config: NewConfig) -> tuple[str, str, str]:
 
 def run(config: NewConfig, folder: Path, terminal: Terminal) -> Outcome:
     stage, lang, text = starter_of(config)
-    file = folder / f"{'solution' if stage == SOLVE else stage}{Path(SOURCES[lang]).suffix}"
+    file = folder / f"{'solution' if stage == SOLVE else identifier(stage)}{Path(SOURCES[lang]).suffix}"
     if os.path.lexists(file):
         raise UsageError(
             f"{file} exists, and task=new never overwrites. Name another folder in out=, or remove the file."

@@ -1,4 +1,4 @@
-"""A user's `.cu` file: its `extern "C"` stages or its `block`."""
+"""A user's `.cu` file: its `extern "C"` stages and fusions, or its `block`."""
 
 import functools
 import re
@@ -13,6 +13,7 @@ from gpt2block.core.family import BLOCK, STAGES
 from gpt2block.core.impl import CudaUnit, Impl
 from gpt2block.core.spec import Spec
 from gpt2block.native import abi, nvcc
+from gpt2block.native.fusions import NativeFusions
 from gpt2block.native.library import ERRORS, CFunction, defines, dense, pointers
 from gpt2block.native.stages import NativeStages, StageSource
 from gpt2block.user_kernels.block import Forward, whole_block
@@ -61,7 +62,9 @@ def from_file(file: KernelFile) -> Impl:
     impl = Impl(name=file.name, check=check, cuda_units=units, from_file=True)
     if file.whole_block:
         return replace(impl, fuse=functools.partial(whole_block, file.name, prepare), whole_block=True)
-    return replace(impl, functions=NativeStages(dict.fromkeys(STAGES, StageSource([file.path], known))).functions())
+    source = StageSource([file.path], known)
+    stages, fusions = NativeStages(dict.fromkeys(STAGES, source)), NativeFusions(source)
+    return replace(impl, functions=stages.functions() | fusions.functions())
 
 
 def tunables(source: Path) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpt2block.core import registry
 from gpt2block.core.errors import UsageError
-from gpt2block.core.family import BLOCK
+from gpt2block.core.family import BLOCK, FUSIONS
 from gpt2block.native import nvcc
 from gpt2block.user_kernels.sources import imported_packages, python_sources
 
@@ -44,7 +44,7 @@ def choose(key: str, value: Choice | os.PathLike[str]) -> Choice:
     """What the user's `key=value` stands for."""
     if isinstance(value, KernelFile):
         return value
-    if is_path(value):
+    if is_path(value) or key in FUSIONS:
         return locate(key, value)
     registry.require(key, str(value))
     return str(value)

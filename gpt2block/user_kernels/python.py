@@ -1,8 +1,8 @@
-"""A user's `.py` file: its stage functions or its `block`. Their signatures declare what they take."""
+"""A user's `.py` file: its stages and fusions, or its `block`. Their signatures declare what they take."""
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from gpt2block.core.errors import UsageError
-from gpt2block.core.family import BLOCK, STEPS, Signature
+from gpt2block.core.family import BLOCK, STEPS, Family, Signature
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.spec import ForwardContext, Spec
 from gpt2block.families import FAMILIES
@@ -34,7 +34,7 @@ def from_file(file: KernelFile) -> Impl:
     impl = from_namespace(file.name, namespace, in_triton, scope.call)
 
     def check(stage: str, spec: Spec) -> None:
-        require_function(file, namespace, spec.family.signatures, BLOCK if file.whole_block else stage)
+        require_function(file, namespace, spec.family, BLOCK if file.whole_block else stage)
 
     def prepare(weights: dict[str, Tensor], spec: Spec) -> tuple[Forward, object]:
         signature = spec.family.signatures[BLOCK]
@@ -83,16 +83,18 @@ def stage_function(signature: Signature, namespace: Namespace, caller: Caller) -
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     tunables = [p.name for p in parameters.values() if p.default is not p.empty and p.name not in SUPPLIED]
     call = adapted(function, caller)
-    keeps_shape = signature.result == next(iter(signature.tensors.values()))
+    shapes = [signature.tensors.get(name) for name in signature.arguments]
+    like = shapes.index(signature.result) if signature.result in shapes else None  # an argument of the result's shape
 
-    def checked(x: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    def checked(*args: Any, **keywords: Any) -> Any:
         """The block reshapes the result, which would hide a wrong layout or turn it into an obscure error."""
-        out = call(x, *args, **keywords)
-        if not isinstance(out, Tensor):
-            raise MalformedOutput(f"the function returned {type(out).__name__}, and must return a Tensor")
-        if keeps_shape and out.shape != x.shape:
-            raise MalformedOutput(f"the output has shape {tuple(out.shape)}, and must have {tuple(x.shape)}")
-        return out
+        returned = call(*args, **keywords)
+        for out in pair_in(returned) if signature.returns_residual else (returned,):
+            if not isinstance(out, Tensor):
+                raise MalformedOutput(f"the function returned {type(out).__name__}, and must return a Tensor")
+            if like is not None and out.shape != (shape := args[like].shape):
+                raise MalformedOutput(f"the output has shape {tuple(out.shape)}, and must have {tuple(shape)}")
+        return returned
 
     return StageFunction(
         checked,
@@ -100,6 +102,13 @@ def stage_function(signature: Signature, namespace: Namespace, caller: Caller) -
         tunables=None if takes_any else tunables,
         takes_lengths={"start", "length"} <= parameters.keys(),
     )
+
+
+def pair_in(returned: object) -> Sequence[object]:
+    if isinstance(returned, tuple | list) and len(returned) == 2:
+        return returned
+    found = f"{len(returned)} values" if isinstance(returned, tuple | list) else type(returned).__name__
+    raise MalformedOutput(f"the function returned {found}, and must return a pair: (normalised, new residual)")
 
 
 def adapted(function: Callable[..., Any], caller: Caller, is_pack: bool = False) -> Callable[..., Any]:
@@ -122,8 +131,9 @@ def executed(path: Path, version: str) -> tuple[Namespace, Scope]:
     return scope.execute(f"gpt2block_file_{version}"), scope
 
 
-def require_function(file: KernelFile, namespace: Namespace, signatures: Mapping[str, Signature], key: str) -> None:
-    name, arguments = signatures[key].function, signatures[key].arguments
+def require_function(file: KernelFile, namespace: Namespace, family: Family, key: str) -> None:
+    signatures, signature = family.signatures, family.signature(key)
+    name, arguments = signature.function, signature.arguments
     function, wanted = namespace.get(name), f"def {name}({', '.join(arguments)})"
     if not callable(function):
         others = [f"{k}={file}" for k, other in signatures.items() if inspect.isfunction(namespace.get(other.function))]

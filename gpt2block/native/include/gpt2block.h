@@ -96,3 +96,45 @@ struct MlpArgs {
   Storage* out;
   int64_t rows, width, inner;
 };
+
+// A fusion of two steps follows the same rules, and has the same optional functions: `layernorm+qkv=FILE` calls
+// `int layernorm_qkv(const LayernormQkvArgs*)`, and asks `layernorm_qkv_workspace_bytes` if there is one.
+
+struct LayernormQkvArgs {
+  Call call;
+  const Storage *x, *norm_weight, *norm_bias, *weight, *bias;
+  Storage* out;  // (rows, out_features)
+  int64_t rows, width, out_features;
+  float eps;
+};
+
+// The fields of AttentionArgs mean the same here. Padding and a cache need `attention_proj_takes_bounds`.
+struct AttentionProjArgs {
+  Call call;
+  HeadsView q, k, v;
+  const Storage *weight, *bias, *residual;
+  Storage* out;  // (batch * seq, width), as the residual is
+  int64_t batch, seq, heads, head_dim, width;
+  int32_t causal;
+  float scale;
+  int64_t keys;
+  const int32_t *start, *length;
+};
+
+struct ProjLayernormArgs {
+  Call call;
+  const Storage *x, *weight, *bias, *residual, *norm_weight, *norm_bias;
+  Storage* out;           // the LayerNorm of new_residual
+  Storage* new_residual;  // residual + x @ weight + bias
+  int64_t rows, width;
+  float eps;
+};
+
+// `x` is the residual too.
+struct LayernormMlpArgs {
+  Call call;
+  const Storage *x, *norm_weight, *norm_bias, *fc_weight, *fc_bias, *out_weight, *out_bias;
+  Storage* out;
+  int64_t rows, width, inner;
+  float eps;
+};

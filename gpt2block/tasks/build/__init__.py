@@ -43,7 +43,9 @@ class BuildReport:
     spec: Spec
     rows: tuple[KernelRow, ...]
     not_covered: Mapping[str, Mapping[str, str]]  # the reasons, by implementation and stage
-    listings: Mapping[str, Sequence[Listing]]  # of a user's kernels, by the stage that its file runs or `block`
+    listings: Mapping[
+        str, Sequence[Listing]
+    ]  # of a user's kernels, by the stage or fusion that a file runs, or `block`
 
     @property
     def shared_limit(self) -> int:
@@ -100,7 +102,7 @@ def table(report: BuildReport) -> Table:
 
 
 def listed(stages: Collection[str]) -> str:
-    return "whole block" if len(stages) == len(STAGES) else ", ".join(stages)
+    return "whole block" if set(stages) == set(STAGES) else ", ".join(stages)
 
 
 @dataclass(frozen=True)

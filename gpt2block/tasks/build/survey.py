@@ -9,7 +9,8 @@ from typing import Any
 
 from gpt2block.core import registry
 from gpt2block.core.errors import Unsupported
-from gpt2block.core.family import BLOCK, STAGES
+from gpt2block.core.family import BLOCK, STAGES, STEPS, first_step
+from gpt2block.core.fusions import keys_in_use
 from gpt2block.core.impl import CudaUnit, Impl
 from gpt2block.core.kv_cache import KVCache, find_cache
 from gpt2block.core.planner import owner, split_heads
@@ -27,7 +28,7 @@ OLDEST_TRITON = 80  # before it, PyTorch writes the cache
 
 @dataclass(frozen=True)
 class Part:
-    """The kernels that one implementation has for one stage."""
+    """The kernels that one implementation has for one stage or fusion."""
 
     impl: Impl
     stage: str
@@ -44,7 +45,8 @@ def survey(impl: Choice | None, swaps: Mapping[str, Choice], spec: Spec, case: C
     impls: Sequence[Choice] = registry.names() if impl is None else [impl]
     parts: dict[tuple[str, str], Part] = {}
     not_covered: dict[str, dict[str, str]] = defaultdict(dict)
-    for choice, stage in dict.fromkeys((swaps.get(stage, choice), stage) for choice in impls for stage in STAGES):
+    keys = keys_in_use(swaps)
+    for choice, stage in dict.fromkeys((swaps.get(key, choice), key) for choice in impls for key in keys):
         try:
             for part in parts_of(load(choice), stage, spec, context, cut=bool(swaps)):
                 parts.setdefault((part.impl.name, stage), part)
@@ -52,7 +54,11 @@ def survey(impl: Choice | None, swaps: Mapping[str, Choice], spec: Spec, case: C
             not_covered[str(choice)][stage] = str(reason)
     rows = rows_of(list(parts.values()))
     files = {BLOCK if part.impl.whole_block else part.stage: part for part in parts.values() if part.impl.from_file}
-    listings = {key: found for key, part in files.items() if (found := list(listings_of(part, key)))}
+    listings = {
+        key: found
+        for key, part in files.items()
+        if (found := list(listings_of(part, spec.family.signature(key).function)))
+    }
     return BuildReport(spec=spec, rows=rows, not_covered=dict(not_covered), listings=listings)
 
 
@@ -60,7 +66,7 @@ def parts_of(impl: Impl, stage: str, spec: Spec, context: ForwardContext, cut: b
     """A fusing implementation's fallback counts too: for a stage that it lacks, or if a swap may `cut` its fusions."""
     impl = owner(impl, stage, spec)
     function = impl.functions.get(spec.family.signatures[stage].function)
-    cache = context.metadata.cache if context.metadata and stage == "attention" else None
+    cache = context.metadata.cache if context.metadata and first_step(stage) == "attention" else None
     if cache and impl.whole_block:
         raise Unsupported(f"{impl.name} runs the whole block, which is given no cache. Build it with context=0.")
     if cache and function and not function.takes_lengths:
@@ -96,13 +102,13 @@ def rows_of(parts: list[Part]) -> tuple[KernelRow, ...]:
             served = part.impl.kernel_stages.get(kernel.name.partition("<")[0], [part.stage])
             stages[part.impl.name, kernel] |= dict.fromkeys(served)
     rows = [KernelRow(impl, tuple(used_by), kernel) for (impl, kernel), used_by in stages.items()]
-    return tuple(sorted(rows, key=lambda row: (row.impl, row.stages == STAGES, STAGES.index(row.stages[0]))))
+    return tuple(sorted(rows, key=lambda row: (row.impl, row.stages == STAGES, STEPS.index(first_step(row.stages[0])))))
 
 
-def listings_of(part: Part, key: str) -> Iterator[sass.Listing]:
+def listings_of(part: Part, function: str) -> Iterator[sass.Listing]:
     for compiled in nvcc.compile_all(part.units[:1]):
-        if not sass.exports(compiled, key):
-            raise ToolError(f'{part.impl.name} does not define extern "C" int {key}(...).')
+        if not sass.exports(compiled, function):
+            raise ToolError(f'{part.impl.name} does not define extern "C" int {function}(...).')
         yield from sass.listings(compiled) if sass.cuda_kernels(compiled) else ()
     for compiled in part.triton:
         with sass.cubin_of(compiled) as cubin:

@@ -12,6 +12,7 @@ from typing import Any, Generic, Literal, TypeVar, cast
 from omegaconf import MISSING, OmegaConf
 
 from gpt2block.core import registry
+from gpt2block.core.fusions import canonical, identifier
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results import folders
 from gpt2block.results.result import Result
@@ -19,6 +20,7 @@ from gpt2block.results.result import Result
 # How a value is typed: by Hydra's rules, as a name in any case, as it stands, as a name or a file, or as several paths.
 Syntax = Literal["hydra", "name", "text", "kernel", "paths"]
 STAGE = "an impl, or your .py or .cu file, for that stage"
+FUSION = "your .py or .cu file for those two steps as one"
 PACKAGE = "gpt2block.configs"
 
 Schema = TypeVar("Schema")
@@ -86,6 +88,10 @@ class Config:
     attention: str | None = key(None, STAGE, "kernel")
     proj: str | None = key(None, STAGE, "kernel")
     mlp: str | None = key(None, STAGE, "kernel")
+    layernorm_qkv: str | None = key(None, FUSION, "kernel")
+    attention_proj: str | None = key(None, FUSION, "kernel")
+    proj_layernorm: str | None = key(None, FUSION, "kernel")
+    layernorm_mlp: str | None = key(None, FUSION, "kernel")
     block: str | None = key(None, "your .py or .cu file for the whole block", "kernel")
     params: dict[str, Any] = key({}, "a kernel's tunable, typed as params.STAGE.NAME=VALUE")
     launch: str = key("auto", "auto, chain or single: whether fused runs a chain of kernels or one megakernel", "name")
@@ -114,7 +120,12 @@ class Config:
 
 
 def keys_of(config: type[Config]) -> dict[str, Key]:
-    return {name: declared.metadata["key"] for name, declared in config.__dataclass_fields__.items()}
+    """As they are typed: the field `layernorm_qkv` is the key `layernorm+qkv`."""
+    return {canonical(name): declared.metadata["key"] for name, declared in config.__dataclass_fields__.items()}
+
+
+def value_of(config: Config, key: str) -> Any:
+    return getattr(config, identifier(key))
 
 
 def group_options(group: str, schema: type[Schema]) -> dict[str, Schema]:

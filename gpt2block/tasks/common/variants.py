@@ -1,25 +1,26 @@
 """The variants of a run: the candidate, the baselines that `vs` names, and the steps of an ablation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gpt2block.core import registry
 from gpt2block.core.errors import UsageError, require_choice
-from gpt2block.core.family import BLOCK, STAGES
+from gpt2block.core.family import BLOCK, FUSIONS, STAGES, SWAPS
+from gpt2block.core.fusions import canonical, keys_in_use, require_disjoint, require_tuned, shared_steps
 from gpt2block.core.spec import LAUNCHES, Params
 from gpt2block.results.job import Ablation, Device, Variant, numbered
-from gpt2block.tasks.common.task import Config, impl_options
+from gpt2block.tasks.common.task import Config, impl_options, value_of
 from gpt2block.user_kernels import files
 from gpt2block.user_kernels.files import Choice, KernelFile
 
 BASE = "eager"  # what single stages are swapped into, in an ablation or a ladder
-OVERRIDES = "impl, block, launch, params.STAGE.NAME and the stages"
+OVERRIDES = "impl, block, launch, params.STAGE.NAME, the stages and the fusions"
 VS_EXAMPLE = "vs=eager,libs or 'vs=[libs,{attention:eager}]'"
 
 
 def candidate_of(config: Config, default_impl: str) -> Variant:
-    swaps = {stage: name for stage in (BLOCK, *STAGES) if (name := getattr(config, stage)) is not None}
+    swaps = {key: name for key in (BLOCK, *SWAPS) if (name := value_of(config, key)) is not None}
     changes = {**swaps, "launch": config.launch, "params": config.params}
     return changed(plain(config.impl.name if config.impl else default_impl), changes)
 
@@ -56,6 +57,8 @@ def ablate(candidate: Variant) -> tuple[tuple[Variant, ...], Ablation]:
     """The base with each of the candidate's stages alone, and with more and more of them, up to all."""
     if BLOCK in candidate.files:
         raise UsageError(f"task=ablate swaps single stages, and block={candidate.impl} has none. Use task=bench.")
+    if fusion := next((key for key in candidate.swaps if key in FUSIONS), None):
+        raise UsageError(f"task=ablate swaps single stages, and {fusion} is two. Use task=bench, with vs={BASE}.")
     base = plain(BASE)
     choices = {stage: candidate.swaps.get(stage, candidate.impl) for stage in STAGES}
     if set(choices.values()) == {BASE}:
@@ -85,12 +88,9 @@ def plain(impl: str) -> Variant:
 
 def changed(base: Variant, changes: Mapping[str, Any]) -> Variant:
     """`base` with overrides, under a name that says how it differs from its plain `impl`."""
-    flat = flatten(changes)
+    flat = {canonical(key): value for key, value in flatten(changes).items()}
     fields: dict[str, Any] = {"impl": base.impl, "launch": base.launch}
-    # A file for the whole block takes the place of every stage, and an impl takes the place of such a file.
-    swaps = {} if BLOCK in flat else dict(base.swaps)
-    kept = (BLOCK,) if BLOCK in flat else STAGES if "impl" in flat else base.params
-    params = {stage: dict(tunables) for stage, tunables in base.params.items() if stage in kept}
+    swaps, params = inherited(base, flat)
     for key, value in flat.items():
         match key.split("."):
             case ["impl" | "launch"]:
@@ -98,17 +98,34 @@ def changed(base: Variant, changes: Mapping[str, Any]) -> Variant:
                 fields[key] = value
             case ["block"]:
                 fields["impl"] = files.locate(key, str(value))
-            case [stage] if stage in STAGES:
-                swaps[stage] = files.choose(key, value)
+            case [_] if key in SWAPS:
+                swaps[key] = files.choose(key, value)
             case ["params", stage, name]:
-                if stage not in (*STAGES, BLOCK):
-                    raise UsageError(f"{key} names no stage. After params comes one of {', '.join(STAGES)}, block.")
+                if stage not in (*SWAPS, BLOCK):
+                    raise UsageError(f"{key} names no stage. After params comes one of {', '.join(SWAPS)}, block.")
                 if not isinstance(value, bool | int | float | str):
                     raise UsageError(f"{key}={value} is not a single value. To try several, add -m and type {key}=A,B.")
                 params.setdefault(stage, {})[name] = value
             case _:
                 raise UsageError(f"vs cannot override {key}. It takes {OVERRIDES}.")
     return named(**fields, swaps=swaps, params=params)
+
+
+def inherited(base: Variant, changes: Collection[str]) -> tuple[dict[str, Choice], dict[str, dict[str, Any]]]:
+    """The swaps and tunables of `base` that these keys leave standing.
+
+    A file for the whole block takes the place of every stage, and an impl takes the place of such a file. A stage or a
+    fusion takes the place of those that it overlaps.
+    """
+    given = [key for key in changes if key in SWAPS]
+    displaced = {old for old in base.swaps for new in given if old != new and shared_steps(old, new)}
+    swaps = {key: choice for key, choice in base.swaps.items() if key not in displaced and BLOCK not in changes}
+    kept = {*keys_in_use([*swaps, *given])} - displaced
+    if BLOCK in changes:
+        kept = {BLOCK}
+    elif "impl" not in changes:
+        kept.add(BLOCK)
+    return swaps, {key: dict(tunables) for key, tunables in base.params.items() if key in kept}
 
 
 def named(impl: Choice, launch: str, swaps: Mapping[str, Choice], params: Params) -> Variant:
@@ -118,7 +135,9 @@ def named(impl: Choice, launch: str, swaps: Mapping[str, Choice], params: Params
         raise UsageError(f"block={impl} runs every stage, so {stage} cannot be swapped. Leave one of them out.")
     if stray := next((stage for stage in params if (stage == BLOCK) != is_file), None):
         raise UsageError(f"params.{stray} tunes nothing here. Use params.block with block=FILE, else a stage's name.")
-    swaps = {stage: swaps[stage] for stage in STAGES if swaps.get(stage, impl) != impl}
+    require_disjoint(swaps)
+    require_tuned(params, swaps)
+    swaps = {key: swaps[key] for key in SWAPS if swaps.get(key, impl) != impl}
     settings = {**swaps, **({} if launch == "auto" else {"launch": launch}), **flatten(params)}
     name = " ".join([f"block={impl}" if is_file else str(impl), *(f"{key}={value}" for key, value in settings.items())])
     return Variant(name, impl, swaps=swaps, launch=launch, params=params)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpt2block.core.errors import UsageError, require_choice
-from gpt2block.core.family import BLOCK, STAGES
+from gpt2block.core.family import BLOCK, SWAPS
 from gpt2block.profiling import ncu
 from gpt2block.report.terminal import profile
 from gpt2block.report.terminal.console import Terminal
@@ -154,6 +154,6 @@ TASK = Task(
     prepare=prepare,
     run=run,
     takes=("profile",),
-    refuses=("impl", *STAGES, BLOCK, "params", "launch", "vs"),
+    refuses=("impl", *SWAPS, BLOCK, "params", "launch", "vs"),
     because="picks its own kernels (to try one rung in the block, leave task out and type qkv=ladder.naive)",
 )

@@ -127,6 +127,62 @@ extern "C" int mlp(const MlpArgs* a) {
   return linear({a->call, hidden, a->out_weight, a->out_bias, a->residual, a->out, a->rows, a->inner, a->width}, false);
 }
 
+// --- layernorm+qkv
+// Only the two functions below are called: fuse the others at will. The workspace holds the normalised rows.
+extern "C" size_t layernorm_qkv_workspace_bytes(const LayernormQkvArgs* a) {
+  return a->rows * a->width * sizeof(Storage);
+}
+
+extern "C" int layernorm_qkv(const LayernormQkvArgs* a) {
+  Storage* normal = static_cast<Storage*>(a->call.workspace);
+  const LayernormArgs norm = {a->call, a->x, a->norm_weight, a->norm_bias, normal, a->rows, a->width, a->eps};
+  const LinearArgs gemm = {a->call, normal, a->weight, a->bias, nullptr, a->out, a->rows, a->width, a->out_features};
+  if (int error = layernorm(&norm)) return error;
+  return qkv(&gemm);
+}
+
+// --- attention+proj
+// Only the two functions below are called: fuse the others at will. The workspace holds the attention's output.
+extern "C" size_t attention_proj_workspace_bytes(const AttentionProjArgs* a) {
+  return a->batch * a->seq * a->width * sizeof(Storage);
+}
+
+extern "C" int attention_proj(const AttentionProjArgs* a) {
+  Storage* heads = static_cast<Storage*>(a->call.workspace);
+  const int64_t rows = a->batch * a->seq;
+  const AttentionArgs mix = {a->call,  a->q,        a->k,      a->v,     heads,   a->batch, a->seq,
+                             a->heads, a->head_dim, a->causal, a->scale, a->keys, a->start, a->length};
+  const LinearArgs gemm = {a->call, heads, a->weight, a->bias, a->residual, a->out, rows, a->width, a->width};
+  if (int error = attention(&mix)) return error;
+  return proj(&gemm);
+}
+
+// --- proj+layernorm
+// Only this function is called: fuse the others at will. It writes both the new residual and its LayerNorm.
+extern "C" int proj_layernorm(const ProjLayernormArgs* a) {
+  Storage* sum = a->new_residual;
+  const LinearArgs gemm = {a->call, a->x, a->weight, a->bias, a->residual, sum, a->rows, a->width, a->width};
+  const LayernormArgs norm = {a->call, sum, a->norm_weight, a->norm_bias, a->out, a->rows, a->width, a->eps};
+  if (int error = proj(&gemm)) return error;
+  return layernorm(&norm);
+}
+
+// --- layernorm+mlp
+// Only the two functions below are called: fuse the others at will. The workspace holds the hidden layer, and behind it
+// the normalised rows.
+extern "C" size_t layernorm_mlp_workspace_bytes(const LayernormMlpArgs* a) {
+  return a->rows * (a->inner + a->width) * sizeof(Storage);
+}
+
+extern "C" int layernorm_mlp(const LayernormMlpArgs* a) {
+  Storage* normal = static_cast<Storage*>(a->call.workspace) + a->rows * a->inner;
+  const LayernormArgs norm = {a->call, a->x, a->norm_weight, a->norm_bias, normal, a->rows, a->width, a->eps};
+  const MlpArgs feed = {a->call, normal, a->fc_weight, a->fc_bias, a->out_weight, a->out_bias,
+                        a->x,    a->out, a->rows,      a->width,   a->inner};
+  if (int error = layernorm(&norm)) return error;
+  return mlp(&feed);
+}
+
 // --- block
 // Only the two functions below are called: fuse the others at will.
 extern "C" size_t block_workspace_bytes(const WholeBlockArgs* a) {

@@ -42,6 +42,31 @@ def mlp(x, fc_weight, fc_bias, out_weight, out_bias, residual):
     return residual + torch.addmm(out_bias, hidden, out_weight)
 
 
+# --- layernorm+qkv
+def layernorm_qkv(x, norm_weight, norm_bias, eps, weight, bias):
+    """Only this function is called: fuse at will. The normalised rows need never reach memory."""
+    return qkv(layernorm(x, norm_weight, norm_bias, eps), weight, bias)
+
+
+# --- attention+proj
+def attention_proj(q, k, v, causal, scale, weight, bias, residual):
+    """Only this function is called: fuse at will. The result is (batch * seq, width), as the residual is."""
+    return proj(attention(q, k, v, causal, scale).reshape(residual.shape), weight, bias, residual)
+
+
+# --- proj+layernorm
+def proj_layernorm(x, weight, bias, residual, norm_weight, norm_bias, eps):
+    """Only this function is called: fuse at will. It returns the normalised rows, and the new residual."""
+    residual = proj(x, weight, bias, residual)
+    return layernorm(residual, norm_weight, norm_bias, eps), residual
+
+
+# --- layernorm+mlp
+def layernorm_mlp(x, norm_weight, norm_bias, eps, fc_weight, fc_bias, out_weight, out_bias):
+    """Only this function is called: fuse at will. x is the residual too."""
+    return mlp(layernorm(x, norm_weight, norm_bias, eps), fc_weight, fc_bias, out_weight, out_bias, x)
+
+
 # --- block
 def block(x, weights, heads, eps, causal, scale):
     """x is (batch, seq, width), and weights is a GPT2Block's state dict. Only this function is called: fuse at will."""

@@ -115,6 +115,35 @@ def mlp(x, fc_weight, fc_bias, out_weight, out_bias, residual, block_m=64, block
     return linear(hidden, out_weight, out_bias, residual.contiguous(), tile)
 
 
+# --- layernorm+qkv
+def layernorm_qkv(x, norm_weight, norm_bias, eps, weight, bias, block_m=64, block_n=128, block_k=32):
+    """Only this function is called: fuse at will. The GEMM could normalise each tile of x as it loads it."""
+    return qkv(layernorm(x, norm_weight, norm_bias, eps), weight, bias, block_m, block_n, block_k)
+
+
+# --- attention+proj
+def attention_proj(q, k, v, causal, scale, weight, bias, residual, block_m=64, block_n=32):
+    """Only this function is called: fuse at will. The result is (batch * seq, width), as the residual is."""
+    heads = attention(q, k, v, causal, scale, block_m, block_n)
+    return proj(heads.view(residual.shape), weight, bias, residual)
+
+
+# --- proj+layernorm
+def proj_layernorm(x, weight, bias, residual, norm_weight, norm_bias, eps, block_m=64, block_n=128, block_k=32):
+    """Only this function is called: fuse at will. It returns the normalised rows, and the new residual."""
+    residual = proj(x, weight, bias, residual, block_m, block_n, block_k)
+    return layernorm(residual, norm_weight, norm_bias, eps), residual
+
+
+# --- layernorm+mlp
+def layernorm_mlp(
+    x, norm_weight, norm_bias, eps, fc_weight, fc_bias, out_weight, out_bias, block_m=64, block_n=128, block_k=32
+):
+    """Only this function is called: fuse at will. x is the residual too."""
+    normalised = layernorm(x, norm_weight, norm_bias, eps)
+    return mlp(normalised, fc_weight, fc_bias, out_weight, out_bias, x, block_m, block_n, block_k)
+
+
 # --- block
 def block(x, weights, heads, eps, causal, scale):
     """x is (batch, seq, width), and weights is a GPT2Block's state dict. Only this function is called: fuse at will."""
