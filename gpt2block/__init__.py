@@ -7,15 +7,17 @@ from gpt2block.core.errors import Unsupported
 
 if TYPE_CHECKING:
     from gpt2block import ops
+    from gpt2block.cli.in_process import run
     from gpt2block.core.block import Block
     from gpt2block.models.from_hf import from_hf
     from gpt2block.models.patching import patch, unpatch
 
-__all__ = ["Block", "Unsupported", "from_hf", "ops", "patch", "unpatch"]
+__all__ = ["Block", "Unsupported", "from_hf", "ops", "patch", "run", "unpatch"]
 _MODULES = {
     "Block": "core.block",
     "from_hf": "models.from_hf",
     "patch": "models.patching",
+    "run": "cli.in_process",
     "unpatch": "models.patching",
 }
 

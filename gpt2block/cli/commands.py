@@ -4,7 +4,7 @@ import errno
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rich.text import Text
 
@@ -46,6 +46,12 @@ def run(command: arguments.Command, terminal: Terminal) -> int:
         if command.sweep and not point.task.sweeps:
             raise UsageError(f"task={point.config.task.name} is not swept. Leave -m out.")
         schema.check(point.config)
+    modes = [cast(bench.AttemptConfig, point.config) for point in points]  # a composed config is every task's at once
+    watches = any(mode.watch for mode in modes)
+    if watches and command.sweep:
+        raise UsageError("watch=true repeats one job, and -m asks for several. Leave one of them out.")
+    if any(mode.json for mode in modes):
+        terminal.keep_output_for_json()
     locate.pretrained_folder.cache_clear()
     with terminal.progress():
         if command.launcher:
@@ -53,6 +59,10 @@ def run(command: arguments.Command, terminal: Terminal) -> int:
         else:
             prepared = [point.task.prepare(point.config) for point in points]
     with points[0].task.folder(points[0].config.out, len(points), command.sweep) as folders:
+        if watches:
+            from gpt2block.cli.watch import watch  # nothing else needs watchfiles
+
+            return watch(points[0], prepared[0], folders[0], terminal)
         launched = None
         if command.launcher:
             terminal.err.print(f"Waiting for the jobs under {command.launcher}...")
@@ -67,6 +77,8 @@ def run(command: arguments.Command, terminal: Terminal) -> int:
                 outcome = outcome_of(point.task, job, folder, terminal)
             terminal.error(*outcome.faults)
             terminal.wrote(*outcome.written)
+            if outcome.result:
+                terminal.result(outcome.result)
             statuses.append(outcome.status)
             if command.sweep and point.task.launches:
                 rows.append((number, point.swept, outcome.result))

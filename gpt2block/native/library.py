@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ from gpt2block.native.tools import ToolError
 
 ERRORS = Path(__file__).with_name("errors.cu")
 ALIGNMENT = 16  # bytes: what vector loads and TMA need
+
+_opened: dict[Path, ctypes.CDLL | None] = {}  # None for a library that has been forgotten
 
 
 class LaunchError(RuntimeError):
@@ -47,12 +51,27 @@ def pointers(tensors: Sequence[Tensor | None]) -> list[int | None]:
     return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
+def open_library(path: Path) -> ctypes.CDLL:
+    """The loader gives the same instance for the same file, so one that has been forgotten is opened from a copy."""
+    if path not in _opened:
+        _opened[path] = ctypes.CDLL(str(path))
+    if not (library := _opened[path]):
+        with tempfile.TemporaryDirectory(dir=path.parent, ignore_cleanup_errors=True) as scratch:
+            library = _opened[path] = ctypes.CDLL(shutil.copy(path, scratch))
+    return library
+
+
+def forget() -> None:
+    """A function that is made from now on finds its library's static variables as they were at the start."""
+    _opened.update(dict.fromkeys(_opened))
+
+
 class CFunction:
     """One function of a library, with its optional workspace and repacking companions."""
 
     def __init__(self, units: Sequence[CudaUnit], name: str) -> None:
         self.name = name
-        self.library = ctypes.CDLL(str(nvcc.build([*units, CudaUnit(ERRORS, units[0].arch)])))
+        self.library = open_library(nvcc.build([*units, CudaUnit(ERRORS, units[0].arch)]))
         self._run = self._symbol(name, ctypes.c_int)
         if not self._run:
             raise ToolError(f'{units[0].source.name} does not define extern "C" int {name}(...).')

@@ -8,8 +8,8 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from gpt2block.report import compare, format, tables
-from gpt2block.report.charts import ablation, canvas, roofline, scaling, tiles, timeline
+from gpt2block.report import compare, format, series, tables
+from gpt2block.report.charts import ablation, attempts, canvas, roofline, scaling, tiles, timeline
 from gpt2block.report.load import LabelledResult
 
 PAGE = "report.html"
@@ -24,7 +24,8 @@ def write(results: Sequence[LabelledResult], out: Path) -> Path:
     drawers = {"timeline": timeline.draw_timeline, "tiles": tiles.draw, "ablation": ablation.draw}
     if few:
         drawers |= {"stages": timeline.draw_stages, "roofline": roofline.draw}
-    sections, curves = [], []
+    sections, curves, histories = [], [], []
+    compared = series.to_compare(results)
     with canvas.style():
         for result, anchor, varied in zip(results, anchors(results), compare.varying(results), strict=True):
             prefix = f"{anchor}-" if len(results) > 1 else ""
@@ -32,10 +33,14 @@ def write(results: Sequence[LabelledResult], out: Path) -> Path:
             charts = {name: saved(figure, out, prefix + name) for name, figure in figures.items()}
             rows = {name: list(table(result)) for name, table in tables.TABLES.items()}
             sections.append({"result": result, "anchor": anchor, "varied": varied, "charts": charts, "tables": rows})
-        for number, found in enumerate(compare.scalings(results), 1):
+        for number, found in enumerate(compare.scalings(compared), 1):
             name = "scaling" if number == 1 else f"scaling-{number}"
             curves.append((found.key, saved(scaling.draw(found), out, name)))
-    html = template().render(sections=sections, curves=curves, comparisons=compare.comparisons(results), few=few)
+        for number, one in enumerate(series.series_in(results), 1):
+            if figure := attempts.draw(one):
+                histories.append((one, saved(figure, out, "attempts" if number == 1 else f"attempts-{number}")))
+    comparisons = compare.comparisons(compared)
+    html = template().render(sections=sections, curves=curves, histories=histories, comparisons=comparisons, few=few)
     (out / PAGE).write_text(html, encoding="utf-8", errors="replace")
     return out / PAGE
 
@@ -64,6 +69,7 @@ def template() -> jinja2.Template:
     )
     environment.filters["figure"] = lambda value: "" if value is None else format.figure(value)
     environment.filters["assignments"] = format.assignments
+    environment.filters["since"] = series.since
     environment.filters["fine"] = format.fine
     environment.filters["diagnosis"] = format.diagnosis_text
     environment.globals["colours"] = canvas.STAGE_COLOURS

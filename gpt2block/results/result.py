@@ -13,6 +13,7 @@ from gpt2block.core.errors import UsageError
 from gpt2block.core.family import Hyperparameters
 from gpt2block.families import find_family
 from gpt2block.results import documents
+from gpt2block.results.attempt import Attempt
 from gpt2block.results.job import Ablation, Case, Job, Peak, Variant
 from gpt2block.results.run import Run, UserFile
 
@@ -62,6 +63,7 @@ class Result:
     device: DeviceInfo
     versions: dict[str, str] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)  # where the run's own time went
+    attempt: Attempt | None = None  # with watch=true or gpt2block.run
 
     @classmethod
     def of(

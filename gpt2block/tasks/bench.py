@@ -6,7 +6,7 @@ from typing import Any
 
 from gpt2block.core.errors import UsageError
 from gpt2block.native import tools
-from gpt2block.report.terminal import all_layers, comparisons, profile, table
+from gpt2block.report.terminal import all_layers, attempt, comparisons, profile, table
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.job import Job
 from gpt2block.tasks.common.jobs import case_of, choose_device, execute, job_of
@@ -16,7 +16,25 @@ from gpt2block.worker.under_tool import SANITIZER
 
 
 @dataclass
-class VerifyConfig(Config):
+class AttemptConfig(Config):
+    """Each task needs a subclass of its own, since Hydra's schema inherits from all of them."""
+
+    watch: bool = key(False, "true runs again whenever a file of yours is saved")
+    json: bool = key(False, "true prints each result as one line of JSON, and the tables on standard error")
+
+
+@dataclass
+class BenchConfig(AttemptConfig):
+    pass
+
+
+@dataclass
+class AblateConfig(AttemptConfig):
+    pass
+
+
+@dataclass
+class VerifyConfig(AttemptConfig):
     sanitize: bool = key(False, "true also runs it under compute-sanitizer")
 
 
@@ -75,12 +93,13 @@ def shown(outcome: Outcome, terminal: Terminal) -> Outcome:
         else:
             terminal.out.print(table.render(result, terminal.out.width))
         terminal.out.print(profile.render(result))
+        terminal.out.print(attempt.render(result))
     return outcome
 
 
 BENCH: Task[Any, Job] = Task(
     summary="verify, then time",
-    config=Config,
+    config=BenchConfig,
     prepare=prepare_bench,
     run=run,
     takes=("profile", "context", "padding", "trials"),
@@ -91,6 +110,7 @@ BENCH: Task[Any, Job] = Task(
         "impl=fused gpu=h100 vs=all": "against every implementation",
         "impl=eager attention=cuda": "swap one stage, and see what the block gains",
         "attention=mine/attention.py": "the same with a kernel of your own",
+        "attention=mine/attention.py watch=true": "again at each save, against the last and the best attempt",
         "-m impl=eager,cuda seq=128,1000": "sweep every combination",
         "impl=fused vs=eager profile=nsys": "every kernel under its stage, and a report",
         "workload=decode batch=8": "one new token a row, behind a cache",
@@ -111,6 +131,7 @@ VERIFY = replace(
 ABLATE = replace(
     BENCH,
     summary="swap each stage alone into eager, then all in turn",
+    config=AblateConfig,
     prepare=prepare_ablate,
     examples={"task=ablate impl=cuda": "what each stage buys the block"},
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpt2block.core.errors import UsageError
-from gpt2block.report import compare
+from gpt2block.report import compare, series
 from gpt2block.report.load import LabelledResult, load
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results import folders
@@ -22,10 +22,10 @@ def run(config: ReportConfig, folder: Path, terminal: Terminal) -> Outcome:
     if not config.runs:
         raise UsageError("task=report needs runs=, as in runs=profiles/runs or runs=old,new.")
     results = load([Path(run).expanduser() for run in config.runs])
-    lines = compare.comparisons(results)
+    lines = compare.comparisons(series.to_compare(results))
     if not lines and len(config.runs) == len(results) == 2:
         lines = [compare.mismatch(*results)]
-    for line in lines:
+    for line in (*(one.summary for one in series.series_in(results)), *lines):
         terminal.line(line)
     return Outcome(CORRECT, written=(write(results, folder),))
 

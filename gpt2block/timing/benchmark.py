@@ -37,12 +37,20 @@ class Measurement:
 
 
 @dataclass
+class Copies:
+    """What a later benchmark on the same trials can use again. A variant's blocks are kept only if it has an entry."""
+
+    sources: list[HFBlock] = field(default_factory=list)  # of the weights, shared by all variants
+    blocks: dict[str, list[Block]] = field(default_factory=dict)  # by the variant's `repr`, one on each source
+
+
+@dataclass
 class Benchmark:
     job: Job
     trials: Trials
     announce: Announce
     read_clock: timers.ReadClock
-    _sources: list[HFBlock] = field(default_factory=list, init=False)  # copies of the weights, shared by all variants
+    kept: Copies = field(default_factory=Copies)
     _blocks: dict[str, list[Block]] = field(default_factory=dict, init=False)  # by variant, one on each copy
 
     def run(self, verified: Mapping[str, Run]) -> dict[str, Run]:
@@ -50,13 +58,15 @@ class Benchmark:
         job, case = self.job, self.job.case
         needs = {name: max(copies(job, span.steps) for span in run.spans) for name, run in verified.items()}
         self.announce("Copying the weights", None)
-        self._sources = [duplicate(self.trials.activations.source) for _ in range(max(needs.values()))]
+        sources = self.kept.sources
+        sources += [duplicate(self.trials.activations.source) for _ in range(max(needs.values()) - len(sources))]
         runs = {}
         for variant in (variant for variant in job.variants if variant.name in verified):
             name = variant.name
             self.announce(f"Preparing to time {name}", name)
-            sources = self._sources[: needs[name]]
-            self._blocks[name] = [build_block(source, variant, case.matmul, causal=case.causal) for source in sources]
+            blocks = self._blocks[name] = self.kept.blocks.get(repr(variant), [])
+            for source in sources[len(blocks) : needs[name]]:
+                blocks.append(build_block(source, variant, case.matmul, causal=case.causal))
             run = replace(verified[name], timing=method_of(job, variant))
             runs[name] = run if variant.capturable else replace(run, notices=(*run.notices, UNCAPTURABLE))
         runs |= self._time_graphs([run for run in runs.values() if run.timing == "graph"])
@@ -191,5 +201,5 @@ class Benchmark:
         return None
 
     def _overwrite_weights(self, new: HFBlock) -> None:
-        for source in self._sources:
+        for source in self.kept.sources:
             source.load_state_dict(new.state_dict())  # in place

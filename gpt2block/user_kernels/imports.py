@@ -12,6 +12,7 @@ from typing import Any
 from gpt2block.user_kernels.sources import OURS, Sources
 
 _first_seen: Sources = {}
+_compiled: set[str] = set()  # the paths that `linecache` has been given
 
 
 def compiled(path: Path, text: bytes) -> CodeType:
@@ -22,7 +23,19 @@ def compiled(path: Path, text: bytes) -> CodeType:
     code = compile(text, path, "exec", dont_inherit=True)
     lines = [f"{line}\n" for line in importlib.util.decode_source(text).split("\n")]
     linecache.cache[str(path)] = len(text), None, lines, str(path)
+    _compiled.add(str(path))
     return code
+
+
+def compiled_texts() -> list[str]:
+    return ["".join(linecache.getlines(path)) for path in _compiled]
+
+
+def forget() -> None:
+    """For a process that will not call any of the files again."""
+    _first_seen.clear()
+    _compiled.clear()
+    linecache.clearcache()
 
 
 class SourceLoader(SourceFileLoader):

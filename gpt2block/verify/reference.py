@@ -52,6 +52,7 @@ class Reference:
         attention.config._attn_implementation = IN_BANDS
         attention.is_causal = causal
         attention.eager_attention = family.hf_classes().eager_attention
+        self.block = block
         self._modules = family.reference(block)
         self._layer = attention.layer_idx
         self._dtype = dtype

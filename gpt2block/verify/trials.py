@@ -1,6 +1,6 @@
 """The weights and inputs that every variant is tried on, the edge cases of `task=verify`, and the right answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -86,6 +86,17 @@ class Trial:
         if not ends_on_residual(steps):
             value_out = tolerance.answer(exact[0], stock[0], None, self.case.precision)
         return Expected(value, residual, value_out, residual_out)
+
+    def tensors(self) -> Iterator[Tensor]:
+        """All that a verdict rests on, with the answers that have been worked out so far."""
+        yield self.x
+        yield from (self.cached.k, self.cached.v) if self.cached else ()
+        for block in (self.source, *(reference.block for reference in self.references)):
+            yield from block.parameters()
+        for known in self._known.values():
+            yield from (known.value, known.residual)
+            for answer in (known.value_out, known.residual_out):
+                yield from (answer.exact, answer.unit)
 
     def _unchanged(self, steps: tuple[str, ...]) -> Expected:
         if steps not in self._known:

@@ -1,8 +1,10 @@
 """Verifies one variant: each span alone, and the whole block."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
@@ -39,12 +41,8 @@ class Battery:
     values: Sequence[Trial]
     huge: Trial | None
 
-
-class Verifier:
-    def __init__(self, job: Job, trials: Trials, announce: Announce) -> None:
-        """Works out the answers for users' kernels before any is loaded, so that none can sway them."""
-        self._job = job
-        self._announce = announce
+    @classmethod
+    def of(cls, job: Job, trials: Trials) -> Self:
         probe = trials.probes[0]
         sampler = Sampler(job, torch.Generator(probe.x.device).manual_seed(job.seed + 1), for_edge_cases=True)
         shapes = edge_shapes(probe, sampler) if job.thorough else []
@@ -52,16 +50,35 @@ class Verifier:
         huge = huge_values(probe, sampler) if job.thorough else None
         single_key = job.case.positions - job.case.padded_positions == job.case.batch
         large = [large_values.large_values(like, sampler) for like in (trials.probes if single_key else [probe])]
-        self._battery = Battery(trials, large, shapes=shapes, values=values, huge=huge)
+        return cls(trials, large, shapes=shapes, values=values, huge=huge)
+
+    @property
+    def by_span(self) -> tuple[Trial, ...]:
+        """Those in which each span is held to its own answer."""
+        return self.usual.activations, self.usual.refill, *self.usual.probes, *self.shapes, *self.values
+
+    @property
+    def trials(self) -> tuple[Trial, ...]:
+        return *self.by_span, *self.large, *([self.huge] if self.huge else [])
+
+
+class Verifier:
+    def __init__(self, job: Job, trials: Trials, announce: Announce, battery: Battery | None = None) -> None:
+        """Works out the answers for users' kernels before any is loaded, so that none can sway them."""
+        self._job = job
+        self._announce = announce
+        self.battery = battery or Battery.of(job, trials)
         swapped = {key for variant in job.variants for key in variant.files}
-        for trial in (trials.activations, trials.refill, *trials.probes, *shapes, *values):
-            for steps in (STEPS, *((step,) for step in STEPS if stage_of(step) in swapped)):
+        pieces = (*((step,) for step in STEPS), *itertools.pairwise(STEPS))
+        spans = [steps for steps in pieces if "+".join(map(stage_of, steps)) in swapped]
+        for trial in self.battery.by_span:
+            for steps in (STEPS, *spans):
                 trial.expect(steps)
-        for trial in large:
+        for trial in self.battery.large:
             trial.expect(STEPS)
 
     def verdict(self, variant: Variant) -> Run:
-        return Examination(variant, self._job, self._battery, self._announce).verdict()
+        return Examination(variant, self._job, self.battery, self._announce).verdict()
 
 
 class Examination:

@@ -9,15 +9,15 @@ from gpt2block.results.job import Job, Variant
 from gpt2block.results.result import Input, Result
 from gpt2block.results.run import Run
 from gpt2block.worker.messages import Progress, Request, Session, Stopped
-from gpt2block.worker.supervisor import Supervisor
+from gpt2block.worker.supervisor import Lender, Supervisor
 
 log = logging.getLogger(__name__)
 
 
-def run_job(job: Job) -> Result:
+def run_job(job: Job, lend: Lender | None = None) -> Result:
     """Raises UsageError if the job cannot run at all."""
     request = BenchmarkRequest(job)
-    supervisor = Supervisor(request)
+    supervisor = Supervisor(request, lend=lend)
     supervisor.run()
     return supervisor.result((request.runs[variant.name] for variant in job.variants), request.input)
 
@@ -39,9 +39,10 @@ class BenchmarkRequest(Request):
         return tuple(variant for variant in self.job.variants if variant.name not in self.runs)
 
     def serve(self, session: Session) -> None:
-        from gpt2block.timing.benchmark import Benchmark
+        from gpt2block.timing.benchmark import Benchmark, Copies
         from gpt2block.verify.trials import prepare
         from gpt2block.verify.verifier import Verifier
+        from gpt2block.worker.kept import Kept, built_in_baselines
         from gpt2block.worker.session import outcome
 
         job = replace(self.job, variants=self.left)
@@ -53,26 +54,37 @@ class BenchmarkRequest(Request):
             for variant in job.variants:
                 session.report(outcome(variant, check, session))
             return
-        session.announce(f"Loading {job.model.name}" if job.model.folder else "Making random weights")
-        trials = prepare(job, session.device)
+        kept = session.kept or Kept()
+        kept.turn_to(self.job)
+        if not kept.trials:
+            session.announce(f"Loading {job.model.name}" if job.model.folder else "Making random weights")
+            kept.trials = prepare(job, session.device)
+        trials = kept.trials
         session.report(trials.input)
         session.announce("Computing the float64 reference")
         try:
-            verifier = Verifier(job, trials, session.announce)
+            verifier = Verifier(job, trials, session.announce, kept.battery)
         except Unsupported as reason:  # the model has an option that no stage has
             for variant in job.variants:
                 session.report(Run(variant.name, "unsupported", str(reason)))
             return
+        kept.battery = verifier.battery
+        if session.kept:
+            kept.seal()
         to_time = {}
         for variant in job.variants:
-            run = outcome(variant, verifier.verdict, session)
+            run = kept.verdicts.get(repr(variant)) or outcome(variant, verifier.verdict, session)
+            if run.verdict == "pass" and variant in built_in_baselines(self.job):
+                kept.verdicts[repr(variant)] = run
             if run.verdict == "pass" and job.timed:
                 to_time[run.name] = run
             else:
                 session.report(run)
         if to_time:
-            for run in Benchmark(job, trials, session.announce, session.read_clock).run(to_time).values():
+            for run in Benchmark(job, trials, session.announce, session.read_clock, kept.copies).run(to_time).values():
                 session.report(run)
+        if any(run.verdict == "fail" for run in self.runs.values()):  # packed weights have no checksum
+            kept.copies = Copies()
 
     def record_crash(self, step: Progress, stopped: Stopped) -> bool:
         if step.owner is None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpt2block.core.errors import UsageError
@@ -10,6 +11,8 @@ from gpt2block.results.job import Job
 
 if TYPE_CHECKING:
     import torch
+
+    from gpt2block.worker.kept import Kept
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,19 @@ class Building:
 
 @dataclass(frozen=True)
 class Stopped:
-    """The worker's last message, or what stands for it if there was none. Without a reason, it has finished."""
+    """A request's last message, or what stands for it if there was none. Without a reason, it has finished."""
 
     reason: str | None = None
     bad_input: bool = False
     uncapturable: bool = False
+
+
+@dataclass(frozen=True)
+class Idle:
+    """A warm worker has cleared up after a request."""
+
+    imported: tuple[Path, ...]  # users' modules that lie neither beside their files nor in the installation
+    unfit: str | None  # why it should get no other request
 
 
 @dataclass
@@ -66,6 +77,7 @@ class Session:
     device: "torch.device"
     read_clock: Callable[[], int | None]
     owner: str | None = None  # of the step that is under way
+    kept: "Kept | None" = None  # by a warm worker, from its earlier requests
 
     def announce(self, text: str, owner: str | None = None, case: Any = None) -> None:
         self.owner = owner

@@ -16,16 +16,21 @@ from gpt2block.results.run import Run
 from gpt2block.timing.timers import CaptureError
 from gpt2block.user_kernels.files import explain
 from gpt2block.worker import devices
+from gpt2block.worker.kept import Kept
 from gpt2block.worker.messages import Building, Progress, Request, Session, Stopped
 
 
-def serve(request: Request, send: Callable[[Any], None]) -> None:
-    """A failure is sent while its traceback still holds the graphs, since freeing broken ones can abort."""
+def serve(request: Request, send: Callable[[Any], None], kept: Kept | None = None) -> bool:
+    """Tells whether it finished.
+
+    A failure is sent while its traceback still holds the graphs, since freeing broken ones can abort.
+    """
     listening = nvcc.on_build.set(lambda text: send(Building(text)))
     card = request.job.device
     try:
         send(Progress("Opening the device"))
-        session = Session(request, send, open_device(card), devices.clock_reader(card) if card else lambda: None)
+        device = open_device(card)
+        session = Session(request, send, device, devices.clock_reader(card) if card else lambda: None, kept=kept)
         send(machine(card))
         with torch.no_grad():
             request.serve(session)
@@ -35,8 +40,10 @@ def serve(request: Request, send: Callable[[Any], None]) -> None:
         send(Stopped(reason_for(error, request.job.variants), bad_input=isinstance(error, UsageError)))
     else:
         send(Stopped())
+        return True
     finally:
         nvcc.on_build.reset(listening)
+    return False
 
 
 def outcome(variant: Variant, verify: Callable[[Variant], Run], session: Session) -> Run:

@@ -23,6 +23,7 @@ from typing import IO, Any
 from gpt2block.core.errors import UsageError
 from gpt2block.native import guard
 from gpt2block.native.tools import IF_SLOW, Exit, ToolError
+from gpt2block.results.job import Device
 from gpt2block.results.result import Input, Machine, Result
 from gpt2block.results.run import Run
 from gpt2block.worker.messages import Building, Progress, Request, Stopped
@@ -34,7 +35,7 @@ TOOL_SECONDS = 120  # for the worker's imports under a tool, and again for the t
 EXIT_SECONDS = 5
 POLL_SECONDS = 0.2
 LONGEST_ALARM = 2**31 - 1
-BOOT = "import sys; sys.path[:] = sys.argv[2:]; from gpt2block.worker.main import main; main(sys.argv[1])"
+BOOT = "import sys; sys.path[:] = sys.argv[3:]; from gpt2block.worker.main import main; main(*sys.argv[1:3])"
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,15 @@ class Worker:
 
     process: subprocess.Popen[bytes]
     server: socket.socket
-    greeting: object  # sent once it has called
+    greeting: object = None  # sent once it has called
     connection: Connection | None = None
+
+    def hand(self, request: Request, alarm: int = 0) -> None:
+        if self.connection:
+            with contextlib.suppress(OSError):  # `receive` tells how it died
+                self.connection.send((request, alarm))
+        else:
+            self.greeting = request, alarm
 
     def receive(self, deadline: float) -> Any:
         """Its next message, or `Stopped` if it dies first. Raises TimeoutExpired at `deadline`."""
@@ -81,10 +89,16 @@ class Worker:
                 self.connection.send(self.greeting)
 
 
+Lender = Callable[[Request], contextlib.AbstractContextManager[Worker]]  # of a worker that has been handed the request
+
+
 class Supervisor:
     """Progress goes to the log, and each finding to the request and to `on_finding`."""
 
-    def __init__(self, request: Request, on_finding: Callable[[Any], None] = lambda finding: None) -> None:
+    def __init__(
+        self, request: Request, on_finding: Callable[[Any], None] = lambda finding: None, lend: Lender | None = None
+    ) -> None:
+        self._lend = lend or used_once
         self._request = request
         self._on_finding = on_finding
         self._machine: Machine | None = None
@@ -96,12 +110,10 @@ class Supervisor:
         """Raises UsageError for a failure that no variant is to blame for."""
         work_is_left = True
         while work_is_left:
-            with started(self._request) as worker:
+            with self._lend(self._request) as worker:
                 stopped = self._follow(worker)
                 step = self._step
                 self._begin(Progress("Finishing"))
-                with contextlib.suppress(TimeoutExpired):
-                    worker.process.wait(EXIT_SECONDS)
             if stopped.bad_input and step.owner is None:
                 raise UsageError(stopped.reason)
             work_is_left = stopped.reason is not None and self._request.record_crash(step, stopped)
@@ -129,7 +141,7 @@ class Supervisor:
 
     def _follow(self, worker: Worker, deadline: float | None = None) -> Stopped:
         """Without a deadline for the whole run, each step that has an owner has one."""
-        self._begin(Progress("Importing PyTorch"))
+        self._begin(Progress("Starting" if worker.connection else "Importing PyTorch"))
         limit = math.inf
         while True:
             try:
@@ -165,11 +177,27 @@ class Supervisor:
 
 
 @contextlib.contextmanager
+def used_once(request: Request) -> Iterator[Worker]:
+    with started(request) as worker:
+        yield worker
+        with contextlib.suppress(TimeoutExpired):
+            worker.process.wait(EXIT_SECONDS)
+
+
+@contextlib.contextmanager
 def started(request: Request, tool: Tool | None = None, output: IO[bytes] | int = 2) -> Iterator[Worker]:
+    with spawned(request.job.device, tool, output) as worker:
+        worker.hand(request, alarm=min(math.ceil(tool.limit), LONGEST_ALARM) if tool else 0)
+        yield worker
+
+
+@contextlib.contextmanager
+def spawned(
+    card: Device | None, tool: Tool | None = None, output: IO[bytes] | int = 2, warm_for: str = ""
+) -> Iterator[Worker]:
     """What it prints goes to `output`, and so stays out of the table. On leaving, it and its children are gone."""
     address = f"gpt2block-{secrets.token_hex(16)}"
-    python = [sys.executable, "-c", BOOT, address, *(entry or "." for entry in sys.path)]
-    card = request.job.device
+    python = [sys.executable, "-c", BOOT, address, warm_for, *(entry or "." for entry in sys.path)]
     # By UUID, since CUDA and NVML can count cards differently. So the card that is locked is the one that runs.
     shown = {"CUDA_VISIBLE_DEVICES": card.uuid, "TRITON_INTERPRET": "0"} if card else {"CUDA_VISIBLE_DEVICES": ""}
     environment = os.environ | shown
@@ -186,8 +214,7 @@ def started(request: Request, tool: Tool | None = None, output: IO[bytes] | int 
             )
         except OSError as error:
             raise ToolError(f"{command[0]} could not be started ({error.strerror}). Install it again.") from error
-        alarm = min(math.ceil(tool.limit), LONGEST_ALARM) if tool else 0
-        worker = Worker(process, server, greeting=(request, alarm))
+        worker = Worker(process, server)
         with guard.killing(process.pid):
             try:
                 yield worker

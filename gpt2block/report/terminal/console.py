@@ -1,6 +1,7 @@
 """The two streams of a command: results on standard output, and progress and errors on standard error."""
 
 import contextlib
+import json
 import logging
 import sys
 import threading
@@ -13,6 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from gpt2block.report.terminal.streams import Stream
+from gpt2block.results.result import Result
 
 PIPED_WIDTH = 160  # a file or a pipe has no edge to wrap a table at
 SILENCE = 10.0  # seconds after which a step is named again, where there is no spinner
@@ -25,6 +27,7 @@ class Terminal(logging.Handler):
         self._results = Stream(sys.stdout, spare=errors)
         self.out = Console(file=cast(TextIO, self._results), width=None if self._results.isatty() else PIPED_WIDTH)
         self.err = Console(file=cast(TextIO, errors))
+        self._prints_json = False
         self._spinner = self.err.status("", refresh_per_second=4)
         self._shown: set[str] = set()
         self._step = ""  # that is under way, where there is no spinner
@@ -34,6 +37,18 @@ class Terminal(logging.Handler):
     def failure(self) -> OSError | None:
         """Why standard output could not be written. What was meant for it has then gone to standard error."""
         return self._results.failure
+
+    def keep_output_for_json(self) -> None:
+        """From now on, everything but `result` goes to standard error."""
+        self._prints_json = True
+        self.out = Console(file=self.err.file, width=None if self.err.is_terminal else PIPED_WIDTH)
+
+    def result(self, result: Result) -> None:
+        if self._prints_json:
+            self._results.write(json.dumps(json.loads(result.to_json())) + "\n")
+
+    def note(self, text: str) -> None:
+        self.err.print(Text(text, "dim"), soft_wrap=True)
 
     def line(self, text: str) -> None:
         self.out.print(Text(text), soft_wrap=True)

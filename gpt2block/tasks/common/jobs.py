@@ -133,10 +133,10 @@ def is_interpreted(choice: Choice) -> bool:
         return False
 
 
-def execute(job: Job, folder: Path) -> Outcome:
+def execute(job: Job, folder: Path, measure: Callable[[Job], Result] | None = None) -> Outcome:
     with devices.holding(job.device):
         try:
-            result = run_job(job)
+            result = (measure or run_job)(job)
         except UsageError as error:
             return Outcome(COULD_NOT_RUN, faults=(str(error),))
         return published(job, sanitize(job, result) if job.sanitize else result, folder)
