@@ -73,14 +73,12 @@ class Fusions:
         return self.part(steps, weights, spec)[0] if steps in PARTS else None
 
     def whole_block(self, weights: Weights, spec: Spec) -> Span:
+        """One library has the whole chain, with each stage's sources compiled for that stage's tunables."""
+        require_tunables("layernorm", spec.tunables("layernorm"), ())
+        if spec.launch == "single" and any(spec.params.values()):
+            raise Unsupported("launch=single has fixed tiles, so it takes no params. Use launch=chain.")
         parts, (qkv, _, proj, mlp) = zip(*(self.part(steps, weights, spec) for steps in PARTS), strict=True)
         in_parts = chain([span.run for span in parts])
-        if any(spec.params.values()):  # tuned stages are libraries of their own
-            require_tunables("layernorm", spec.tunables("layernorm"), ())
-            if spec.launch == "single":
-                raise Unsupported("launch=single has fixed tiles, so it takes no params. Use launch=chain.")
-            return Span(STEPS, self.name, in_parts, takes_metadata=True, reads_parameters=False, parts=parts)
-
         units = dict.fromkeys(unit for stage in STAGES for unit in self.units(stage, spec))
         block = built("block", tuple(unit for unit in units if unit.source != DECODE))
         one_token = built("decode_token", tuple(unit for unit in units if unit.source == DECODE))

@@ -97,6 +97,27 @@ def test_tunables(impl):
     assert_block_right(gpt2block.from_hf(source, impl, params=params)(x), x, source, "bf16")
 
 
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"qkv": {"block_m": 64, "block_n": 128}, "proj": {"block_m": 64, "block_n": 32, "split_k": 2}},
+        {"mlp": {"block_m": 64, "block_n": 128}},
+    ],
+    ids="+".join,
+)
+def test_a_tuned_block_is_the_same_chain_of_five_kernels(params):
+    source = CUDA.source()
+    block = gpt2block.from_hf(source, "fused", params=params)
+    for seq in (1, 200):  # with one token, tuned wgmma GEMMs alternate with skinny ones
+        x = CUDA.normal(1, seq, 768)
+        assert_block_right(block(x), x, source, "bf16")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        block(x)
+        torch.cuda.synchronize()
+    assert block.plan.spans[0].plain_call
+    assert sum(event.device_type == torch.autograd.DeviceType.CUDA for event in trace.events()) == 5
+
+
 @pytest.mark.parametrize(("block_n", "teams", "multicast"), [(160, 2, 2), (192, 2, 2), (224, 1, 2), (256, 1, 1)])
 def test_a_residual_through_the_pipeline_with_many_tiles_and_ragged_edges(block_n, teams, multicast):
     tile = {"block_n": block_n, "teams": teams, "multicast": multicast}

@@ -7,17 +7,26 @@
 
 namespace gpt2::fused {
 
-using InlineMomentTiles = sm90::Tiles<sm90::PingPong<64, 64>, sm90::PingPong<64, 96>, sm90::PingPong<64, 192>,
-                                      sm90::Cooperative<128, 160, 2>, sm90::Cooperative<128, 192>>;
-
 // A buffer for every row's moments. `parts` is how many an earlier epilogue has written for each row, or 0 if none has.
 struct RowMoments {
   Moments* data;
   int parts = 0;
 };
 
+// These depend on the tunables, so they have internal linkage, as in gemm_tiles.cuh.
+namespace {
+
+#ifdef GPT2_TUNED
+using InlineMomentTiles = sm90::PlainTiles;
+constexpr bool kHasInlineMoments = sm90::TunedTile::kMmasM == 1 && sm90::TunedTile::kHasSpareRegisters;
+#else
+using InlineMomentTiles = sm90::Tiles<sm90::PingPong<64, 64>, sm90::PingPong<64, 96>, sm90::PingPong<64, 192>,
+                                      sm90::Cooperative<128, 160, 2>, sm90::Cooperative<128, 192> >;
+constexpr bool kHasInlineMoments = true;
+#endif
+
 // Whether computing the moments inside the GEMM is faster than launching `row_moments` before it.
-inline bool prefers_inline_moments(const GemmProblem& problem) {
+[[maybe_unused]] bool prefers_inline_moments(const GemmProblem& problem) {
   constexpr float kInlineSlowdown = 1.05f, kLaunchCycles = 1500, kBytesPerCycle = 2500;
   const float launch = kLaunchCycles + float(problem.rows) * problem.layer.in * sizeof(Operand) / kBytesPerCycle;
   return InlineMomentTiles::fastest(problem).cycles * kInlineSlowdown <
@@ -26,11 +35,11 @@ inline bool prefers_inline_moments(const GemmProblem& problem) {
 
 template <class Kernel, bool kGelu>
 cudaError_t folded_wgmma(const GemmProblem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
-#ifndef GPT2_TUNED
-  if (!moments.parts && prefers_inline_moments(problem)) {
-    return InlineMomentTiles::launch<Kernel>(problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream);
+  if constexpr (kHasInlineMoments) {
+    if (!moments.parts && prefers_inline_moments(problem)) {
+      return InlineMomentTiles::launch<Kernel>(problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream);
+    }
   }
-#endif
   if (!moments.parts) GPT2_TRY(take_moments(problem.x, moments.data, problem.rows, problem.layer.in, stream));
   return sm90::PlainTiles::launch<Kernel>(
       problem, FoldedNorm<kGelu, StoredMoments>{out, eps, {moments.data, std::max(moments.parts, 1)}}, stream);
@@ -42,6 +51,8 @@ cudaError_t folded_gemm(const GemmProblem& problem, Operand* out, float eps, Row
       problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream,
       [&] { return folded_wgmma<Kernel, kGelu>(problem, out, eps, moments, stream); });
 }
+
+}  // namespace
 
 // Its two uses, in norm_qkv.cu and norm_mlp.cu.
 cudaError_t folded_qkv(const GemmProblem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream);

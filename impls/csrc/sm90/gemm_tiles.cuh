@@ -50,6 +50,10 @@ using PingPong = GemmTile<kRows, kColumns, 1, 2, kMulticast>;
 template <int kRows, int kColumns, int kSplitK>
 using SplitK = GemmTile<kRows, kColumns, kRows / kWgmmaM, 1, 1, kSplitK>;
 
+// The rest depends on the tunables, and one library can hold sources that are tuned differently. So it has internal
+// linkage, or the linker could give one source another's definition.
+namespace {
+
 // Any tunable replaces the lists with one tile. SPLIT_K applies to the GEMMs that add a residual.
 #if defined(BLOCK_M) || defined(BLOCK_N) || defined(TEAMS) || defined(MULTICAST) || defined(SPLIT_K)
 #define GPT2_TUNED
@@ -68,7 +72,8 @@ using SplitK = GemmTile<kRows, kColumns, kRows / kWgmmaM, 1, 1, kSplitK>;
 static_assert(BLOCK_M == 64 || BLOCK_M == 128 || BLOCK_M == 256, "block_m must be 64, 128 or 256");
 static_assert(BLOCK_N % 32 == 0 && BLOCK_N >= 32 && BLOCK_N <= 256, "block_n must be a multiple of 32, up to 256");
 static_assert((TEAMS == 1 || TEAMS == 2) && (MULTICAST == 1 || MULTICAST == 2), "teams and multicast must be 1 or 2");
-using PlainTiles = Tiles<GemmTile<BLOCK_M, BLOCK_N, (TEAMS == 1 && BLOCK_M > 64 ? 2 : 1), TEAMS, MULTICAST>>;
+using TunedTile = GemmTile<BLOCK_M, BLOCK_N, (TEAMS == 1 && BLOCK_M > 64 ? 2 : 1), TEAMS, MULTICAST>;
+using PlainTiles = Tiles<TunedTile>;
 #if SPLIT_K > 1
 static_assert(BLOCK_M <= 128 && (SPLIT_K == 2 || SPLIT_K == 4), "split_k must be 1, 2 or 4, with block_m up to 128");
 using ResidualTiles = Tiles<SplitK<BLOCK_M, BLOCK_N, SPLIT_K>>;
@@ -117,4 +122,5 @@ cudaError_t launch_with_residual(const GemmProblem& problem, const Residual<Stor
   });
 }
 
+}  // namespace
 }  // namespace gpt2::sm90
