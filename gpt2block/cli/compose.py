@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, cast, get_args, get_type_hints
 
 import hydra
@@ -12,15 +13,16 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gpt2block.cli import schema
+from gpt2block.cli import schema, tuned
 from gpt2block.cli.arguments import Command
 from gpt2block.core.errors import UsageError, require_choice
-from gpt2block.tasks import TASKS
+from gpt2block.tasks import TASKS, tune
 from gpt2block.tasks.common.task import PACKAGE, Config, Task
 from gpt2block.tasks.common.variants import VS_EXAMPLE
 
 KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 MOST_JOBS = 1000
+TUNE, TUNABLE = "task=tune", "++params."
 
 
 class Point(NamedTuple):
@@ -33,12 +35,26 @@ class Point(NamedTuple):
 
 
 def points(command: Command) -> list[Point]:
+    """In a tuning, a tunable's several values belong to one job."""
     schema.register()
-    axes = [choices(override, command.sweep) for override in command.overrides]
+    typed = tuned.expanded(command.overrides)
+    axes = [choices(override, command.sweep, tunes=TUNE in typed) for override in typed]
+    tried = [axis for axis in axes if TUNE in typed and len(axis) > 1 and axis[0].startswith(TUNABLE)]
+    axes = [axis[:1] if axis in tried else axis for axis in axes]
     if (jobs := math.prod(map(len, axes))) > MOST_JOBS:
         raise too_many(f"This sweep has {jobs:,} jobs")
     with hydra.initialize_config_module(PACKAGE, version_base="1.3"):
-        return [Point(compose(list(overrides)), swept(overrides, axes)) for overrides in itertools.product(*axes)]
+        return [Point(with_grid(compose(list(job)), tried), swept(job, axes)) for job in itertools.product(*axes)]
+
+
+def with_grid(config: Config, axes: Sequence[Sequence[str]]) -> Config:
+    if not axes:
+        return config
+    parser, grid = OverridesParser.create(), {}
+    for axis in axes:
+        _, stage, name = axis[0].partition("=")[0].split(".")
+        grid[stage, name] = [parser.parse_override(override).value() for override in axis]
+    return replace(config, task=tune.GridOption(config.task.name, config.task.summary, grid=grid))
 
 
 def swept(overrides: Sequence[str], axes: Sequence[Sequence[str]]) -> dict[str, str]:
@@ -46,20 +62,22 @@ def swept(overrides: Sequence[str], axes: Sequence[Sequence[str]]) -> dict[str, 
     return {key.lstrip("+"): value.strip("'") for key, _, value in pairs}
 
 
-def choices(override: str, sweep: bool) -> list[str]:
+def choices(override: str, sweep: bool, tunes: bool) -> list[str]:
     """The overrides that one argument stands for: several, if it sweeps."""
     key = override.partition("=")[0]
+    in_grid = tunes and key.startswith(TUNABLE)
     try:
         parsed = OverridesParser.create().parse_override(override)
         several = parsed.value()
         if isinstance(several, RangeSweep) and list(itertools.islice(several.range(), MOST_JOBS, MOST_JOBS + 1)):
-            raise too_many(f"{override.lstrip('+')} has more than {MOST_JOBS:,} values")
+            refusal = tune.too_many if in_grid else too_many
+            raise refusal(f"{override.lstrip('+')} has more than {MOST_JOBS:,} values")
         values = list(parsed.sweep_string_iterator()) if parsed.is_sweep_override() else None
     except UsageError:
         raise
     except (HydraException, ValueError, ArithmeticError) as error:  # a step of 0, or a number of thousands of digits
         raise unreadable(override) from error
-    if values is not None and not sweep:
+    if values is not None and not sweep and not in_grid:
         raise UsageError(f"{override.lstrip('+')} has several values. Add -m to run each of them, or give one.")
     if values == []:
         raise unreadable(override)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpt2block.tasks import bench, build, generate, ladder, new, report
+from gpt2block.tasks import bench, build, generate, ladder, new, report, tune
 from gpt2block.tasks.common.task import Task
 from gpt2block.tasks.leetgpu import export, judge
 
@@ -10,6 +10,7 @@ TASKS: dict[str, Task[Any, Any]] = {
     "bench": bench.BENCH,
     "verify": bench.VERIFY,
     "ablate": bench.ABLATE,
+    "tune": tune.TASK,
     "new": new.TASK,
     "build": build.TASK,
     "report": report.TASK,
