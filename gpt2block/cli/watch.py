@@ -12,6 +12,7 @@ from gpt2block.cli.compose import Point
 from gpt2block.core.errors import UsageError
 from gpt2block.report.load import load
 from gpt2block.report.terminal.console import Terminal
+from gpt2block.results.folders import RESULT
 from gpt2block.results.job import Job
 from gpt2block.results.result import COULD_NOT_RUN
 from gpt2block.tasks import bench, report
@@ -39,12 +40,11 @@ def watch(point: Point, job: Job, root: Path, terminal: Terminal) -> int:
                 before = stamps(watched())
                 status = attempt(point, attempts, root, terminal).status
                 terminal.note(f"Watching {', '.join(named.values())}. Save to run again, or press Ctrl-C to stop.")
-                imported = attempts.workers.imported
-                wait_for_save(watched, stamps(imported) | before)
+                wait_for_save(watched, stamps(attempts.workers.imported) | before)
         except KeyboardInterrupt:
             if status is None:
                 raise
-    if any(root.glob("*/result.json")):
+    if any(root.glob(f"*/{RESULT}")):
         terminal.wrote(report.write(load([root]), root))
     return status
 

@@ -23,6 +23,7 @@ class Resident:
         self._send = send
         self._kept = Kept()
         self._least: tuple[object, int] | None = None  # the memory in use after the first request with some trials
+        torch.compiler.disable(lambda: None)  # imports Dynamo, whose changes to `torch` would be blamed on a file
 
     def serve(self, request: Request) -> Idle | None:
         """None if the request was cut short, which leaves the process in no known state."""

@@ -32,7 +32,7 @@ class WarmWorkers:
     """Neither worker holds the card's lock, and the spare has no CUDA context."""
 
     def __init__(self) -> None:
-        self.imported: tuple[Path, ...] = ()  # as in the last `Idle`
+        self.imported: set[Path] = set()  # of every `Idle` so far
         self._held: list[Held] = []  # the next to serve comes first
         self._surroundings: object = None
 
@@ -73,7 +73,7 @@ class WarmWorkers:
                 message = worker.receive(deadline)
         if not isinstance(message, Idle):
             return False
-        self.imported = message.imported
+        self.imported.update(message.imported)
         if message.unfit:
             log.warning("The next attempt gets a new worker, since %s.", message.unfit)
         return not message.unfit

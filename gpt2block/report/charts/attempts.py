@@ -42,7 +42,7 @@ def draw(series: Series) -> Figure | None:
     (entries[fastest],) = axes.plot(best, times[best], "o", color=INK, ms=11, markerfacecolor="none")
     if untimed:
         along_the_axis = {"transform": axes.get_xaxis_transform(), "clip_on": False}
-        (entries["did not pass"],) = axes.plot(untimed, [0.03] * len(untimed), "x", color=UNTIMED, **along_the_axis)  # type: ignore[arg-type]
+        (entries["no time"],) = axes.plot(untimed, [0.03] * len(untimed), "x", color=UNTIMED, **along_the_axis)  # type: ignore[arg-type]
     for colour, (name, curve) in zip(THEIRS, baselines.items(), strict=False):
         label = canvas.fitted(name, (WIDTH - 2 * MARGIN) / COLUMNS - 0.6, 9)
         (entries[label],) = axes.plot(list(curve), list(curve.values()), ".--", color=colour, linewidth=1)
