@@ -15,10 +15,12 @@ from torch import Tensor
 
 from gpt2block.core.family import stages_of
 from gpt2block.core.impl import Impl, StageFunction
+from gpt2block.core.nvtx import in_range
 from gpt2block.core.planner import bind
 from gpt2block.core.precision import torch_dtype
-from gpt2block.core.spec import ForwardContext, Span, SpanFn, Spec, Weights, chain
+from gpt2block.core.spec import ForwardContext, OpenRange, Span, SpanFn, Spec, Weights, chain
 from gpt2block.impls import eager
+from gpt2block.impls._inductor_ranges import compile_options
 from gpt2block.impls._pytorch import attention_backends, check, operands, reject_params, tf32_flags
 from gpt2block.native import torch_private
 
@@ -38,6 +40,7 @@ class GraphKey(NamedTuple):
     dtype: str
     matmul: str
     device: torch.device
+    open_range: OpenRange | None  # which changes how the code is called, and not the code
 
 
 def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span:
@@ -51,7 +54,8 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span:
         """The cache is written outside the graphs, which would otherwise copy all of it to change one slot."""
         cut = steps.index("attention")
         before, after = ([one_graph(side, weights, spec)] if side else [] for side in (steps[:cut], steps[cut + 1 :]))
-        return chain([*before, bind("attention", StageFunction(masked_attention), weights, spec), *after])
+        attention = bind("attention", StageFunction(masked_attention), weights, spec)
+        return chain([*before, in_range(["attention"], attention, spec), *after])
 
     def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         return (plain if context.metadata is None else around_the_cache())(value, residual, context)
@@ -70,12 +74,13 @@ def one_graph(steps: tuple[str, ...], weights: Weights, spec: Spec) -> SpanFn:
     takes_residual = adds and stages[0] != "layernorm"
 
     def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
-        function = compiled(GraphKey(stages, context.batch, context.seq, device=value.device, **fixed))
+        key = GraphKey(stages, context.batch, context.seq, device=value.device, open_range=spec.open_range, **fixed)
+        function = compiled(key)
         with torch.no_grad(), tf32_flags(spec.matmul), attention_backends(value.device):
             value, updated = function(value.contiguous(), residual.contiguous() if takes_residual else None, tensors)
         return value, updated if adds else residual
 
-    return run
+    return in_range(stages, run, spec)
 
 
 def masked_attention(
@@ -111,7 +116,7 @@ def compiled_attention(causal: bool, scale: float, matmul: str, _case: tuple[Any
 @functools.cache
 def compiled(key: GraphKey) -> Callable[..., tuple[Tensor, Tensor]]:
     """Dynamo stops compiling a code object after eight shapes, so each case gets a code object of its own."""
-    stages, batch, seq, width, heads, _, eps, scale, causal, dtype, matmul, device = key
+    stages, batch, seq, width, heads, _, eps, scale, causal, dtype, matmul, device, open_range = key
     storage, operand = torch_dtype(dtype), torch_dtype(matmul)
     # On a CPU the fused operator is the erf GELU, and cuBLASLt does not promise a tanh as accurate as fp32.
     gelu_in_epilogue = device.type == "cuda" and matmul != "fp32"
@@ -137,7 +142,7 @@ def compiled(key: GraphKey) -> Callable[..., tuple[Tensor, Tensor]]:
                 value = residual = eager.proj(hidden, w[2], w[3], residual)
         return value.to(storage), residual
 
-    return torch.compile(with_own_code(block), fullgraph=True, dynamic=False)
+    return torch.compile(with_own_code(block), fullgraph=True, dynamic=False, **compile_options(stages, open_range))
 
 
 def with_own_code(function: Any) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """Hugging Face's own `GPT2Block`, as one span. It cannot be cut, so `eager` runs what is left around a swap."""
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import STEPS
 from gpt2block.core.impl import Impl
 from gpt2block.core.masking import fill_nan, valid_keys, visible_keys
+from gpt2block.core.nvtx import RangeSwitch
 from gpt2block.core.spec import AttentionMetadata, ForwardContext, Span, Spec, Weights
 from gpt2block.impls import eager
 from gpt2block.impls._pytorch import applies_matmul, check, reject_params
@@ -25,24 +27,35 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
     # SDPA and FlashAttention read `is_causal`. The others attend to every token unless they are given a mask.
     implementation = block.attn.config._attn_implementation
     needs_mask = spec.causal and implementation != "sdpa" and "flash" not in implementation
+    ranges = StageRanges(block, spec)
 
     @applies_matmul
     def forward(x: Tensor, metadata: AttentionMetadata | None, *, matmul: str) -> Tensor:
         if metadata is None:
-            return stock(block, x, None, causal_mask(x) if needs_mask else None)
+            if not needs_mask:
+                return stock(block, x, None, None)
+            ranges.begin("attention")
+            return stock(block, x, None, causal_mask(x))
         if implementation not in ("sdpa", "eager"):
             raise Unsupported(
                 f"impl=hf passes padding and caches as a mask, which {implementation} does not take. "
                 "Load the model with attn_implementation='sdpa'."
             )
+        ranges.begin("attention")
         cache = MaskedCache(metadata, x, spec.causal)
         out = stock(block, x, cache, cache.mask)
-        return out if cache.overflows is None else fill_nan(out, cache.overflows)
+        if cache.overflows is None:
+            return out
+        ranges.begin("attention")
+        return fill_nan(out, cache.overflows)
 
     def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         x = value.unflatten(0, (context.batch, context.seq))
-        with torch.no_grad():
-            out = forward(x, context.metadata, matmul=spec.matmul).flatten(0, 1)
+        try:
+            with torch.no_grad():
+                out = forward(x, context.metadata, matmul=spec.matmul).flatten(0, 1)
+        finally:
+            ranges.end()
         return out, out
 
     return Span(steps, "hf", run, takes_metadata=True)
@@ -52,6 +65,32 @@ def stock(block: Any, x: Tensor, cache: Any, mask: Tensor | None) -> Tensor:
     """Hugging Face's code, even for a block of a patched model. The cache's keyword differs between its versions."""
     out: Tensor = GPT2Block.forward(block, x, cache, mask)
     return out
+
+
+class StageRanges:
+    """For a profiler, hooks that start each stage's range. It lasts until the next, so it holds the residual addition.
+
+    Where no profiler listens, the block gets no hooks.
+    """
+
+    def __init__(self, block: Any, spec: Spec) -> None:
+        self._switch = RangeSwitch(spec.open_range) if spec.open_range else None
+        if self._switch is None:
+            return
+        block.ln_1.register_forward_pre_hook(functools.partial(self.begin, "layernorm"))
+        block.attn.c_attn.register_forward_pre_hook(functools.partial(self.begin, "qkv"))
+        block.attn.c_attn.register_forward_hook(functools.partial(self.begin, "attention"))
+        block.attn.c_proj.register_forward_pre_hook(functools.partial(self.begin, "proj"))
+        block.ln_2.register_forward_pre_hook(functools.partial(self.begin, "layernorm"))
+        block.mlp.register_forward_pre_hook(functools.partial(self.begin, "mlp"))
+
+    def begin(self, stage: str, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self._switch:
+            self._switch.to(stage)
+
+    def end(self) -> None:
+        if not torch.compiler.is_compiling() and self._switch:
+            self._switch.close()
 
 
 class MaskedCache:

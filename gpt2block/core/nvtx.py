@@ -1,7 +1,9 @@
 """Named ranges around stages, for profilers. Where none is listening, a function is handed back as it came."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import ParamSpec, TypeVar
 
@@ -37,6 +39,21 @@ def in_range(stages: Iterable[str], function: Callable[P, R], spec: Spec) -> Cal
             return function(*args, **kwargs)
 
     return marked
+
+
+class RangeSwitch(threading.local):
+    """Ranges that follow one another, for code that can only be told apart at points inside it."""
+
+    def __init__(self, open_range: OpenRange) -> None:
+        self._open_range = open_range
+        self._current = ExitStack()
+
+    def to(self, *stages: str) -> None:
+        self.close()
+        self._current.enter_context(self._open_range(joined(stages)))
+
+    def close(self) -> None:
+        self._current.close()
 
 
 def annotated(span: Span, spec: Spec) -> Span:

@@ -30,6 +30,11 @@ if torch.backends.cuda.is_built():
     empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]  # twice torch.empty's speed
 
 
+def inductor(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+    """The default backend of `torch.compile`."""
+    return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+
 def flash_attention(*arguments: Any, scale: float, seqused_k: Tensor) -> Tensor:
     """FlashAttention-2's variable-length form."""
     return torch.ops.aten._flash_attention_forward(*arguments, scale=scale, seqused_k=seqused_k)[0]

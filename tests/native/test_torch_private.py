@@ -34,6 +34,12 @@ class Doubler(torch_private.LeanModule):
         return 2 * x
 
 
+def test_inductor_runs_a_graph_as_the_default_backend_does():
+    x, weight = normal(5, 16), normal(16, 24, seed=1)
+    compiled = torch.compile(lambda x, weight: x @ weight, backend=torch_private.inductor, fullgraph=True)
+    torch.testing.assert_close(compiled(x, weight), x @ weight)
+
+
 def test_addmm_activation_is_the_erf_gelu_on_a_cpu():
     bias, x, weight = normal(24), normal(5, 16, seed=1), normal(16, 24, seed=2)
     got = torch_private.addmm_activation(bias, x, weight, use_gelu=True)
