@@ -32,6 +32,7 @@ class Capture:
     calls: int  # in a batch
     kernel_stages: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # as in `Span`
     tiles: tuple[TileRun, ...] = ()  # of one batch, under profile=tiles
+    tensor_stages: tuple[str, ...] = ()  # those whose GEMMs the tensor cores would serve well in this case
 
 
 def literal(path: Path) -> str:

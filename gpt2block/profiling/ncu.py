@@ -1,20 +1,25 @@
-"""Nsight Compute: how it is launched, how its CSV export is read, and what its counters say bounds a kernel."""
+"""Nsight Compute: how it is launched, and how its CSV export is read."""
 
 import csv
 import math
 import re
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from pathlib import Path
 
 from gpt2block.native import tools
 from gpt2block.native.tools import ToolError
-from gpt2block.profiling.capture import Capture, label, literal, short, stages_in
-from gpt2block.results.run import Counters
+from gpt2block.profiling import hot_lines
+from gpt2block.profiling.capture import BY_STAGE, Capture, label, literal, short, stages_in
+from gpt2block.profiling.causes import IDLE_TENSOR_PCT, SECTOR_BYTES, Evidence, diagnose
+from gpt2block.results.run import Counters, SourceLine
 
 Row = Mapping[str, str]
+Lines = Mapping[str, tuple[SourceLine, ...]]  # by launch
 
 REPORT, EXPORT = "counters.ncu-rep", "counters-raw.csv"
-NAME, RANGES, DURATION = "Kernel Name", "Push/Pop_Range", "gpu__time_duration.sum"
+LAUNCH, NAME, RANGES, DURATION = "ID", "Kernel Name", "Push/Pop_Range", "gpu__time_duration.sum"
 TENSOR = "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed"
 DRAM = "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed"
 L2 = "lts__throughput.avg.pct_of_peak_sustained_elapsed"
@@ -22,6 +27,17 @@ L1 = "l1tex__throughput.avg.pct_of_peak_sustained_elapsed"
 SM = "sm__throughput.avg.pct_of_peak_sustained_elapsed"
 OCCUPANCY = "sm__warps_active.avg.pct_of_peak_sustained_active"
 CONFLICTS = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum"
+DRAM_BYTES, L2_BYTES = "dram__bytes.sum", "lts__t_bytes.sum"
+# The sections bring the rest. One that a card lacks is left out there, where in --metrics it would fail the profile.
+SECTORS, WAVEFRONTS = "memory_l2_theoretical_sectors_global", "memory_l1_wavefronts_shared"
+LOCAL_SECTORS = "memory_l2_theoretical_sectors_local"
+CTAS, REGISTERS, INSTRUCTIONS = "launch__grid_size", "launch__registers_per_thread", "inst_executed"
+CTAS_PER_SM = {
+    "threads": "launch__occupancy_limit_warps",
+    "CTAs": "launch__occupancy_limit_blocks",
+    "registers": "launch__occupancy_limit_registers",
+    "shared memory": "launch__occupancy_limit_shared_mem",
+}
 STALL = re.compile(r"smsp__average_warps_issue_stalled_(\w+)_per_issue_active\.ratio")
 SECTIONS = (
     "SpeedOfLight",
@@ -39,7 +55,7 @@ OPTIONS = (
     "--nvtx",
     "--import-source=yes",
     *(f"--section={section}" for section in SECTIONS),
-    f"--metrics={','.join((DURATION, TENSOR, DRAM, L2, L1, SM, OCCUPANCY, CONFLICTS))}",
+    f"--metrics={','.join((DURATION, TENSOR, DRAM, L2, L1, SM, OCCUPANCY, CONFLICTS, DRAM_BYTES, L2_BYTES))}",
     "--force-overwrite",
 )
 FAULTS = {
@@ -52,24 +68,8 @@ FAULTS = {
         "Another program holds this card's counters. Stop it (for DCGM: dcgmi profile --pause), or use profile=nsys."
     ),
 }
-BUSY_PCT = 60  # below this, Nsight Compute's own rule also blames latency
-SAME_PCT = 1  # the SMs' figure is that of their busiest unit, which may be the tensor cores
-WAITS = {
-    "long_scoreboard": "global memory or an asynchronous copy's barrier",
-    "short_scoreboard": "shared memory or a special function",
-    "barrier": "each other at a barrier",
-    "membar": "a memory fence",
-    "gmma": "wgmma",
-    "math_pipe_throttle": "a busy arithmetic pipe",
-    "mio_throttle": "the queue to shared memory",
-    "lg_throttle": "the queue to global memory",
-    "wait": "the results of earlier instructions",
-    "no_instruction": "instructions to be fetched",
-    "imc_miss": "constants to be fetched",
-    "not_selected": "their turn to issue",
-    "sleeping": "a sleep to end",
-    "drain": "their last stores",
-}
+MAIN_SHARE = 0.25  # of a stage's time. A kernel that takes less is not taken for its GEMM
+MOST_SOURCES = 12  # kernels whose source is exported, each by a process of its own
 
 
 def prefix(folder: Path) -> list[str | Path]:
@@ -99,10 +99,23 @@ def read(table: Path) -> list[Row]:
     raise ToolError(f"{table.name} lists no kernels. Open {REPORT} in the Nsight Compute GUI.")
 
 
-def counters(rows: Sequence[Row], capture: Capture) -> tuple[Counters, ...]:
-    if own := [row for row in rows if label(capture.name) in ranges_of(row)]:
-        return tuple(describe(row, capture) for row in own)
-    raise ToolError(f"ncu has no kernel in the NVTX range of {capture.name}. If NVTX_DISABLE is set, unset it.")
+def source_lines(folder: Path, rows: Sequence[Row], limit: float) -> Lines:
+    """Of the longest kernels of the first variant, which is the one being worked on."""
+    own = [row for row in rows if variant_of(row) == variant_of(rows[0])]
+    launches = [row[LAUNCH] for row in sorted(own, key=nanoseconds, reverse=True)[:MOST_SOURCES]]
+    with ThreadPoolExecutor() as pool:
+        pages = pool.map(lambda launch: hot_lines.export(folder / REPORT, int(launch), limit), launches)
+        return dict(zip(launches, map(hot_lines.hottest, pages), strict=True))
+
+
+def counters(rows: Sequence[Row], capture: Capture, lines: Lines | None = None) -> tuple[Counters, ...]:
+    own = [row for row in rows if label(capture.name) in ranges_of(row)]
+    if not own:
+        raise ToolError(f"ncu has no kernel in the NVTX range of {capture.name}. If NVTX_DISABLE is set, unset it.")
+    return tuple(
+        describe(row, capture, suits_tensor_cores(row, own, capture), (lines or {}).get(row.get(LAUNCH, ""), ()))
+        for row in own
+    )
 
 
 def ranges_of(row: Row) -> list[str]:
@@ -110,27 +123,104 @@ def ranges_of(row: Row) -> list[str]:
     return [field for column, cell in row.items() if column and RANGES in column for field in re.split('[:"]', cell)]
 
 
-def describe(row: Row, capture: Capture) -> Counters:
+def variant_of(row: Row) -> list[str]:
+    """The fields of the ranges outside the call, the variant's name among them."""
+    return list(takewhile(lambda field: field != BY_STAGE, ranges_of(row)))
+
+
+def stages_of(row: Row, capture: Capture) -> tuple[str, ...]:
+    return capture.kernel_stages.get(short(row[NAME])) or stages_in(ranges_of(row))
+
+
+def nanoseconds(row: Row) -> float:
+    return number(row, DURATION) or 0
+
+
+def suits_tensor_cores(row: Row, rows: Sequence[Row], capture: Capture) -> bool:
+    """Whether it is a main kernel of a stage that could use them, and in which no kernel does."""
+    stages = set(stages_of(row, capture))
+    stage = [other for other in rows if stages & set(stages_of(other, capture))]
+    return (
+        not stages.isdisjoint(capture.tensor_stages)
+        and nanoseconds(row) >= MAIN_SHARE * sum(map(nanoseconds, stage))
+        and all((number(other, TENSOR) or 0) < IDLE_TENSOR_PCT for other in stage)
+    )
+
+
+def describe(
+    row: Row, capture: Capture, suits_tensor_cores: bool = False, lines: tuple[SourceLine, ...] = ()
+) -> Counters:
     name = short(row[NAME])
-    tensor, dram, l2, l1, sm = (number(row, metric) for metric in (TENSOR, DRAM, L2, L1, SM))
-    if (nanoseconds := number(row, DURATION)) is None:
+    if number(row, DURATION) is None:
         raise ToolError(f"ncu could not measure {name} of {capture.name}. Open {REPORT} in the Nsight Compute GUI.")
-    stalls = {found[1]: number(row, column) or 0 for column in row if (found := STALL.fullmatch(column or ""))}
-    stalls.pop("selected", None)  # a warp that issues is not stalled
-    stall = max(stalls, key=stalls.__getitem__) if any(stalls.values()) else None
-    conflicts = number(row, CONFLICTS)
+
+    def whole(metric: str, times: int = 1) -> int | None:
+        return None if (value := number(row, metric)) is None else round(value * times)
+
+    evidence = evidence_of(row, suits_tensor_cores)
+    cause = diagnose(evidence)
     return Counters(
         name,
-        capture.kernel_stages.get(name) or stages_in(ranges_of(row)),
-        duration_us=nanoseconds / 1e3,
-        tensor_pct=tensor,
-        dram_pct=dram,
-        l2_pct=l2,
+        stages_of(row, capture),
+        duration_us=evidence.duration_us,
+        tensor_pct=number(row, TENSOR),
+        dram_pct=number(row, DRAM),
+        l2_pct=number(row, L2),
         occupancy_pct=number(row, OCCUPANCY),
-        bank_conflicts=None if conflicts is None else round(conflicts),
-        stall=stall,
-        bound=bottleneck(tensor=tensor, dram=dram, l2=l2, l1=l1, sm=sm, stall=stall),
+        bank_conflicts=whole(CONFLICTS),
+        stall=next(iter(evidence.stalls), None),
+        bound=cause.sentence,
+        cause=cause.name,
+        dram_bytes=whole(DRAM_BYTES),
+        l2_bytes=whole(L2_BYTES),
+        local_bytes=whole(LOCAL_SECTORS, SECTOR_BYTES),
+        instructions=whole(INSTRUCTIONS),
+        registers=whole(REGISTERS),
+        ctas=whole(CTAS),
+        stalls=dict(evidence.stalls),
+        lines=lines,
     )
+
+
+def evidence_of(row: Row, suits_tensor_cores: bool) -> Evidence:
+    def value(metric: str) -> float:
+        return number(row, metric) or 0
+
+    return Evidence(
+        duration_us=value(DURATION) / 1e3,
+        cycles=value("gpc__cycles_elapsed.max"),
+        tensor=number(row, TENSOR),
+        fp32=value("sm__pipe_fma_cycles_active.avg.pct_of_peak_sustained_elapsed"),
+        fp64=value("sm__pipe_fp64_cycles_active.avg.pct_of_peak_sustained_elapsed"),
+        sm=value(SM),
+        l1=value(L1),
+        l2=value(L2),
+        dram=value(DRAM),
+        l2_bytes=value(L2_BYTES),
+        local_bytes=value(LOCAL_SECTORS) * SECTOR_BYTES,
+        sectors=value(SECTORS),
+        ideal_sectors=value(f"{SECTORS}_ideal"),
+        wavefronts=value(WAVEFRONTS),
+        ideal_wavefronts=value(f"{WAVEFRONTS}_ideal"),
+        bank_conflicts=value(CONFLICTS),
+        ctas=round(value(CTAS)),
+        sms=round(value("device__attribute_multiprocessor_count")),
+        waves=value("launch__waves_per_multiprocessor"),
+        registers=round(value(REGISTERS)),
+        occupancy=value(OCCUPANCY),
+        ctas_per_sm={resource: value(metric) for resource, metric in CTAS_PER_SM.items() if value(metric)},
+        stalls=stalls_of(row),
+        suits_tensor_cores=suits_tensor_cores,
+    )
+
+
+def stalls_of(row: Row) -> dict[str, float]:
+    """Percentages of all the stalls, the largest first."""
+    warps = {found[1]: number(row, column) or 0 for column in row if (found := STALL.fullmatch(column or ""))}
+    warps.pop("selected", None)  # a warp that issues is not stalled
+    ranked = sorted(warps, key=warps.__getitem__, reverse=True)
+    shares = {name: round(100 * warps[name] / sum(warps.values()), 1) for name in ranked if warps[name]}
+    return {name: share for name, share in shares.items() if share}
 
 
 def number(row: Row, metric: str) -> float | None:
@@ -140,24 +230,3 @@ def number(row: Row, metric: str) -> float | None:
     except (KeyError, ValueError):
         return None
     return value if math.isfinite(value) else None
-
-
-def bottleneck(
-    *, tensor: float | None, dram: float | None, l2: float | None, l1: float | None, sm: float | None, stall: str | None
-) -> str:
-    """Each figure is a unit's throughput as a percentage of its peak, or None if it was not measured."""
-    units = {
-        "the tensor cores": tensor,
-        "DRAM bandwidth": dram,
-        "L2 bandwidth": l2,
-        "L1 and shared memory": l1,
-        "the SMs' other pipes": sm if sm is not None and sm > max(tensor or 0, l1 or 0) + SAME_PCT else None,
-    }
-    shares = {unit: share for unit, share in units.items() if share is not None}
-    if not shares:
-        return "No throughput was measured."
-    busiest = max(shares, key=shares.__getitem__)
-    if shares[busiest] >= BUSY_PCT:
-        return f"Bound by {busiest}, at {shares[busiest]:.0f}% of peak."
-    waits = f", and warps mostly wait for {WAITS.get(stall, stall)}" if stall else ""
-    return f"Bound by latency: nothing is busier than {busiest} at {shares[busiest]:.0f}%{waits}."

@@ -27,7 +27,8 @@ def read_nsys(folder: Path, ended: Exit, limit: float) -> Findings:
 
 def read_ncu(folder: Path, ended: Exit, limit: float) -> Findings:
     rows = ncu.read(ncu.export(folder, ended, limit))
-    return lambda capture: {"counters": ncu.counters(rows, capture)}
+    lines = ncu.source_lines(folder, rows, limit)
+    return lambda capture: {"counters": ncu.counters(rows, capture, lines)}
 
 
 def read_torch(folder: Path, ended: Exit, limit: float) -> Findings:
@@ -41,7 +42,9 @@ def read_tiles(folder: Path, ended: Exit, limit: float) -> Findings:
 
 PROFILERS = {
     "nsys": Profiler("a timeline of kernels, from Nsight Systems", read_nsys, nsys.REPORT, nsys.prefix),
-    "ncu": Profiler("what bounds each kernel, from Nsight Compute", read_ncu, ncu.REPORT, ncu.prefix),
+    "ncu": Profiler(
+        "what holds each kernel back, beside the baselines, from Nsight Compute", read_ncu, ncu.REPORT, ncu.prefix
+    ),
     "torch": Profiler("a timeline and a trace for Perfetto; works on a CPU too", read_torch, perfetto.REPORT),
     "tiles": Profiler("which SM ran which tile of fused's megakernel, and when", read_tiles),
 }

@@ -15,12 +15,13 @@ from gpt2block.models.blocks import duplicate
 from gpt2block.models.from_hf import build_block
 from gpt2block.profiling import perfetto
 from gpt2block.profiling.capture import BY_STAGE, STEADY, Capture, label
-from gpt2block.results.job import Job, Variant
+from gpt2block.results.job import Case, Job, Variant
 from gpt2block.timing.calls import CallBatch, block_call, copies, method_of, needs_flush, repacking
 from gpt2block.timing.timers import GraphTimer, HostTimer
 from gpt2block.verify.trials import Trial, prepare
 
 BATCHES = 5
+TENSOR_ROWS = 64  # a GEMM with fewer rows is bound by reading its other operand
 RANGES: dict[str, OpenRange] = {
     "torch": torch.profiler.record_function,
     "ncu": torch.cuda.nvtx.range,  # NVTX with plain strings, which ncu's export spells out
@@ -61,8 +62,21 @@ def warm_up(variant: Variant, sources: Sequence[HFBlock], trial: Trial, job: Job
         steady.run()
         tiles = take()
     stages = {name: own for span in (*spans, *narrowest(spans)) for name, own in span.kernel_stages.items()}
-    capture = Capture(variant.name, method, batches, len(calls) * repeats, kernel_stages=stages, tiles=tuple(tiles))
+    capture = Capture(
+        variant.name,
+        method,
+        batches,
+        len(calls) * repeats,
+        kernel_stages=stages,
+        tiles=tuple(tiles),
+        tensor_stages=tensor_stages(job.case),
+    )
     return Target(capture, by_stage, steady)
+
+
+def tensor_stages(case: Case) -> tuple[str, ...]:
+    rows = dict.fromkeys(("qkv", "proj", "mlp"), case.batch * case.seq) | {"attention": case.seq}
+    return tuple(stage for stage, count in rows.items() if count >= TENSOR_ROWS and case.matmul != "fp32")
 
 
 def attributable(spans: Sequence[Span], masked: bool) -> list[Span]:

@@ -8,7 +8,8 @@ from typing import Any
 
 from gpt2block.core.family import stages_of
 from gpt2block.report.compare import swaps_of
-from gpt2block.report.format import stage_name
+from gpt2block.report.differences import baselines, by_stage
+from gpt2block.report.format import assignments, stage_name
 from gpt2block.report.load import LabelledResult
 from gpt2block.results.run import Check, Counters, Kernel, Rates, Time
 from gpt2block.results.stats import speed_up
@@ -52,7 +53,33 @@ def kernels(result: LabelledResult) -> Iterator[Row]:
 
 
 def counters(result: LabelledResult) -> Iterator[Row]:
-    return (kernel_cells(run.name, kernel) for run in result.runs for kernel in run.counters or ())
+    for run in result.runs:
+        for kernel in run.counters or ():
+            cells = kernel_cells(run.name, kernel)
+            del cells["lines"]
+            yield cells | {"stalls": assignments(kernel.stalls)}
+
+
+def source_lines(result: LabelledResult) -> Iterator[Row]:
+    for run in result.runs:
+        for kernel in run.counters or ():
+            owner = {"name": run.name, "kernel": kernel.name, "stages": stage_name(kernel.stages)}
+            yield from (owner | asdict(line) for line in kernel.lines)
+
+
+def differences(result: LabelledResult) -> Iterator[Row]:
+    for baseline in baselines(result):
+        for stage in by_stage(result.candidate, baseline):
+            for found in stage.differences:
+                yield {
+                    "name": result.candidate.name,
+                    "against": baseline.name,
+                    "stages": stage.title,
+                    "measure": found.title,
+                    "unit": found.unit,
+                    "candidate": found.ours,
+                    "baseline": found.theirs,
+                }
 
 
 def tiles(result: LabelledResult) -> Iterator[Row]:
@@ -76,7 +103,9 @@ def ablation(result: LabelledResult) -> Iterator[Row]:
         }
 
 
-TABLES = {table.__name__: table for table in (times, stages, kernels, counters, tiles, ablation)}
+TABLES = {
+    table.__name__: table for table in (times, stages, kernels, counters, source_lines, differences, tiles, ablation)
+}
 
 
 def time_cells(time: Time | None) -> Row:

@@ -18,6 +18,7 @@ Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 Duration = Annotated[float, Meta(ge=0, lt=1e300)]
 Size = Annotated[int, Meta(gt=0, lt=2**62)]
 Index = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, lt=2**62)]
 Names = Annotated[tuple[str, ...], Meta(min_length=1)]
 Marks = Annotated[str, Meta(pattern=r"^[.+#N]+\Z")]
 
@@ -119,8 +120,17 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class SourceLine:
+    file: str  # without its folders
+    line: Index
+    text: str
+    samples_pct: Finite  # of all the warps that were sampled in the kernel
+    stall: str | None
+
+
+@dataclass(frozen=True)
 class Counters:
-    """One kernel, run alone. A counter that the card lacks is None."""
+    """One kernel, run alone. A counter that the card lacks, or that an older file does, is None."""
 
     name: str
     stages: tuple[str, ...]
@@ -131,7 +141,16 @@ class Counters:
     occupancy_pct: Finite | None
     bank_conflicts: int | None
     stall: str | None
-    bound: str
+    bound: str  # the diagnosis, as a sentence
+    cause: str | None = None  # the same in a word
+    dram_bytes: Count | None = None
+    l2_bytes: Count | None = None
+    local_bytes: Count | None = None  # spills, and arrays that registers cannot hold
+    instructions: Count | None = None
+    registers: Count | None = None
+    ctas: Count | None = None
+    stalls: dict[str, Finite] = field(default_factory=dict)  # percentages, the largest first
+    lines: tuple[SourceLine, ...] = ()  # the hottest
 
 
 @dataclass(frozen=True)

@@ -89,3 +89,22 @@ def test_every_kernel_on_a_card_gets_its_stage(profiler, tmp_path):
     assert main(["impl=eager", "model=random", "vs=none", f"profile={profiler}", f"out={tmp_path}"]) == 0
     (run,) = json.loads((tmp_path / "result.json").read_text())["runs"]
     assert order_of(run["counters"] or run["timeline"]["kernels"]) == ORDER
+
+
+@pytest.mark.hopper
+def test_ncu_names_known_faults_and_gives_hf_and_compile_their_stages(tmp_path, capsys):
+    if not any(tools.installed("ncu")):
+        pytest.skip("needs ncu")
+    rungs = "qkv=ladder.naive", "attention=ladder.online", "proj=ladder.wgmma", "mlp=ladder.wmma"
+    assert main(["impl=eager", *rungs, "model=random", "vs=hf,compile", "profile=ncu", f"out={tmp_path}"]) == 0
+    runs = json.loads((tmp_path / "result.json").read_text())["runs"]
+    ours = {kernel["name"]: kernel for kernel in runs[0]["counters"]}
+    causes = [ours[name]["cause"] for name in ("naive_gemm", "online_attention", "wgmma_gemm", "wmma_gemm")]
+    assert causes == ["uncoalesced", "no_tensor_cores", "few_ctas", "bank_conflicts"]
+    naive = ours["naive_gemm"]
+    assert naive["lines"][0]["samples_pct"] > 10
+    assert naive["l2_bytes"] > naive["dram_bytes"] > 1e6
+    theirs = {run["name"]: order_of(run["counters"]) for run in runs[1:]}
+    assert theirs["hf"] == ORDER
+    assert theirs["compile"] == ["layernorm", "qkv", "attention", "proj", "proj+layernorm", "mlp"]
+    assert "qkv: the largest differences first" in capsys.readouterr().out

@@ -1,14 +1,14 @@
 """The tables that `export` builds are synthetic: ncu's layout and metric names, with made-up values."""
 
 import csv
+from dataclasses import astuple
+from pathlib import Path
 
 import pytest
 
 from gpt2block.native.tools import ToolError
 from gpt2block.profiling import ncu
 from gpt2block.profiling.capture import BY_STAGE, Capture
-from gpt2block.profiling.ncu import bottleneck
-from gpt2block.results.run import Counters
 
 RANGES = "thread Domain:Push/Pop_Range:PL_Type:PL_Value:CLR_Type:Color:Msg_Type:Msg"
 STALLS = {
@@ -33,10 +33,10 @@ def export(tmp_path):
         with (file := tmp_path / ncu.EXPORT).open("w", newline="") as stream:
             stream.write("==WARNING== A remark.\n")
             writer = csv.writer(stream, quoting=csv.QUOTE_ALL)
-            writer.writerows([[RANGES, ncu.NAME, *VALUES], ["", "", "ns", *["%"] * (len(VALUES) - 1)]])
-            for variant, stages, name in kernels:
+            writer.writerows([[ncu.LAUNCH, RANGES, ncu.NAME, *VALUES], ["", "", "", "ns", *["%"] * (len(VALUES) - 1)]])
+            for launch, (variant, stages, name) in enumerate(kernels):
                 stack = (f'"<default domain>:{text}{":none" * 6}"' for text in (variant, BY_STAGE, stages))
-                writer.writerow([f"77  {'  '.join(stack)} ", name, *VALUES.values()])
+                writer.writerow([launch, f"77  {'  '.join(stack)} ", name, *VALUES.values()])
         return file
 
     return build
@@ -51,8 +51,9 @@ def test_each_variant_gets_its_own_kernels(export):
         )
     )
     first, second = ncu.counters(rows, Capture("fused", "graph", 1, 1, {"mlp_out": ("mlp",)}))
-    sentence = "Bound by the tensor cores, at 72% of peak."
-    assert first == Counters("norm_fc", ("layernorm", "mlp"), 12.48, 71.5, 20, None, 14.1, 1024, "gmma", sentence)
+    assert astuple(first)[:9] == ("norm_fc", ("layernorm", "mlp"), 12.48, 71.5, 20, None, 14.1, 1024, "gmma")
+    assert first.bound.startswith("Bound by the tensor cores, at 72% of peak")
+    assert (first.stalls, first.dram_bytes) == ({"gmma": 81.8, "wait": 18.2}, None)
     assert second.stages == ("mlp",)
     with pytest.raises(ToolError, match="no kernel in the NVTX range of eager"):
         ncu.counters(rows, Capture("eager", "graph", 1, 1, {}))
@@ -63,18 +64,21 @@ def test_an_empty_export_gives_a_message(export):
         ncu.read(export())
 
 
-@pytest.mark.parametrize(
-    ("shares", "words"),
-    [
-        ({"dram": 85, "l2": 40}, "DRAM bandwidth, at 85%"),
-        ({"dram": 62, "l1": 90, "sm": 90}, "L1 and shared memory, at 90%"),
-        ({"tensor": 10, "sm": 80}, "other pipes, at 80%"),
-        (
-            {"tensor": 30, "l2": 45},
-            "latency: nothing is busier than L2 bandwidth at 45%, and warps mostly wait for each",
-        ),
-        ({}, "No throughput"),
-    ],
-)
-def test_what_bounds_a_kernel(shares, words):
-    assert words in bottleneck(**dict.fromkeys(("tensor", "dram", "l2", "l1", "sm")) | shares, stall="barrier")
+def test_only_the_first_variants_source_is_exported_and_by_launch(export, install_tool, tmp_path):
+    page = Path(__file__).with_name("exports") / "ncu-source.csv"
+    answer = f"sys.stdout.buffer.write(open({str(page)!r}, 'rb').read())"
+    install_tool("bin/ncu", f"{answer} if '--launch-skip=1' in sys.argv else sys.exit('==WARNING== No source.')")
+    rows = ncu.read(export(("mine", "qkv", "nvjet"), ("mine", "mlp", "own"), ("libs", "mlp", "nvjet")))
+    lines = ncu.source_lines(tmp_path, rows, limit=60)
+    assert list(lines) == ["0", "1"]
+    assert [len(kernel.lines) for kernel in ncu.counters(rows, Capture("mine", "graph", 1, 1), lines)] == [0, 3]
+
+
+def test_tensor_cores_are_asked_only_of_a_main_kernel_in_a_stage_that_has_none():
+    def row(stage, ns, tensor):
+        return {RANGES: f'"d:mine:none" "d:{stage}:none"', ncu.NAME: "k", ncu.DURATION: ns, ncu.TENSOR: tensor}
+
+    rows = [row("layernorm", "9000", "0"), row("attention", "90000", "0.3"), row("attention", "9000", "0")]
+    rows += [row("mlp", "9000", "40"), row("mlp", "9000", "0")]
+    found = ncu.counters(rows, Capture("mine", "graph", 1, 1, tensor_stages=("attention", "mlp")))
+    assert [kernel.cause == "no_tensor_cores" for kernel in found] == [False, True, False, False, False]

@@ -44,7 +44,7 @@ def test_counters():
     assert (qkv.name, qkv.stages, attention.stages) == ("norm_qkv", ("layernorm", "qkv"), ("attention",))
     assert (proj.duration_us, proj.tensor_pct, proj.dram_pct, proj.l2_pct) == (8.032, 15.17, 16.22, 34.51)
     assert (proj.occupancy_pct, proj.bank_conflicts, proj.stall) == (9.2, 1, "long_scoreboard")
-    assert proj.bound.startswith("Bound by latency")
+    assert proj.bound.startswith("Waiting for loads: long_scoreboard is 51% of the stalls")
 
 
 def test_the_reports_table_does_not_replace_the_export():

@@ -8,11 +8,12 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from gpt2block.report.format import figure, stage_name
+from gpt2block.report.terminal import side_by_side
+from gpt2block.report.terminal.side_by_side import diagnosis, indented
 from gpt2block.report.terminal.table import grid_of, legend_of
 from gpt2block.results.result import Result
 from gpt2block.results.run import Counters, Run, Tile, Timeline
 
-LONGEST_NAME = 44
 MODES = {"graph": "of a CUDA graph's replay", "stream": "of plain calls", "cpu": "on the CPU"}
 TIMELINE_LEGEND = {
     "own": "µs that no earlier kernel overlaps. With the gaps, these add up to the block",
@@ -23,6 +24,7 @@ COUNTERS_LEGEND = {
     "shares": "tensor cores, DRAM and L2 of their peak throughput, and warps of the most that an SM can hold",
     "stall": "what warps wait for most, under Nsight Compute's name",
 }
+LINES_LEGEND = {"lines": "the share of the sampled warps that were at a source line, and their top stall"}
 TILES_LEGEND = {
     "start end": "µs from the end of the block before to the stage's first start, and to its last end",
     "wait work": "µs that the median tile waited for its operands, and then took",
@@ -42,7 +44,9 @@ def render(result: Result) -> Group:
         if run.tiles:
             parts += tiles(run, run.tiles)
             legend = TILES_LEGEND
-    return Group(*parts, *legend_of(legend))
+    if any(kernel.lines for run in result.runs for kernel in run.counters or ()):
+        legend = legend | LINES_LEGEND
+    return Group(*parts, *side_by_side.render(result), *legend_of(legend))
 
 
 def timeline(run: Run, seen: Timeline) -> Iterator[RenderableType]:
@@ -76,7 +80,7 @@ def counters(run: Run, seen: Sequence[Counters]) -> Iterator[RenderableType]:
             )
     yield grid
     for kernel in seen:
-        yield Text.assemble(indented(kernel.name), (f" ({stage_name(kernel.stages)})", "dim"), f": {kernel.bound}")
+        yield from diagnosis(kernel, stage_name(kernel.stages))
 
 
 def tiles(run: Run, seen: Sequence[Tile]) -> Iterator[RenderableType]:
@@ -91,9 +95,3 @@ def tiles(run: Run, seen: Sequence[Tile]) -> Iterator[RenderableType]:
         times = (f"{time:.2f}" for time in (own[0].started_us, max(tile.ended_us for tile in own), wait, work))
         grid.add_row(stage_name(stages), f"{len(own):,}", str(len({tile.sm for tile in own})), *times)
     yield grid
-
-
-def indented(name: str) -> Text:
-    text = Text(f"  {name}")
-    text.truncate(LONGEST_NAME, overflow="ellipsis")
-    return text
