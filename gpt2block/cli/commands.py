@@ -16,7 +16,7 @@ from gpt2block.report.load import load
 from gpt2block.report.terminal import comparisons
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results.folders import unwritable
-from gpt2block.results.job import Case
+from gpt2block.results.job import Case, Job
 from gpt2block.results.result import CORRECT, COULD_NOT_RUN
 from gpt2block.tasks import TASKS, bench, report
 from gpt2block.tasks.common.task import Config, Outcome, Task, Workload, keys_of, program
@@ -62,7 +62,7 @@ def run(command: arguments.Command, terminal: Terminal) -> int:
         if watches:
             from gpt2block.cli.watch import watch  # nothing else needs watchfiles
 
-            return watch(points[0], prepared[0], folders[0], terminal)
+            return watch(points[0], cast(Job, prepared[0]), folders[0], terminal)
         launched = None
         if command.launcher:
             terminal.err.print(f"Waiting for the jobs under {command.launcher}...")

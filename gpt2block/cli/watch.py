@@ -38,7 +38,19 @@ def watch(point: Point, job: Job, root: Path, terminal: Terminal) -> int:
         try:
             while True:
                 before = stamps(watched())
-                status = attempt(point, attempts, root, terminal).status
+                number = attempts.history.count + 1
+                terminal.out.rule(f"attempt {number}", align="left")
+                folder = root / str(number)
+                try:
+                    with terminal.progress():
+                        job = point.task.prepare(point.config)  # which fixes the files' versions
+                        outcome = attempts.run(job, folder)
+                except UsageError as error:
+                    outcome = Outcome(COULD_NOT_RUN, faults=(str(error),))
+                status = outcome.status
+                show(outcome, job, folder, terminal)
+                if terminal.failure:  # whoever read the output has gone
+                    break
                 terminal.note(f"Watching {', '.join(named.values())}. Save to run again, or press Ctrl-C to stop.")
                 wait_for_save(watched, stamps(attempts.workers.imported) | before)
         except KeyboardInterrupt:
@@ -49,28 +61,19 @@ def watch(point: Point, job: Job, root: Path, terminal: Terminal) -> int:
     return status
 
 
-def attempt(point: Point, attempts: Attempts, root: Path, terminal: Terminal) -> Outcome:
-    number = attempts.history.count + 1
-    folder = root / str(number)
-    terminal.out.rule(f"attempt {number}", align="left")
-    try:
-        with terminal.progress():
-            job = point.task.prepare(point.config)  # which fixes the files' versions
-            outcome = attempts.run(job, folder)
-    except UsageError as error:
-        outcome = Outcome(COULD_NOT_RUN, faults=(str(error),))
+def show(outcome: Outcome, job: Job, folder: Path, terminal: Terminal) -> None:
     bench.shown(outcome, terminal)
     terminal.error(*outcome.faults)
     terminal.wrote(*outcome.written)
-    if result := outcome.result:
-        terminal.result(result)
-        if outcome.written and job.profile != "none":
-            terminal.wrote(report.write(load([folder]), folder))
-        if result.attempt and (best := result.attempt.best) and best.block.significant and best.block.ratio < 1:
-            kept, place = root / str(best.number) / SOURCE, os.path.relpath(Source.of(job.variants[0]).root)
-            if kept.exists():
-                terminal.line(f"To go back to attempt {best.number}: {shlex.join(['cp', '-r', f'{kept}/.', place])}")
-    return outcome
+    if not (result := outcome.result):
+        return
+    terminal.result(result)
+    if outcome.written and job.profile != "none":
+        terminal.wrote(report.write(load([folder]), folder))
+    if result.attempt and (best := result.attempt.best) and best.block.significant and best.block.ratio < 1:
+        kept, place = folder.with_name(str(best.number)) / SOURCE, os.path.relpath(Source.of(job.variants[0]).root)
+        if kept.exists():
+            terminal.line(f"To go back to attempt {best.number}: {shlex.join(['cp', '-r', f'{kept}/.', place])}")
 
 
 def wait_for_save(watched: Callable[[], Collection[Path]], before: Stamps) -> None:

@@ -13,6 +13,7 @@ from gpt2block.user_kernels.sources import OURS, Sources
 
 _first_seen: Sources = {}
 _compiled: set[str] = set()  # the paths that `linecache` has been given
+requested: set[str] = set()  # the packages that were first imported while a user's code ran
 
 
 def compiled(path: Path, text: bytes) -> CodeType:
@@ -35,6 +36,7 @@ def forget() -> None:
     """For a process that will not call any of the files again."""
     _first_seen.clear()
     _compiled.clear()
+    requested.clear()
     linecache.clearcache()
 
 
@@ -82,6 +84,8 @@ class Neighbours:
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         """The folder comes last, so that a file named triton.py can import Triton."""
         top = name.partition(".")[0]
+        if path is None:
+            requested.add(top)
         if top == OURS or (path is not None and top not in self._names) or BuiltinImporter.find_spec(name):
             return None
         spec = PathFinder.find_spec(name, [*sys.path, str(self._folder)] if path is None else path)

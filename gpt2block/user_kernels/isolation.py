@@ -31,7 +31,6 @@ class Isolation:
 
     def __init__(self) -> None:
         self._names = shared_names()
-        self._packages = {name.partition(".")[0] for name in sys.modules}
 
     def lasting_change(self, files: Iterable[KernelFile]) -> str | None:
         """One that only a new process undoes. Call it before `unload`."""
@@ -47,13 +46,14 @@ class Isolation:
         """Gives the files of the modules that were imported from outside both the installation and a file's folder."""
         load.cache_clear()
         python.executed.cache_clear()
+        requested = imports.requested - {OURS}
         imports.forget()
         library.forget()
         packages: dict[str, dict[str, str]] = {}
         for name, module in list(sys.modules.items()):
             if name.startswith(FILE_MODULE):
                 del sys.modules[name]
-            elif (package := name.partition(".")[0]) not in self._packages and package != OURS:
+            elif (package := name.partition(".")[0]) in requested:
                 packages.setdefault(package, {})[name] = getattr(module, "__dict__", {}).get("__file__") or ""
         unloaded = []
         for modules in packages.values():

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from gpt2block.families.gpt2 import GPT2Architecture
 from gpt2block.native import library
 from gpt2block.results.job import Model, Variant
+from gpt2block.user_kernels import imports
 from gpt2block.user_kernels.files import locate
 from gpt2block.worker import resident
 from gpt2block.worker.benchmark import BenchmarkRequest
@@ -49,6 +50,7 @@ class Bench:
 @pytest.fixture
 def bench(make_job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    imports.forget()  # what other tests have loaded
     gc.freeze()  # as a worker does, or each collection goes through all of PyTorch
     yield Bench(make_job)
     gc.unfreeze()
