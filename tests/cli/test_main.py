@@ -17,7 +17,7 @@ from gpt2block.tasks.common import jobs
 from gpt2block.tasks.leetgpu.challenge import STARTERS
 
 RUN_PY = Path(__file__).parents[2] / "run.py"
-OWN_KEYS = [(task, key) for task in TASKS for key in TASKS[task].own_keys]
+OWN_KEYS = sorted({key for task in TASKS.values() for key in task.own_keys} - {"tuned"})  # it is read into other keys
 SMALL = ["gpu=cpu", "width=64", "seq=8"]
 
 
@@ -88,10 +88,12 @@ def test_bad_input_says_what_to_type_and_leaves_nothing(command, advice, install
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(("owner", "key"), OWN_KEYS)
-def test_a_tasks_own_key_is_refused_by_every_other_task(owner, key, capsys, tmp_path):
-    setting = f"{key}={'true' if key == 'sanitize' else 2}"
-    for other in (task for task in TASKS if task != owner):
+@pytest.mark.parametrize("key", OWN_KEYS)
+def test_a_tasks_own_key_is_refused_by_every_other_task(key, capsys, tmp_path):
+    setting = f"{key}={'true' if key in ('sanitize', 'watch', 'json') else 2}"
+    owners = [task for task in TASKS if key in TASKS[task].own_keys]
+    owner = " or task=".join(owners)
+    for other in (task for task in TASKS if task not in owners):
         assert main([f"task={other}", setting]) == 2
         assert f"{setting} belongs to task={owner}, and this is task={other}." in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
