@@ -91,7 +91,7 @@ def test_bad_input_says_what_to_type_and_leaves_nothing(command, advice, install
 @pytest.mark.parametrize("key", OWN_KEYS)
 def test_a_tasks_own_key_is_refused_by_every_other_task(key, capsys, tmp_path):
     setting = f"{key}={'true' if key in ('sanitize', 'watch', 'json') else 2}"
-    owners = [task for task in TASKS if key in TASKS[task].own_keys]
+    owners = [task for task in TASKS if key in (*TASKS[task].own_keys, *TASKS[task].takes)]
     owner = " or task=".join(owners)
     for other in (task for task in TASKS if task not in owners):
         assert main([f"task={other}", setting]) == 2
