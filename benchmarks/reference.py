@@ -61,6 +61,7 @@ RUNS = {
     "tutorial": "run.py attention=mine/attention.py model=random 'vs=[{attention:mine/old.py},fused]'",
     "kernels": "benchmarks/tiles.py --chosen 1x1024x768 8x1024x768",
     "waits": "benchmarks/waits.py",
+    "saves": "benchmarks/saves.py",
     **{f"ladder/{name}": f"run.py task=ladder ladder={name} model=random profile=ncu" for name in LADDERS},
     "ladder/layernorm": "run.py task=ladder ladder=layernorm model=random profile=ncu batch=64",  # too large for L2
 }
@@ -214,7 +215,7 @@ def entries(card: Path) -> str:
 
 
 def waits(card: Path) -> str:
-    rows = rows_of(card / "waits" / PRINTED)
+    rows = [row for name in ("waits", "saves") if (card / name).exists() for row in rows_of(card / name / PRINTED)]
     return table(("Waiting for", "Time"), ([row["what"], f"{row['time']} {row['unit']}"] for row in rows))
 
 
@@ -229,7 +230,7 @@ TABLES: dict[tuple[str, ...], Callable[[Path], str]] = {  # each is shown if one
     ("generate",): generation,
     tuple(JUDGED): entries,
     ("leetgpu",): lambda card: implementations(card, "leetgpu"),
-    ("waits",): waits,
+    ("waits", "saves"): waits,
 }
 
 

@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from gpt2block.cli import schema, tuned
 from gpt2block.cli.arguments import Command
 from gpt2block.core.errors import UsageError, require_choice
+from gpt2block.core.fusions import canonical, identifier
 from gpt2block.tasks import TASKS, tune
 from gpt2block.tasks.common.task import PACKAGE, Config, Task
 from gpt2block.tasks.common.variants import VS_EXAMPLE
@@ -57,9 +58,14 @@ def with_grid(config: Config, axes: Sequence[Sequence[str]]) -> Config:
     return replace(config, task=tune.GridOption(config.task.name, config.task.summary, grid=grid))
 
 
+def as_typed(override: str) -> str:
+    key, equals, value = override.lstrip("+").partition("=")
+    return canonical(key) + equals + value
+
+
 def swept(overrides: Sequence[str], axes: Sequence[Sequence[str]]) -> dict[str, str]:
     pairs = (override.partition("=") for override, axis in zip(overrides, axes, strict=True) if len(axis) > 1)
-    return {key.lstrip("+"): value.strip("'") for key, _, value in pairs}
+    return {canonical(key.lstrip("+")): value.strip("'") for key, _, value in pairs}
 
 
 def choices(override: str, sweep: bool, tunes: bool) -> list[str]:
@@ -71,14 +77,14 @@ def choices(override: str, sweep: bool, tunes: bool) -> list[str]:
         several = parsed.value()
         if isinstance(several, RangeSweep) and list(itertools.islice(several.range(), MOST_JOBS, MOST_JOBS + 1)):
             refusal = tune.too_many if in_grid else too_many
-            raise refusal(f"{override.lstrip('+')} has more than {MOST_JOBS:,} values")
+            raise refusal(f"{as_typed(override)} has more than {MOST_JOBS:,} values")
         values = list(parsed.sweep_string_iterator()) if parsed.is_sweep_override() else None
     except UsageError:
         raise
     except (HydraException, ValueError, ArithmeticError) as error:  # a step of 0, or a number of thousands of digits
         raise unreadable(override) from error
     if values is not None and not sweep and not in_grid:
-        raise UsageError(f"{override.lstrip('+')} has several values. Add -m to run each of them, or give one.")
+        raise UsageError(f"{as_typed(override)} has several values. Add -m to run each of them, or give one.")
     if values == []:
         raise unreadable(override)
     overrides = [override] if values is None else [f"{key}={value}" for value in values]
@@ -103,9 +109,9 @@ def too_many(found: str) -> UsageError:
 
 
 def unreadable(override: str) -> UsageError:
-    key, _, value = override.lstrip("+").partition("=")
+    key, _, value = as_typed(override).partition("=")
     if key == "vs":
         return UsageError(f"vs={value} cannot be read. Type it as in {VS_EXAMPLE}.")
-    annotation = get_type_hints(schema.Schema).get(key)
+    annotation = get_type_hints(schema.Schema).get(identifier(key))
     kind = next((text for type_, text in KINDS.items() if type_ in (annotation, *get_args(annotation))), "a plain name")
     return UsageError(f"{key}={value} cannot be read. Give {kind}, or see --help.")

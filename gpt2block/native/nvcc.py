@@ -90,6 +90,9 @@ def compile_all(units: Sequence[CudaUnit]) -> list[Path]:
             def compile_one(path: Path, unit: CudaUnit) -> None:
                 arguments = ["-c", *flags_of(unit), f"-I{INCLUDE}", str(unit.source)]
                 produce_in(group, path, arguments, tools.find_nvcc(unit.arch))
+                if object_path(unit) != path:  # nvcc may have read either version
+                    path.unlink(missing_ok=True)
+                    raise UsageError(f"{unit.source.name} or a header was saved while it was compiled. Run it again.")
 
             list(pool.map(compile_one, missing, missing.values()))
     return objects

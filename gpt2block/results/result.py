@@ -15,7 +15,7 @@ from gpt2block.families import find_family
 from gpt2block.results import documents
 from gpt2block.results.attempt import Attempt
 from gpt2block.results.job import Ablation, Case, Job, Peak, Variant
-from gpt2block.results.run import Run, UserFile
+from gpt2block.results.run import SCREENED, Run, UserFile
 
 FORMAT = 1
 CORRECT, WRONG, COULD_NOT_RUN = 0, 1, 2  # exit statuses
@@ -147,9 +147,8 @@ class Result:
     def main_runs(self) -> tuple[Run, ...]:
         """Without those of an ablation's steps that went as they should, and are neither its base nor the candidate."""
         between = self.ablation.names - {self.ablation.base, self.candidate.name} if self.ablation else ()
-        return tuple(
-            run for run in self.runs if run.name not in between or run.verdict != "pass" or run.timing == "stream"
-        )
+        runs = (run for run in self.runs if SCREENED not in run.notices)  # a tuning can have hundreds of those
+        return tuple(run for run in runs if run.name not in between or run.verdict != "pass" or run.timing == "stream")
 
     @property
     def exit_status(self) -> int:

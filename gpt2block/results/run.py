@@ -12,6 +12,7 @@ from gpt2block.results.job import Positive
 Verdict = Literal["pass", "fail", "error", "unsupported"]
 Method = Literal["graph", "stream", "cpu"]
 Tracer = Literal["nsys", "torch"]
+SCREENED = "It dropped out in the screen, so it was not timed interleaved with the final's runs."  # of task=tune
 MARKS = {"none": ".", "some": "+", "most": "#", "NaN": "N"}  # of a picture, by which of a cell's values are wrong
 
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]

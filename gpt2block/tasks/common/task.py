@@ -169,7 +169,8 @@ class Task(Generic[TaskConfig, Prepared]):
 
     @property
     def own_keys(self) -> dict[str, Key]:
-        return {name: key for name, key in keys_of(self.config).items() if name not in keys_of(Config)}
+        shared = keys_of(Config)
+        return {name: key for name, key in keys_of(self.config).items() if name not in shared}
 
 
 def shared_keys_but(*kept: str) -> tuple[str, ...]:

@@ -9,9 +9,9 @@ from rich.text import Text
 from gpt2block.report.format import change, figure
 from gpt2block.report.terminal import table
 from gpt2block.results.result import Result
-from gpt2block.results.run import Run
+from gpt2block.results.run import SCREENED, Run
 from gpt2block.results.stats import speed_up
-from gpt2block.tasks.tune.search import SCREENED, fastest_first
+from gpt2block.tasks.tune.search import fastest_first
 
 DEFAULT = "default"
 COLUMNS = ("#", "", "verdict", "error", "µs", "±", "stage µs", "vs default", "vs best", "TFLOP/s", "note")

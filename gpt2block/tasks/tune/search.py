@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gpt2block.core.errors import Unsupported, UsageError
-from gpt2block.results.run import Run
+from gpt2block.results.run import SCREENED, Run
 from gpt2block.results.stats import speed_up
 from gpt2block.worker.benchmark import BenchmarkRequest
 from gpt2block.worker.messages import Session
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 FINALISTS = 4
 BATCH = 8  # combinations that are screened at once, beside the best so far
-SCREENED = "It dropped out in the screen, so it was not timed interleaved with the final's runs."
 
 
 @dataclass(frozen=True)
