@@ -3,9 +3,9 @@
 import fcntl
 import json
 import os
-import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import hydra
@@ -19,7 +19,7 @@ from gpt2block.results.run import Run
 from gpt2block.tasks.common import attempts, jobs
 from gpt2block.user_kernels.starters import starter
 from gpt2block.worker import devices, warm
-from tests.processes import assert_ends, is_running
+from tests.processes import PATIENCE, assert_ends, is_running
 
 RUN = Path(__file__).parents[2] / "run.py"
 SMALL = ("gpu=cpu", "model=random", "width=64", "seq=17")
@@ -66,15 +66,17 @@ def test_watch_runs_at_each_save_and_outlives_a_crash_and_a_hang():
             Path("draft").replace("helper.py")
             return json.loads(watch.stdout.readline())["runs"][0]
 
+        (deadline := threading.Timer(2 * PATIENCE, watch.kill)).start()
         try:
             assert json.loads(watch.stdout.readline())["attempt"]["number"] == 1
             assert "SyntaxError" in after_saving("(")["reason"]
             assert "signal 11" in after_saving("import os; os.kill(os.getpid(), 11)")["reason"]
             assert after_saving("# mended")["median_us"]
             assert "no answer in 3 s" in after_saving("import time; time.sleep(600)")["reason"]
-            watch.send_signal(signal.SIGINT)
+            watch.terminate()  # acts as Ctrl-C, which a shell's background job ignores
             assert (watch.stdout.read(), watch.wait()) == (b"", 2)
         finally:
+            deadline.cancel()
             watch.kill()
     first, _, crashed, mended, hung = pids()
     assert first == crashed != mended == hung
