@@ -2,9 +2,8 @@
 
 import csv
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -32,7 +31,7 @@ def records():
 def printed(tiles):
     """The words of each line of the terminal's table."""
     console = Console(record=True, width=100)
-    console.print(profile.render(SimpleNamespace(runs=[Run("fused", "pass", tiles=tiles)])))
+    console.print(profile.render(replace(load([SHORT.parent])[0], runs=(Run("fused", "pass", tiles=tiles),))))
     return [line.split() for line in console.export_text().splitlines()]
 
 

@@ -140,7 +140,7 @@ def test_a_stray_write_into_an_answer_ends_the_worker(bench):
 def test_a_leak_ends_the_worker(bench, monkeypatch):
     monkeypatch.setattr(resident, "MOST_GROWTH", 10**7)
     bench.attempt(RIGHT)
-    leaked = torch.ones(2 * 10**7)
+    leaked = torch.ones(10**8)  # more than what earlier tests have left for the collector
     bench.attempt(RIGHT)
     assert "has grown" in bench.idle.unfit
     del leaked
