@@ -36,7 +36,7 @@ def place_of(tensor: Tensor) -> Place:
     return tensor.data_ptr(), tensor.stride()
 
 
-def cache_args(k: Place, v: Place, past: int) -> CacheArgs:
+def cache_args(k: Place, v: Place, past: int | None) -> CacheArgs:
     views = (HeadsView(address, batch, position, head) for address, (batch, head, position, _) in (k, v))
     return CacheArgs(*views, past)
 

@@ -26,10 +26,12 @@ def stage_name(stages: Sequence[str]) -> str:
     return "whole block" if set(stages) >= set(STAGES) else "+".join(stages) or "no stage"
 
 
+def faster_or_slower(ratio: float) -> str:
+    return f"{ratio:.2f}× faster" if ratio > 1 else f"{1 / ratio:.2f}× slower"
+
+
 def change(gain: SpeedUp) -> str:
-    if not gain.significant:
-        return "no change"
-    return f"{gain.ratio:.2f}× faster" if gain.ratio > 1 else f"{1 / gain.ratio:.2f}× slower"
+    return faster_or_slower(gain.ratio) if gain.significant else "no change"
 
 
 def spelled(value: Any) -> str:

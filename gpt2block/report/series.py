@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpt2block.report.format import faster_or_slower
 from gpt2block.report.load import LabelledResult
 from gpt2block.results.attempt import Change
 from gpt2block.results.history import conditions
@@ -60,6 +61,4 @@ def to_compare(results: Sequence[LabelledResult]) -> list[LabelledResult]:
 
 
 def since(change: Change) -> str:
-    if not change.significant:
-        return f"{1 / change.ratio - 1:+.1%}, within noise"
-    return f"{change.ratio:.2f}× faster" if change.ratio > 1 else f"{1 / change.ratio:.2f}× slower"
+    return faster_or_slower(change.ratio) if change.significant else f"{1 / change.ratio - 1:+.1%}, within noise"

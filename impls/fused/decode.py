@@ -7,8 +7,9 @@ from torch import Tensor
 
 from gpt2block.core.dense_cache import DenseCache
 from gpt2block.core.spec import AttentionMetadata, ForwardContext, Spec
+from gpt2block.impls._hopper_cache import works_in_place
 from gpt2block.impls.fused.abi import CacheView, DecodeArgs
-from gpt2block.native.library import CFunction, dense, has_vector_strides, pointers
+from gpt2block.native.library import CFunction, dense, pointers
 
 MOST_ROWS = 64  # the kernel multiplies eight rows at a time, so many rows are work for the GEMMs
 
@@ -16,9 +17,9 @@ MOST_ROWS = 64  # the kernel multiplies eight rows at a time, so many rows are w
 def covers(context: ForwardContext) -> bool:
     """Whether this is one token behind a cache that the kernel can work on in place."""
     cache = context.metadata.cache if context.metadata else None
-    if context.seq != 1 or context.batch > MOST_ROWS or not isinstance(cache, DenseCache):
+    if context.seq != 1 or context.batch > MOST_ROWS or not works_in_place(cache):
         return False
-    return all(tensor.stride(2) == tensor.shape[3] and has_vector_strides(tensor) for tensor in (cache.k, cache.v))
+    return all(tensor.stride(2) == tensor.shape[3] for tensor in (cache.k, cache.v))
 
 
 def step(function: CFunction, packed: Sequence[Tensor], spec: Spec, x: Tensor, metadata: AttentionMetadata) -> Tensor:

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from gpt2block.core.spec import AttentionMetadata
-from gpt2block.impls._hopper_cache import cache_args, place_of
+from gpt2block.impls._hopper_cache import Place, cache_args, place_of
 from gpt2block.impls.fused.abi import BlockArgs
 from gpt2block.native import torch_private
 from gpt2block.native.library import ALIGNMENT, CFunction, dense, pointers
 
 SHAPES_REMEMBERED = 64
+Counts = tuple[int | None, ...]  # the addresses of start, length and past
+Cache = tuple[Place, Place, int]  # keys, values and capacity
 
 
 def plain_call(function: CFunction, settings: BlockArgs, like: Tensor) -> Callable[..., Tensor]:
@@ -29,20 +31,21 @@ def plain_call(function: CFunction, settings: BlockArgs, like: Tensor) -> Callab
     allocate, free = torch_private.allocate, torch_private.free
 
     @functools.lru_cache(SHAPES_REMEMBERED)
-    def prepared(shape: torch.Size, keys: Any) -> tuple[bytes, int, tuple[int, ...], tuple[int, ...]]:
+    def prepared(
+        shape: torch.Size, counts: Counts | None, cache: Cache | None
+    ) -> tuple[bytes, int, tuple[int, ...], tuple[int, ...]]:
         args = BlockArgs.from_buffer_copy(settings)
         args.batch, args.seq, width = shape
-        if keys:
-            (args.start, args.length, past), cache = keys
-            if cache:
-                k, v, args.capacity = cache
-                args.cache = cache_args(k, v, past)
+        args.start, args.length, past = counts or (None, None, None)
+        if cache:
+            k, v, args.capacity = cache
+            args.cache = cache_args(k, v, past)
         return bytes(args), function.workspace_bytes(args), tuple(shape), (args.seq * width, width, 1)
 
-    def call(x: Tensor, keys: Any = None) -> Tensor:
+    def call(x: Tensor, counts: Counts | None = None, cache: Cache | None = None) -> Tensor:
         if (address := x.data_ptr()) % ALIGNMENT or not x.is_contiguous():
-            return call(dense(x), keys)
-        args, workspace_bytes, sizes, strides = prepared(x.shape, keys)
+            return call(dense(x), counts, cache)
+        args, workspace_bytes, sizes, strides = prepared(x.shape, counts, cache)
         out = empty(sizes, strides, dtype)
         stream = current_stream(device)
         workspace = allocate(workspace_bytes, stream)
@@ -62,4 +65,4 @@ def call_with(metadata: AttentionMetadata, call: Callable[..., Tensor], x: Tenso
     cache: Any = metadata.cache
     counts = metadata.start, metadata.length, cache and cache.past
     contiguous = [None if tensor is None else tensor.contiguous() for tensor in counts]
-    return call(x, (tuple(pointers(contiguous)), cache and (place_of(cache.k), place_of(cache.v), cache.capacity)))
+    return call(x, tuple(pointers(contiguous)), cache and (place_of(cache.k), place_of(cache.v), cache.capacity))

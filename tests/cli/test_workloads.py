@@ -7,17 +7,21 @@ import pytest
 from rich.console import Console
 
 from gpt2block.cli.main import main
+from gpt2block.core.dense_cache import DenseCache
 from gpt2block.core.errors import UsageError
 from gpt2block.core.family import STEPS
+from gpt2block.core.spec import AttentionMetadata, ForwardContext
 from gpt2block.impls import eager
 from gpt2block.models import whole_model
+from gpt2block.native.triton_launch import meta_tensor
 from gpt2block.report.load import load
 from gpt2block.report.terminal import all_layers
 from gpt2block.results import roofline
 from gpt2block.results.job import Case
 from gpt2block.results.result import Machine, Result
-from gpt2block.tasks.build.survey import survey
+from gpt2block.tasks.build.survey import parts_of, survey
 from gpt2block.user_kernels.files import locate
+from gpt2block.user_kernels.load import load as load_impl
 from gpt2block.user_kernels.starters import starter
 from gpt2block.worker import memory
 
@@ -116,6 +120,14 @@ def test_all_layers_give_a_table_and_a_result(small_random, run_here, own_kernel
 def test_decode_is_profiled(profile, field, tmp_path):
     assert main(["workload=decode", "model=random", f"profile={profile}", f"out={tmp_path}"]) == 0
     assert getattr(load([tmp_path])[0].candidate, field)
+
+
+@pytest.mark.parametrize(("impl", "writes"), [("cuda", False), ("fused", False), ("cuda_mma", True)])
+def test_a_build_lists_no_cache_write_for_an_attention_that_appends(job_of, impl, writes):
+    build = job_of("task=build gpu=h100 workload=decode width=64")
+    context = ForwardContext(1, 1, AttentionMetadata(DenseCache.allocate(meta_tensor(build.spec), 1, 64, build.spec)))
+    parts = parts_of(load_impl(impl), "attention", build.spec, context, cut=False)
+    assert [kernel.name for part in parts for kernel in part.triton] == ["append_to_cache"] * writes
 
 
 def test_a_build_for_decode_compiles_the_cache_write_and_refuses_a_whole_block(job_of, tmp_path):

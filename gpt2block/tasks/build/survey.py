@@ -75,11 +75,17 @@ def parts_of(impl: Impl, stage: str, spec: Spec, context: ForwardContext, cut: b
         )
     units = impl.cuda_units(stage, spec)
     triton = impl.triton_kernels(stage, spec, context)
-    if cache and (units or triton) and (spec.arch or 0) >= OLDEST_TRITON:
+    if cache and (units or triton) and (spec.arch or 0) >= OLDEST_TRITON and not appends_itself(impl, stage, spec):
         triton = [*cache_write(cache, spec, context), *triton]
     yield Part(impl, stage, units, triton)
     if impl.fallback and not function and (cut or not (units or triton)):
         yield from parts_of(impl.fallback, stage, spec, context, cut)
+
+
+def appends_itself(impl: Impl, stage: str, spec: Spec) -> bool:
+    if function := impl.functions.get(spec.family.signatures[stage].function):
+        return function.with_cache is not None
+    return impl.fallback is not None and appends_itself(impl.fallback, stage, spec)
 
 
 def cache_write(cache: KVCache, spec: Spec, context: ForwardContext) -> list[Any]:

@@ -127,8 +127,12 @@ def warn_of_interpreter(variants: Sequence[Variant]) -> None:
 def is_interpreted(choice: Choice) -> bool:
     if not isinstance(choice, KernelFile):
         return choice in registry.IMPLS and registry.IMPLS[choice].triton_on_cpu
+    return is_triton_file(choice)
+
+
+def is_triton_file(file: KernelFile) -> bool:
     try:
-        return choice.path.suffix == ".py" and imports_triton(choice.path.read_bytes())
+        return file.path.suffix == ".py" and imports_triton(file.path.read_bytes())
     except (OSError, SyntaxError, ValueError):  # loading it will say so
         return False
 

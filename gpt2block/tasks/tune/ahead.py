@@ -18,7 +18,7 @@ from gpt2block.core.impl import CudaUnit
 from gpt2block.core.spec import AttentionMetadata, ForwardContext, Spec
 from gpt2block.native import guard, nvcc
 from gpt2block.results.job import Job, Variant
-from gpt2block.tasks.common.jobs import is_interpreted
+from gpt2block.tasks.common.jobs import is_triton_file
 from gpt2block.user_kernels.files import Choice, KernelFile
 from gpt2block.worker.supervisor import scratch_file
 
@@ -69,7 +69,7 @@ def builds_of(job: Job) -> list[Build]:
 
 def has_kernels(choice: Choice) -> bool:
     """A Python file without Triton is not even imported, since it may build an extension for the GPU that it sees."""
-    return not isinstance(choice, KernelFile) or choice.path.suffix == ".cu" or is_interpreted(choice)
+    return not isinstance(choice, KernelFile) or choice.path.suffix == ".cu" or is_triton_file(choice)
 
 
 def main() -> None:
