@@ -71,7 +71,7 @@ def test_the_public_structs_have_the_headers_layout(tmp_path):
 
 
 def test_the_structs_of_cached_attention_have_the_headers_layout(tmp_path):
-    header, structs = CSRC / "sm90/attention_args.h", structs_of(_hopper_cache)
+    header, structs = CSRC / "common/attention/args.h", structs_of(_hopper_cache)
     assert {struct.__name__ for struct in structs} == declared_in([header])
     assert_same_layout(tmp_path, [header], structs)
     args = _hopper_cache.CachedAttentionArgs()

@@ -25,6 +25,22 @@ static_assert(GPT2_DEPENDENT_LAUNCH == 0 || GPT2_DEPENDENT_LAUNCH == 1, "GPT2_DE
     if (const cudaError_t status = (call)) return status; \
   } while (0)
 
+// Defines the kernel template gpt2::kernels::NAME, which is what a profiler shows, and the tag Kernel that launches it.
+// Its one argument is an Op, such as a GEMM with its tile and epilogue.
+#define GPT2_DEFINE_KERNEL(NAME)                                                                           \
+  namespace gpt2::kernels {                                                                                \
+  template <class Op>                                                                                      \
+  __global__ void __launch_bounds__(Op::kCtaThreads, Op::kCtasPerSm) NAME(const __grid_constant__ Op op) { \
+    op.run();                                                                                              \
+  }                                                                                                        \
+  }                                                                                                        \
+  namespace {                                                                                              \
+  struct Kernel {                                                                                          \
+    template <class Op>                                                                                    \
+    static constexpr auto of = gpt2::kernels::NAME<Op>;                                                    \
+  };                                                                                                       \
+  }
+
 namespace gpt2 {
 
 constexpr int kMaxDevices = 64;

@@ -91,11 +91,14 @@ struct TmaMatrix {
     return cudaSuccess;
   }
 
-  // `left` counts the matrix's rows from `row` on.
+  // `left` counts the matrix's rows from a box's first on.
+  __device__ __forceinline__ const CUtensorMap& map_for(int left) const { return left < kRows ? last : whole; }
+  __device__ __forceinline__ static int bytes_for(int left) { return min(left, kRows) * kBoxRowBytes; }
+
   template <int kCtas = 1>
   __device__ __forceinline__ void load(uint32_t to, ptx::Mbarrier& full, int column, int row, int left,
                                        ptx::Eviction eviction = ptx::Eviction::kNormal) const {
-    if (left > 0) ptx::tma_load<kCtas>(to, full, left < kRows ? last : whole, column, row, eviction);
+    if (left > 0) ptx::tma_load<kCtas>(to, full, map_for(left), column, row, eviction);
   }
 };
 

@@ -15,15 +15,15 @@ struct TileWork {
 // flight together share operands in L2.
 template <class Tile>
 struct TileOrder {
-  int tiles_m, tiles_n, group_m, k_blocks;  // along M, the tiles of a multicast cluster count as one
+  int tiles_m, tiles_n, group_m, k_blocks;  // along M, the tiles of a cluster count as one
 
   TileOrder() = default;
   explicit TileOrder(const GemmProblem& problem)
-      : tiles_m(ceil_div(problem.rows, Tile::kRows * Tile::kMulticast)),
+      : tiles_m(ceil_div(problem.rows, Tile::kRows * Tile::kCtasM)),
         tiles_n(ceil_div(problem.layer.out, Tile::kColumns)),
         k_blocks(problem.layer.in / kBoxWidth) {
     constexpr int kFewTilesN = 16, kGroupRows = 2048;
-    group_m = tiles_n <= kFewTilesN ? 1 : kGroupRows / (Tile::kRows * Tile::kMulticast);
+    group_m = tiles_n <= kFewTilesN ? 1 : kGroupRows / (Tile::kRows * Tile::kCtasM);
   }
 
   __host__ __device__ int tiles() const { return tiles_m * tiles_n; }
@@ -35,7 +35,7 @@ struct TileOrder {
     const unsigned height = min(group_m, tiles_m - top);
     const int split = rank % Tile::kSplitK;
     const int first_k_block = k_blocks * split / Tile::kSplitK;
-    return {int((top + inside % height) * Tile::kMulticast + rank % Tile::kMulticast) * Tile::kRows,
+    return {int((top + inside % height) * Tile::kCtasM + rank % Tile::kCtasM) * Tile::kRows,
             int(inside / height) * Tile::kColumns, first_k_block,
             k_blocks * (split + 1) / Tile::kSplitK - first_k_block};
   }

@@ -1,11 +1,9 @@
-// The whole block behind one call: a chain of kernels under PDL, or the megakernel.
-#include "../sm90/stages.cuh"
+// The whole block behind one call: a chain of kernels under PDL, or on Hopper the megakernel.
 #include "dataflow.cuh"
 #include "folded_gemm.cuh"
 
 using namespace gpt2;
 using namespace gpt2::fused;
-using namespace gpt2::sm90;
 
 namespace {
 
@@ -22,19 +20,24 @@ cudaError_t launch_chain(const BlockArgs& args) {
 
 // launch=auto takes the chain, since it has more tiles to pick from and its kernel boundaries cost no more than the
 // megakernel's counters.
-bool uses_megakernel(const BlockArgs& args) {
+[[maybe_unused]] bool uses_megakernel(const BlockArgs& args) {
   return args.launch == kSingle && !args.cache.past && !args.start && !args.length;
 }
 
 }  // namespace
 
 extern "C" size_t block_workspace_bytes(const BlockArgs* args) {
+#if GPT2_HOPPER
   if (uses_megakernel(*args)) return megakernel_workspace_bytes(*args);
+#endif
   return Dataflow{*args, false}.bytes();
 }
 
 extern "C" int block(const BlockArgs* args) {
-  return uses_megakernel(*args) ? launch_megakernel(*args) : launch_chain(*args);
+#if GPT2_HOPPER
+  if (uses_megakernel(*args)) return launch_megakernel(*args);
+#endif
+  return launch_chain(*args);
 }
 
 // With what changes from call to call as arguments, which ctypes passes faster than it fills a struct.

@@ -1,7 +1,7 @@
 // The arguments of the fused entry points. Python mirrors these structs with ctypes.
 #pragma once
 
-#include "../sm90/attention_args.h"
+#include "../common/attention/args.h"
 
 // A LayerNorm with the layers after it: qkv, where `out_weight` and `out_bias` are null, or the MLP.
 struct FoldedArgs {

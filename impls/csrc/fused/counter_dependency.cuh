@@ -4,7 +4,8 @@
 // complete when the counter reaches its rows times the parts that make up a row.
 #pragma once
 
-#include "../sm90/cta.cuh"
+#include "../common/cta.cuh"
+#include "../sm90/named_barriers.cuh"
 #include "grid_counters.cuh"
 #include "trace.cuh"
 

@@ -1,7 +1,10 @@
 // The block's five stages with their buffers, whichever way they are launched.
 #pragma once
 
-#include "../sm90/gemm.cuh"
+#include <algorithm>
+
+#include "../common/epilogue_math.cuh"
+#include "../common/gemm_problem.cuh"
 #include "block.h"
 
 namespace gpt2::fused {

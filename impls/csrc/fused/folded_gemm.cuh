@@ -1,7 +1,7 @@
 // A GEMM with its LayerNorm folded in: where the rows' moments come from, and on which tiles.
 #pragma once
 
-#include "../sm90/gemm_tiles.cuh"
+#include "arch.cuh"
 #include "block.h"
 #include "folded_norm.cuh"
 
@@ -16,6 +16,8 @@ struct RowMoments {
 // These depend on the tunables, so they have internal linkage, as in gemm_tiles.cuh.
 namespace {
 
+// Only Hopper's consumers see the activations in shared memory.
+#if GPT2_HOPPER
 #ifdef GPT2_TUNED
 using InlineMomentTiles = sm90::PlainTiles;
 constexpr bool kHasInlineMoments = sm90::TunedTile::kMmasM == 1 && sm90::TunedTile::kHasSpareRegisters;
@@ -32,24 +34,28 @@ constexpr bool kHasInlineMoments = true;
   return InlineMomentTiles::fastest(problem).cycles * kInlineSlowdown <
          sm90::PlainTiles::fastest(problem).cycles + launch;
 }
+#endif
 
 template <class Kernel, bool kGelu>
-cudaError_t folded_wgmma(const GemmProblem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
+cudaError_t folded_persistent(const GemmProblem& problem, Operand* out, float eps, RowMoments moments,
+                              cudaStream_t stream) {
+#if GPT2_HOPPER
   if constexpr (kHasInlineMoments) {
     if (!moments.parts && prefers_inline_moments(problem)) {
       return InlineMomentTiles::launch<Kernel>(problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream);
     }
   }
+#endif
   if (!moments.parts) GPT2_TRY(take_moments(problem.x, moments.data, problem.rows, problem.layer.in, stream));
-  return sm90::PlainTiles::launch<Kernel>(
+  return arch::PlainTiles::launch<Kernel>(
       problem, FoldedNorm<kGelu, StoredMoments>{out, eps, {moments.data, std::max(moments.parts, 1)}}, stream);
 }
 
 template <class Kernel, bool kGelu>
 cudaError_t folded_gemm(const GemmProblem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
-  return sm90::skinny_or<Kernel, sm90::PlainSkinnyTiles>(
-      problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream,
-      [&] { return folded_wgmma<Kernel, kGelu>(problem, out, eps, moments, stream); });
+  return skinny_or<Kernel, PlainSkinnyTiles>(problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream, [&] {
+    return folded_persistent<Kernel, kGelu>(problem, out, eps, moments, stream);
+  });
 }
 
 }  // namespace
@@ -63,7 +69,7 @@ inline PackedLinear first_layer(const FoldedArgs& args) {
 }
 
 inline cudaError_t pack_first_layer(const FoldedArgs& args) {
-  return sm90::pack({args.weight, args.bias, args.norm_weight, args.norm_bias}, first_layer(args), args.call.stream);
+  return pack({args.weight, args.bias, args.norm_weight, args.norm_bias}, first_layer(args), args.call.stream);
 }
 
 }  // namespace gpt2::fused

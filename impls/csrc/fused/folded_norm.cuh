@@ -3,13 +3,11 @@
 // pass through shared memory.
 #pragma once
 
-#include "../sm90/epilogue.cuh"
+#include "../common/epilogue.cuh"
+#include "../common/tensor_map.cuh"
 #include "row_moments.cuh"
 
 namespace gpt2::fused {
-
-using sm90::DefaultHooks;
-using sm90::Fragment;
 
 // There are two sources of moments. With either, `gather` gives each of the four lanes (a quad) that hold a row's
 // accumulators the moments of a different part of that row.
@@ -179,7 +177,7 @@ struct FoldedNorm {
       for (int i = 0; i < 8; ++i) {
         values[i] = kAtEnd ? norm.apply(values[i], column_sums[group][i], bias[group][i]) : values[i] * norm.rstd;
       }
-      sm90::activate_and_store<kGelu>(args.out, fragment, row, group, values);
+      activate_and_store<kGelu>(args.out, fragment, row, group, values);
     }
   };
 

@@ -6,6 +6,7 @@
 // The Ops' pipelines use the same shared-memory buffers, one after another.
 #pragma once
 
+#include "../sm90/attention.cuh"
 #include "../sm90/gemm_tiles.cuh"
 #include "counter_dependency.cuh"
 #include "dataflow.cuh"
@@ -19,9 +20,9 @@ struct Megakernel {
   static constexpr int kBlockStages = 5;
   sm90::Gemm<QkvTile, FoldedNorm<false, InlineMoments>> qkv;
   sm90::Attention<AttentionTile> attention;
-  sm90::Gemm<ProjTile, sm90::Residual<Storage>> proj;
+  sm90::Gemm<ProjTile, Residual<Storage>> proj;
   sm90::Gemm<FcTile, FoldedNorm<true, StoredMoments>> fc;
-  sm90::Gemm<OutTile, sm90::Residual<Storage>> out;
+  sm90::Gemm<OutTile, Residual<Storage>> out;
   StageDependencies dependencies[kBlockStages];
   GridCounters grid_counters;
 
@@ -57,7 +58,7 @@ struct Megakernel {
 
   cudaError_t describe(const Dataflow& flow, int ctas) {
     const BlockArgs& args = flow.args;
-    const int proj_parts = sm90::Residual<Storage>::parts<ProjTile>(flow.width);
+    const int proj_parts = moment_parts<ProjTile>(flow.width);
     GPT2_TRY(qkv.describe(flow.qkv_gemm(), {flow.qkv(), args.eps}));
     GPT2_TRY(attention.describe(flow.attention()));
     GPT2_TRY(proj.describe(flow.proj_gemm(), {flow.residual(), args.x, flow.moments()}));
@@ -82,7 +83,7 @@ struct Megakernel {
 };
 
 template <class Megakernel>
-__global__ void __launch_bounds__(sm90::kThreads, 1) whole_block(const __grid_constant__ Megakernel megakernel) {
+__global__ void __launch_bounds__(kThreads, 1) whole_block(const __grid_constant__ Megakernel megakernel) {
   auto& control = Megakernel::Shared::control();
   const int warp = ptx::warp_index();
   megakernel.for_each(control, [&](int slot, const auto& op, auto& op_control, auto) {
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(sm90::kThreads, 1) whole_block(const __grid_co
   ptx::sync_mbarrier_init<kClusterSize>();
   ptx::pdl_launch_dependents();
   if (warp < 4) {
-    ptx::warpgroup_reg_dealloc<sm90::kProducerRegisters>();
+    ptx::warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp == 0 && ptx::elect_one()) {
       megakernel.for_each(control,
                           [&](int slot, const auto& op, auto& op_control, const CounterDependency& dependency) {
@@ -117,7 +118,7 @@ __global__ void __launch_bounds__(sm90::kThreads, 1) whole_block(const __grid_co
     }
     if (warp == 2) control.resident_ready.wait(0);  // a CTA must not exit before `resident` is written
   } else {
-    ptx::warpgroup_reg_alloc<sm90::kConsumerRegisters>();
+    ptx::warpgroup_reg_alloc<kConsumerRegisters>();
     megakernel.for_each(control, [&](int, const auto& op, auto& op_control, const CounterDependency& dependency) {
       op.consume(op_control, dependency, warp / 4 - 1);
     });
@@ -126,7 +127,7 @@ __global__ void __launch_bounds__(sm90::kThreads, 1) whole_block(const __grid_co
 
 template <class Megakernel>
 cudaError_t launch_with(const Dataflow& flow) {
-  Launch how = {unsigned(resident_ctas(sm_count(), kClusterSize)), sm90::kThreads, flow.args.call.stream};
+  Launch how = {unsigned(resident_ctas(sm_count(), kClusterSize)), kThreads, flow.args.call.stream};
   how.cluster = kClusterSize;
   Megakernel megakernel;
   GPT2_TRY(megakernel.describe(flow, how.grid.x));

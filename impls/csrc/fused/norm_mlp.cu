@@ -1,10 +1,8 @@
 // The second LayerNorm and the MLP as two GEMMs.
-#include "../sm90/stages.cuh"
 #include "folded_gemm.cuh"
 
 using namespace gpt2;
 using namespace gpt2::fused;
-using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(norm_fc)
 

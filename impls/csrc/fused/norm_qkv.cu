@@ -3,7 +3,6 @@
 
 using namespace gpt2;
 using namespace gpt2::fused;
-using namespace gpt2::sm90;
 
 GPT2_DEFINE_KERNEL(norm_qkv)
 

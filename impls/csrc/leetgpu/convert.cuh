@@ -1,4 +1,4 @@
-// Converts fp32 weights to the layout of sm90/pack.cuh at memory bandwidth, since here that is part of every call.
+// Converts fp32 weights to the layout of common/pack.cuh at memory bandwidth, since here that is part of every call.
 //
 // The unit of work is a strip: 768 rows of one group of 32 columns. Each warp of a CTA takes a tile of 64 of those
 // rows. An SM reaches its bandwidth only by reading and writing whole cache lines. So a tile is staged in shared memory
@@ -7,14 +7,12 @@
 // until then no warp waits for another.
 #pragma once
 
+#include "../common/pack.cuh"
 #include "../common/portable/copy.cuh"
 #include "../ptx/tma.cuh"
-#include "../sm90/pack.cuh"
 #include "problem.cuh"
 
 namespace gpt2::leetgpu {
-
-using sm90::kGroupColumns;
 
 constexpr int strips_in(const Layer& layer) { return layer.in / kWidth * (layer.out / kGroupColumns); }
 
@@ -177,7 +175,7 @@ struct Conversion {
       }
 #pragma unroll
       for (int n = 0; n < kLaneColumns; ++n) {
-        const int row = tile.left + sm90::permuted(chunk * kLaneColumns + n);
+        const int row = tile.left + permuted(chunk * kLaneColumns + n);
         portable::store(layer.packed.weight() + row * layer.packed.in + tile.top + top, columns[n]);
       }
     }

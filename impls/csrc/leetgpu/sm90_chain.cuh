@@ -16,6 +16,7 @@
 #pragma once
 
 #include "../fused/folded_norm.cuh"
+#include "../sm90/attention.cuh"
 #include "../sm90/gemm_tiles.cuh"
 #include "convert.cuh"
 
@@ -34,10 +35,10 @@
 namespace gpt2::leetgpu {
 
 template <class Tile>
-using ResidualThread = sm90::Residual<float>::Thread<Tile>;
+using ResidualThread = Residual<float>::Thread<Tile>;
 
 // Residual<float>, which also stores its result as the next GEMM's operand.
-struct ResidualAndOperand : sm90::Residual<float> {
+struct ResidualAndOperand : Residual<float> {
   Operand* operand;
 
   template <class Tile>
@@ -46,7 +47,7 @@ struct ResidualAndOperand : sm90::Residual<float> {
     Operand* const operand;
 
     __device__ __forceinline__ Thread(const ResidualAndOperand& args, const PackedLinear& layer,
-                                      sm90::Fragment<Tile> fragment)
+                                      Fragment<Tile> fragment)
         : Base(args, layer, fragment), operand(args.operand) {}
 
     __device__ __forceinline__ void finish(int row, int group, float (&values)[8]) {
@@ -68,11 +69,11 @@ struct FreshWeights : LateTrigger {
 };
 
 // The tiles are picked for 1024 tokens. Their loops are persistent, so they serve every length.
-using QkvOp = sm90::Gemm<sm90::Cooperative<128, 160, 2>, sm90::Bias<false>>;
+using QkvOp = sm90::Gemm<sm90::Cooperative<128, 160, 2>, Bias<false>>;
 using AttentionOp = sm90::Attention<sm90::AttentionTile<1>>;
 using ProjOp = sm90::Gemm<sm90::PingPong<64, 96, 2>, ResidualAndOperand>;
 using FcOp = sm90::Gemm<sm90::Cooperative<128, 192, 2>, fused::FoldedNorm<true, fused::StoredMoments>>;
-using OutOp = sm90::Gemm<sm90::PingPong<64, 96, 2>, sm90::Residual<float>>;
+using OutOp = sm90::Gemm<sm90::PingPong<64, 96, 2>, Residual<float>>;
 
 // In `prepare`, a warp normalises a row or converts a tile of qkv's weights. At 1024 tokens that makes a CTA for nearly
 // every SM.
@@ -81,7 +82,7 @@ constexpr int kConvertWarps = 7;
 constexpr int kPrepareThreads = (kRowWarps + kConvertWarps) * kWarp;
 constexpr int kQkvTiles = strips_in(kQkv) * kTilesPerStrip;
 constexpr int kMaxHelperStrips = 8;
-static_assert(kTilesPerStrip * kWarp == sm90::kThreads && kTilesPerStrip * kWarp <= kPrepareThreads);
+static_assert(kTilesPerStrip * kWarp == kThreads && kTilesPerStrip * kWarp <= kPrepareThreads);
 using PrepareMemory = ConversionMemory<1>;
 // Over half an SM's shared memory, so that no two CTAs share one SM's bandwidth.
 constexpr int kPrepareBytes = std::max<int>(sizeof(PrepareMemory), kSharedLimit / 2 + 1024);
@@ -136,23 +137,21 @@ __device__ __forceinline__ void work_or_help(const Op& op, const Conversion& con
 #endif
 }
 
-__global__ void __launch_bounds__(sm90::kThreads, 1)
+__global__ void __launch_bounds__(kThreads, 1)
     qkv(const __grid_constant__ QkvOp op, const __grid_constant__ Conversion conversion) {
   work_or_help<FreshWeights>(op, conversion);
 }
 
-__global__ void __launch_bounds__(sm90::kThreads, 1)
+__global__ void __launch_bounds__(kThreads, 1)
     attention(const __grid_constant__ AttentionOp op, const __grid_constant__ Conversion conversion) {
   work_or_help<LateTrigger>(op, conversion);
 }
 
-__global__ void __launch_bounds__(sm90::kThreads, 1) proj(const __grid_constant__ ProjOp op) { work<LateTrigger>(op); }
+__global__ void __launch_bounds__(kThreads, 1) proj(const __grid_constant__ ProjOp op) { work<LateTrigger>(op); }
 
-__global__ void __launch_bounds__(sm90::kThreads, 1) norm_fc(const __grid_constant__ FcOp op) { work<LateTrigger>(op); }
+__global__ void __launch_bounds__(kThreads, 1) norm_fc(const __grid_constant__ FcOp op) { work<LateTrigger>(op); }
 
-__global__ void __launch_bounds__(sm90::kThreads, 1) mlp_out(const __grid_constant__ OutOp op) {
-  work<LateTrigger>(op);
-}
+__global__ void __launch_bounds__(kThreads, 1) mlp_out(const __grid_constant__ OutOp op) { work<LateTrigger>(op); }
 
 template <class Op>
 int max_workers() {
@@ -166,10 +165,10 @@ int workers(const Op& op) {
 
 template <auto kKernel, class Op, class... Help>
 cudaError_t start(const Op& op, const Help&... help) {
-  Launch how = {unsigned((workers(op) + ... + help.ctas)), sm90::kThreads, kStream};
+  Launch how = {unsigned((workers(op) + ... + help.ctas)), kThreads, kStream};
   how.cluster = Op::Tile::kCluster;
   constexpr int kHelperBytes = sizeof...(Help) * sizeof(HelperMemory);
-  return launch<kKernel, std::max(sm90::OpMemory<Op>::Shared::kBytes, kHelperBytes)>(how, op, help...);
+  return launch<kKernel, std::max(OpMemory<Op>::Shared::kBytes, kHelperBytes)>(how, op, help...);
 }
 
 // The whole conversion, with the packed layers one after another in the scratch memory.
@@ -208,7 +207,7 @@ inline cudaError_t run_on_sm90(const Solve& call) {
   Conversion first = conversion_of(call);
   const auto layer = [&](int index) { return first.layers[index].packed; };
   const int rows = call.rows;
-  const int parts = ResidualAndOperand::parts<ProjOp::Tile>(kWidth);
+  const int parts = moment_parts<ProjOp::Tile>(kWidth);
   Operand* narrow = call.narrow<Operand>();
   Operand* rounded_residual = narrow + size_t(rows) * kWidth;
   Operand* wide = call.wide<Operand>();

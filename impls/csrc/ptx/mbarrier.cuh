@@ -46,12 +46,18 @@ struct Mbarrier {
   }
 };
 
+// Waits for every thread of the cluster. It orders memory within each CTA only.
+template <int kCluster>
+__device__ __forceinline__ void sync_cluster() {
+  __syncthreads();
+  if constexpr (kCluster > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 // Makes newly initialised barriers visible to every thread of the cluster, and to TMA.
 template <int kCluster>
 __device__ __forceinline__ void sync_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  __syncthreads();
-  if constexpr (kCluster > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  sync_cluster<kCluster>();
 }
 
 // Writes 16 bytes into another CTA's shared memory and counts them on that CTA's barrier.

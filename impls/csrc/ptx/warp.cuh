@@ -11,7 +11,8 @@ __device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, thre
 // True in one lane of a converged warp.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred %%elected; elect.sync _|%%elected, 0xffffffff; selp.b32 %0, 1, 0, %%elected; }"
+               : "=r"(elected));
   return elected;
 }
 

@@ -8,8 +8,9 @@
 
 #include <algorithm>
 
-#include "../common/scheduler.cuh"
+#include "../common/attention/output.cuh"
 #include "attention_combine.cuh"
+#include "kernel.cuh"
 
 namespace gpt2::sm90 {
 
@@ -42,58 +43,14 @@ struct AttentionControl {
 
 // Attention as an Op: a kernel argument, with the tile loops of the producer and of the consumers.
 template <class TileShape, class Keys = AllKeys>
-struct Attention : WarpSpecialised {
+struct Attention : AttentionProblem<TileShape::kCluster, Keys> {
   using Tile = TileShape;
   template <int kBufferBytes>
   using Control = AttentionControl<Tile, kBufferBytes>;
+  using Problem = AttentionProblem<Tile::kCluster, Keys>;
+  using Problem::for_each_tile, Problem::keys, Problem::params;
 
-  Keys keys;
-  AttentionParams params;
-  int group_size;  // how many (batch, head) sequences are scheduled together
-  int group_count;
-
-  cudaError_t describe(const typename Keys::Args& given) {
-    const AttentionArgs& args = Keys::attention_of(given);
-    if (args.head_dim != kHeadDim || !(args.scale > 0)) return cudaErrorInvalidValue;
-    params = {{}, args.out, int(args.batch), int(args.seq), int(args.heads), args.causal != 0, args.scale * kLog2e};
-    // Where L2 cannot hold all the keys and values, the card takes a group of sequences at a time. A group size that
-    // divides the SM count keeps the load even.
-    constexpr int64_t kCachedKeys = 1 << 18;
-    constexpr int64_t kLong = 1400;
-    const int sequences = args.batch * args.heads;
-    group_size = sequences * args.seq > kCachedKeys ? std::max(sm_count() / (args.seq > kLong ? 4 : 2), 1) : sequences;
-    group_count = std::max(sequences / group_size, 1);
-    GPT2_TRY(heads_map(params.q, args, args.q, args.seq, Tile::kQueryBlocks * kWgmmaM));
-    return keys.describe(given);
-  }
-
-  int ctas() const { return params.batch * params.heads * ceil_div(params.seq, kKeyBlock) * Tile::kCluster; }
-
-  __device__ __forceinline__ void prefetch_maps() const {
-    ptx::prefetch_tensor_map(params.q);
-    keys.prefetch_maps();
-  }
-
-  // Calls visit(tile, rank) with this CTA's share of each of its tiles. A group's tiles are scheduled longest first, in
-  // a zigzag over the workers, which balances causal work without an atomic counter.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_tile(WorkerId worker, Visit visit) const {
-    const unsigned sequences = params.batch * params.heads;
-    const unsigned tiles_per_sequence = ceil_div(params.seq, kKeyBlock);
-#pragma unroll 1
-    for (unsigned round = 0;; ++round) {
-      const unsigned index = round * worker.count + (round % 2 ? worker.count - 1 - worker.index : worker.index);
-      if (index >= sequences * tiles_per_sequence) return;
-      const unsigned top =
-          group_count > 1 ? min(index / (group_size * tiles_per_sequence), group_count - 1) * group_size : 0;
-      // The last group takes the remainder.
-      const unsigned height = top + 2 * group_size > sequences ? sequences - top : group_size;
-      const unsigned within = index - top * tiles_per_sequence;
-      const unsigned sequence = top + within % height;
-      const int row = (tiles_per_sequence - 1 - within / height) * kKeyBlock + worker.rank * kWgmmaM;
-      visit(QueryTile{int(sequence / params.heads), int(sequence % params.heads), row}, worker.rank);
-    }
-  }
+  __device__ __forceinline__ void run() const { run_op(*this); }
 
   // Returns when the consumers have released every stage of both pipelines.
   template <class Control, class Dependency>
@@ -111,18 +68,6 @@ struct Attention : WarpSpecialised {
     dependency.on_loads_issued();
     control.pipeline.producer_tail(kv_state);
     control.queries.producer_tail(q_state);
-  }
-
-  // While the previous kernel still runs, the spare warps prefetch a cache. Then they append the new tokens to it.
-  __device__ __forceinline__ void assist(int thread) const {
-    if constexpr (Keys::kMayHaveCache) {
-      if (!keys.source.past) return;
-      const WorkerId worker = PdlDependency{}.worker_id<Tile::kCluster>();
-      if (thread == 0 && worker.index < params.batch * params.heads) {
-        keys.prefetch_cache(worker.index / params.heads, worker.index % params.heads, worker.rank);
-      }
-      for_each_tile(worker, [&](QueryTile tile, int) { keys.append(tile, kKeyBlock / Tile::kCluster, thread); });
-    }
   }
 
   template <class Control, class Dependency>
@@ -159,7 +104,7 @@ struct Attention : WarpSpecialised {
         return;
       }
       if constexpr (Tile::kKvSplits > 1) control.combine.receive(output);
-      output.store(params, tile, blocks);
+      store_output<ConsumerLayout>(output.acc, output.softmax.row_sum, params, tile, blocks);
       dependency.signal_rows(first + tile.row, first + min(tile.row + kWgmmaM, params.seq));
       timer.stop(first + tile.row, tile.head * kHeadDim);
     });

@@ -2,15 +2,15 @@
 // warpgroups through a TMA pipeline.
 //
 // The producer runs ahead across tile boundaries, and loads its first weights before its input is ready.
-// gemm_mainloop.cuh has the loop over K, epilogue.cuh what surrounds it, and gemm_tiles.cuh picks the tile.
+// gemm_mainloop.cuh has the loop over K, common/epilogue.cuh what surrounds it, and gemm_tiles.cuh picks the tile.
 #pragma once
 
 #include <algorithm>
 
-#include "../common/scheduler.cuh"
-#include "epilogue.cuh"
+#include "../common/epilogue.cuh"
+#include "../common/split_k.cuh"
+#include "kernel.cuh"
 #include "residual.cuh"
-#include "split_k.cuh"
 
 namespace gpt2::sm90 {
 
@@ -60,6 +60,8 @@ struct Gemm : WarpSpecialised {
 
   int ctas() const { return order.tiles() * Tile::kCluster; }  // with one tile each
 
+  __device__ __forceinline__ void run() const { run_op(*this); }
+
   __device__ __forceinline__ void prefetch_maps() const {
     operands.prefetch();
     residual.prefetch();
@@ -72,9 +74,7 @@ struct Gemm : WarpSpecialised {
     typename Control::MainPipeline::State state;
     static_assert(Control::MainPipeline::kStages > decltype(residual)::kStages,
                   "The tile is too large for its residual.");
-    // Loading more weights early would delay the first activations, if those are ready already.
-    constexpr int kEarlyBytes = 48 * 1024;
-    int early = min(min(Control::MainPipeline::kStages, Dependency::kEarlyKBlocks), kEarlyBytes / Tile::kWeightBytes);
+    int early = early_k_blocks<Tile, typename Control::MainPipeline, Dependency>();
 #pragma unroll 1
     for (int tile = worker.index; tile < order.tiles(); tile += worker.count) {
       const TileWork work = order.work(tile, worker.rank, problem.reversed);

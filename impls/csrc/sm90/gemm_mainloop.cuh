@@ -6,10 +6,10 @@
 // have work queued.
 #pragma once
 
+#include "../common/cta.cuh"
+#include "../common/fragment.cuh"
+#include "../common/gemm_loads.cuh"
 #include "../common/pipeline.cuh"
-#include "../common/tile_order.cuh"
-#include "cta.cuh"
-#include "pack.cuh"
 #include "wgmma.cuh"
 
 namespace gpt2::sm90 {
@@ -26,7 +26,9 @@ struct GemmTile {
   static constexpr int kTeams = kTeamCount;
   static constexpr int kMulticast = kMulticastCtas;
   static constexpr int kSplitK = kSplitCtas;
+  static constexpr int kCtasM = kMulticast;
   static constexpr int kCluster = kMulticast * kSplitK;
+  static constexpr int kWarpStride = 16;
   static constexpr int kMmasM = kRows / kTeamSize / kWgmmaM;  // a warpgroup's wgmmas along M
   static constexpr int kThreadRows = 2 * kMmasM;              // rows that one thread has accumulators in
   static constexpr int kGroups = kColumns / kGroupColumns;
@@ -35,30 +37,14 @@ struct GemmTile {
   static constexpr int kStageBytes = kInputBytes + kWeightBytes;
   // At most 96 accumulators a thread, which leaves as many registers for the epilogue to load into.
   static constexpr bool kHasSpareRegisters = kThreadRows * kGroups <= 12;
+  static constexpr bool kInitOverlapsMainloop = false;
+  using Slice = GemmTile;  // an epilogue takes all the columns at once
   static_assert(kMmasM >= 1 && kRows == kMmasM * kTeamSize * kWgmmaM && kColumns % kGroupColumns == 0);
   static_assert(kTeamSize * kTeams <= kConsumers);
   static_assert(kSplitK == 1 || (kMulticast == 1 && kTeams == 1));
 };
 
-template <class Tile>
-struct GemmOperands {
-  TmaMatrix<Tile::kRows> input;
-  TmaMatrix<Tile::kColumns / Tile::kMulticast> weight;
-
-  cudaError_t describe(const GemmProblem& problem) {
-    GPT2_TRY(input.describe(problem.x, problem.rows, problem.layer.in));
-    return weight.describe(problem.layer.weight(), problem.layer.out, problem.layer.in);
-  }
-
-  __device__ __forceinline__ void prefetch() const {
-    ptx::prefetch_tensor_map(weight.whole);
-    ptx::prefetch_tensor_map(input.whole);
-    ptx::prefetch_tensor_map(weight.last);
-    ptx::prefetch_tensor_map(input.last);
-  }
-};
-
-// The weights of the first `early` K blocks are loaded before `wait_for_input` is called, and activations only after.
+// `early` and `wait_for_input` are as in load_k_blocks.
 template <class Tile, class Pipeline, class WaitForInput>
 __device__ __forceinline__ void load_tile(Pipeline& pipeline, typename Pipeline::State& state,
                                           const GemmOperands<Tile>& operands, const GemmProblem& problem, TileWork work,
@@ -72,53 +58,12 @@ __device__ __forceinline__ void load_tile(Pipeline& pipeline, typename Pipeline:
         pipeline.address(to) + Tile::kInputBytes + skipped * kBoxRowBytes, pipeline.producer_acquire(to, bytes),
         (work.first_k_block + k_block) * kBoxWidth, work.column + skipped, columns - skipped);
   };
-  auto ahead = state;
-#pragma unroll 1
-  for (int k_block = 0; k_block < min(early, work.k_blocks); ++k_block) {
-    load_weight(ahead, k_block);
-    ahead.advance();
-  }
-  wait_for_input();
-#pragma unroll 1
-  for (int k_block = 0; k_block < work.k_blocks; ++k_block) {
-    if (k_block >= early) load_weight(state, k_block);
-    operands.input.load(pipeline.address(state), pipeline.full[state.stage], (work.first_k_block + k_block) * kBoxWidth,
+  const auto load_input = [&](typename Pipeline::State to, int k_block) {
+    operands.input.load(pipeline.address(to), pipeline.full[to.stage], (work.first_k_block + k_block) * kBoxWidth,
                         work.row, rows, problem.eviction);
-    state.advance();
-  }
+  };
+  load_k_blocks(state, work.k_blocks, early, load_weight, wait_for_input, load_input);
 }
-
-// One thread's accumulators, seen as vectors of eight neighbouring outputs. A vector is named by `row`, one of the
-// thread's kThreadRows, and `group`, one of the tile's kGroups groups of 32 columns.
-template <class Tile>
-struct Accumulator {
-  float registers[Tile::kMmasM][Tile::kColumns / 2];
-
-  // Calls visit(row, group, values) on each vector, which may change the values.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_vec(Visit visit) {
-#pragma unroll
-    for (int group = 0; group < Tile::kGroups; ++group) {
-#pragma unroll
-      for (int row = 0; row < Tile::kThreadRows; ++row) {
-        const auto cell = [&](int i) -> float& {
-          return registers[row / 2][16 * group + i / 2 * 4 + row % 2 * 2 + i % 2];
-        };
-        float values[8];
-#pragma unroll
-        for (int i = 0; i < 8; ++i) values[i] = cell(i);
-        visit(row, group, values);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) cell(i) = values[i];
-      }
-    }
-  }
-
-  __device__ __forceinline__ void fence_operands() {
-#pragma unroll
-    for (auto& of_one_mma : registers) ptx::fence_operand(of_one_mma);
-  }
-};
 
 // Accumulates the tile's K blocks into `acc`. `team_rank` is the warpgroup's index in its team.
 //

@@ -1,9 +1,8 @@
 // The GEMM's tile shapes on Hopper, and the cost model that picks among them.
 #pragma once
 
-#include "../common/tile_picker.cuh"
-#include "kernel.cuh"
-#include "skinny_tiles.cuh"
+#include "../common/gemm_tiles.cuh"
+#include "gemm.cuh"
 
 namespace gpt2::sm90 {
 
@@ -34,13 +33,7 @@ struct CostModel {
 };
 
 template <class... Choices>
-struct Tiles : TilePicker<CostModel, Choices...> {
-  template <class Kernel, class Epilogue>
-  static cudaError_t launch(const GemmProblem& problem, const Epilogue& epilogue, cudaStream_t stream) {
-    return Tiles::with_best(problem,
-                            [&](auto tile) { return launch_gemm<Kernel, decltype(tile)>(problem, epilogue, stream); });
-  }
-};
+using Tiles = GemmTiles<Gemm, CostModel, Choices...>;
 
 // The three schedules. GemmTile explains them.
 template <int kRows, int kColumns, int kMulticast = 1>
@@ -93,34 +86,6 @@ using ResidualTiles =
           Cooperative<128, 160, 2>, Cooperative<128, 192>, Cooperative<128, 224, 2>, Cooperative<128, 256>,
           PingPong<128, 160, 2>, PingPong<128, 192, 2>>;
 #endif
-
-// Few rows go to the skinny GEMM, unless a tunable has fixed the tile.
-template <class Kernel, class Skinny, class Epilogue, class Otherwise>
-cudaError_t skinny_or(const GemmProblem& problem, const Epilogue& epilogue, cudaStream_t stream, Otherwise otherwise) {
-#ifndef GPT2_TUNED
-  if (is_skinny(problem)) return Skinny::template launch<Kernel>(problem, epilogue, stream);
-#endif
-  return otherwise();
-}
-
-template <class Kernel, bool kGelu>
-cudaError_t launch_with_bias(const GemmProblem& problem, Operand* out, cudaStream_t stream) {
-  const Bias<kGelu> epilogue = {out, problem.layer.bias()};
-  return skinny_or<Kernel, PlainSkinnyTiles>(problem, epilogue, stream,
-                                             [&] { return PlainTiles::launch<Kernel>(problem, epilogue, stream); });
-}
-
-// If the epilogue writes moments, `parts` is set to how many it writes for each row. The skinny GEMM writes none.
-template <class Kernel>
-cudaError_t launch_with_residual(const GemmProblem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
-                                 int* parts = nullptr) {
-  return skinny_or<Kernel, ResidualSkinnyTiles>(problem, epilogue, stream, [&] {
-    return ResidualTiles::with_best(problem, [&](auto tile) {
-      if (parts) *parts = epilogue.parts<decltype(tile)>(problem.layer.out);
-      return launch_gemm<Kernel, decltype(tile)>(problem, epilogue, stream);
-    });
-  });
-}
 
 }  // namespace
 }  // namespace gpt2::sm90

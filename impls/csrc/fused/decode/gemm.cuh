@@ -1,5 +1,5 @@
 // One CTA's share of a GEMM with few rows, on mma.sync: kColumns outputs, whose weights are loaded into registers
-// before the input is ready. The weights are packed as in sm90/pack.cuh.
+// before the input is ready. The weights are packed as in common/pack.cuh.
 //
 // The warps split K in chunks of 32, and reduce their accumulators through shared memory. A lane holds eight
 // neighbouring weights of a chunk, where mma.sync expects two pairs in each of two steps. The order along K does not
@@ -7,9 +7,9 @@
 #pragma once
 
 #include "../../common/epilogue_math.cuh"
+#include "../../common/pack.cuh"
 #include "../../common/portable/copy.cuh"
 #include "../../ptx/mma.cuh"
-#include "../../sm90/pack.cuh"
 #include "activations.cuh"
 
 namespace gpt2::fused::decode {
@@ -63,7 +63,7 @@ struct SkinnyGemm {
   // The first of the two outputs in a row that this thread finishes.
   __device__ __forceinline__ static int column_of(int column_block) {
     const int packed = column_block * kColumns + threadIdx.x % kPairs * 2;
-    return packed / sm90::kGroupColumns * sm90::kGroupColumns + sm90::permuted(packed % sm90::kGroupColumns);
+    return packed / kGroupColumns * kGroupColumns + permuted(packed % kGroupColumns);
   }
 
   __device__ __forceinline__ void mark_pending(int cta) const {

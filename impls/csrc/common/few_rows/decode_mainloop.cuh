@@ -4,11 +4,11 @@
 // of O^T = V^T P^T, which has the queries as its N. As in skinny_gemm.cuh, a lane loads eight neighbouring features.
 #pragma once
 
-#include "../ptx/mma.cuh"
-#include "../ptx/warp.cuh"
-#include "key_range.cuh"
+#include "../../ptx/mma.cuh"
+#include "../../ptx/warp.cuh"
+#include "../attention/key_range.cuh"
 
-namespace gpt2::sm90 {
+namespace gpt2 {
 
 constexpr int kDecodeQueries = 8, kDecodeKeys = 32;
 
@@ -147,4 +147,4 @@ struct alignas(16) Partials {
   }
 };
 
-}  // namespace gpt2::sm90
+}  // namespace gpt2

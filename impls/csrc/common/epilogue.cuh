@@ -3,14 +3,15 @@
 // A bias is the accumulators' initial value. What earlier kernels wrote (the residual, a row's moments) is fetched
 // during the main loop, if the tile leaves registers for it. Otherwise the moments go into the initial value too, where
 // ping-pong hides the fetch under the other team's main loop, and the residual comes through the pipeline
-// (residual.cuh).
+// (sm90/residual.cuh). Where the products accumulate in tensor memory, the initial value is made while the tensor cores
+// work (Tile::kInitOverlapsMainloop), so everything goes into it.
 //
 // An epilogue is a struct of kernel arguments with a nested `Thread<Tile>`, one thread's state for one tile:
 //   constructor        may read weights, and anything else only after pdl_wait
 //   init(...)          gives a vector of eight accumulators its initial value
 //   fetch()            runs once the first operands have arrived, so all that they depend on is ready
 //   on_k_block(...)    sees each K block of activations in shared memory
-//   after_mainloop()   runs after the last wgmma
+//   after_mainloop()   runs after the last MMA
 //   finish(...)        turns a vector of accumulators into outputs, and stores them
 //   after_tile(...)    runs after the last vector
 //
@@ -20,10 +21,10 @@
 //   finish(...)        gives the outputs from their accumulators, and from the row's moments if kNeedsMoments
 #pragma once
 
-#include "../common/epilogue_math.cuh"
+#include "epilogue_math.cuh"
 #include "fragment.cuh"
 
-namespace gpt2::sm90 {
+namespace gpt2 {
 
 // Defaults for the hooks that most epilogues leave empty.
 struct DefaultHooks {
@@ -85,24 +86,34 @@ struct Bias {
   };
 };
 
+// A row's moments come in parts: one for each tile along N and each split of K.
+template <class Tile>
+int moment_parts(int columns) {
+  return ceil_div(columns, Tile::kColumns) * Tile::kSplitK;
+}
+
 // out = residual + x W + b. If `moments` is set, it also writes the moments of each row of `out` for the next
-// LayerNorm. They come in parts: one for each tile along N and each split of K.
+// LayerNorm.
 template <class Element>
 struct Residual {
   Element* out;
   const Element* residual;
   Moments* moments = nullptr;  // (parts, rows)
 
-  template <class Tile>
-  static int parts(int columns) {
-    return ceil_div(columns, Tile::kColumns) * Tile::kSplitK;
+  __device__ __forceinline__ static void add(const Vec8<Element>& vec, float (&values)[8]) {
+    float residual[8];
+    vec.unpack(residual);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] += residual[i];
   }
 
   template <class Tile>
   struct Thread : DefaultHooks {
     static constexpr int kBytes = Tile::kThreadRows * Tile::kGroups * sizeof(Vec8<Element>);
     static constexpr int kMaxBytesInRegisters = 96;
-    static constexpr bool kPipelinesResidual = Tile::kSplitK == 1 && kBytes > kMaxBytesInRegisters;
+    static constexpr bool kInInit = Tile::kInitOverlapsMainloop;
+    static constexpr bool kPipelinesResidual = !kInInit && Tile::kSplitK == 1 && kBytes > kMaxBytesInRegisters;
+    static constexpr bool kFetches = !kInInit && !kPipelinesResidual;
     using PipelinedElement = std::conditional_t<kPipelinesResidual, Element, void>;
     const Residual& args;
     const PackedLinear& layer;
@@ -116,10 +127,11 @@ struct Residual {
       fragment.read(layer.bias(), group, values);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = fragment.owns(row, group) ? values[i] : 0;
+      if constexpr (kInInit) add(fragment.load(args.residual, row, group), values);
     }
 
     __device__ __forceinline__ void fetch() {
-      if constexpr (!kPipelinesResidual) {
+      if constexpr (kFetches) {
 #pragma unroll
         for (int i = 0; i < Tile::kThreadRows * Tile::kGroups; ++i) {
           fetched[i % Tile::kThreadRows][i / Tile::kThreadRows] =
@@ -129,12 +141,7 @@ struct Residual {
     }
 
     __device__ __forceinline__ void finish(int row, int group, float (&values)[8]) {
-      if constexpr (!kPipelinesResidual) {
-        float residual[8];
-        fetched[row][group].unpack(residual);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) values[i] += residual[i];
-      }
+      if constexpr (kFetches) add(fetched[row][group], values);
       fragment.store(args.out, row, group, Vec8<Element>::pack(values));
     }
 
@@ -179,4 +186,4 @@ struct Residual {
   };
 };
 
-}  // namespace gpt2::sm90
+}  // namespace gpt2

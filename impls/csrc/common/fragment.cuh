@@ -1,13 +1,49 @@
-// A thread's fragment of a GEMM's output tile: where its accumulators lie, and its accesses to global memory. `row` and
-// `group` name a vector of eight, as in Accumulator.
+// A thread's fragment of a GEMM's output tile: its accumulators, where they lie, and its accesses to global memory.
+//
+// A warp holds 16 rows at a time, in the layout that both wgmma and tcgen05.ld give: accumulator i of lane l is in row
+// l/4 + 8((i/2) mod 2) and column 8(i/4) + 2(l mod 4) + i mod 2. The next warp's rows are Tile::kWarpStride further on.
 //
 // The accesses are predicated instructions. Written with `if`, each becomes a branch, which serialises the loads and
 // holds every store back until all the arithmetic is done.
 #pragma once
 
-#include "gemm_mainloop.cuh"
+#include "../ptx/memory.cuh"
+#include "../ptx/warp.cuh"
+#include "pack.cuh"
 
-namespace gpt2::sm90 {
+namespace gpt2 {
+
+// One thread's accumulators, seen as vectors of eight neighbouring outputs. A vector is named by `row`, one of the
+// thread's kThreadRows, and `group`, one of the tile's kGroups groups of 32 columns.
+template <class Tile>
+struct Accumulator {
+  float registers[Tile::kThreadRows / 2][Tile::kColumns / 2];
+
+  // Calls visit(row, group, values) on each vector, which may change the values.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_vec(Visit visit) {
+#pragma unroll
+    for (int group = 0; group < Tile::kGroups; ++group) {
+#pragma unroll
+      for (int row = 0; row < Tile::kThreadRows; ++row) {
+        const auto cell = [&](int i) -> float& {
+          return registers[row / 2][16 * group + i / 2 * 4 + row % 2 * 2 + i % 2];
+        };
+        float values[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[i] = cell(i);
+        visit(row, group, values);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) cell(i) = values[i];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void fence_operands() {
+#pragma unroll
+    for (auto& of_two_rows : registers) ptx::fence_operand(of_two_rows);
+  }
+};
 
 template <class Tile>
 struct Fragment {
@@ -16,7 +52,7 @@ struct Fragment {
 
   // `top` and `left` are where the warpgroup's share of the tile starts.
   __device__ __forceinline__ Fragment(int top, int left, int rank, int rows, int columns)
-      : first_row(top + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4),
+      : first_row(top + threadIdx.x % kWarpgroup / kWarp * Tile::kWarpStride + threadIdx.x % kWarp / 4),
         first_column(left + threadIdx.x % 4 * 8),
         rows(rows),
         columns(columns),
@@ -28,7 +64,9 @@ struct Fragment {
     return Tile::kSplitK == 1 || vec_index(row, group) % Tile::kSplitK == rank;
   }
 
-  __device__ __forceinline__ int global_row(int row) const { return first_row + row / 2 * kWgmmaM + row % 2 * 8; }
+  __device__ __forceinline__ int global_row(int row) const {
+    return first_row + row / 2 * 4 * Tile::kWarpStride + row % 2 * 8;
+  }
   __device__ __forceinline__ bool has(int group) const { return group * kGroupColumns < columns - first_column; }
   __device__ __forceinline__ bool inside(int row, int group) const {
     return (global_row(row) < rows) & has(group) & owns(row, group);
@@ -81,4 +119,4 @@ struct Fragment {
   }
 };
 
-}  // namespace gpt2::sm90
+}  // namespace gpt2

@@ -1,9 +1,10 @@
-// Online softmax over wgmma accumulators. A thread has two rows, and shares each with the other lanes of its quad.
+// Online softmax over accumulators in the layout of fragment.cuh. A thread has two rows, and shares each with the other
+// lanes of its quad.
 #pragma once
 
-#include "../common/math.cuh"
+#include "../math.cuh"
 
-namespace gpt2::sm90 {
+namespace gpt2 {
 
 // Which of a thread's two rows, and which column past the thread's first, accumulator i belongs to.
 __device__ __forceinline__ constexpr int row_of(int i) { return i / 2 % 2; }
@@ -110,4 +111,4 @@ struct LazySoftmax {
   }
 };
 
-}  // namespace gpt2::sm90
+}  // namespace gpt2

@@ -8,11 +8,11 @@
 
 #include <algorithm>
 
-#include "../common/launch.cuh"
-#include "../common/shared_memory.cuh"
+#include "../launch.cuh"
+#include "../shared_memory.cuh"
 #include "decode_mainloop.cuh"
 
-namespace gpt2::sm90 {
+namespace gpt2 {
 
 constexpr int kMaxKvSplits = 8;  // CTAs of a cluster
 
@@ -194,4 +194,4 @@ cudaError_t launch_decode_attention(const CachedAttentionArgs& args, int splits)
   return launch<Kernel::template of<Op>, sizeof(typename Op::Memory)>(how, op);
 }
 
-}  // namespace gpt2::sm90
+}  // namespace gpt2

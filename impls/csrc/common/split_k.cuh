@@ -6,7 +6,7 @@
 
 #include "fragment.cuh"
 
-namespace gpt2::sm90 {
+namespace gpt2 {
 
 template <class Tile, bool = (Tile::kSplitK > 1)>
 struct SplitKReduction {
@@ -66,4 +66,4 @@ struct SplitKReduction<Tile, false> {
   __device__ __forceinline__ void reduce(Accumulator<Tile>&, const Fragment<Tile>&, uint32_t, bool) {}
 };
 
-}  // namespace gpt2::sm90
+}  // namespace gpt2

@@ -1,14 +1,18 @@
-// The keys of the wgmma attention, in blocks of 128: which ones a tile of queries takes, where TMA finds them, and what
-// is masked. The main loop is the same for every kind. It asks `Keys::blocks` for a tile's blocks, and takes those
+// The keys of the persistent attention, in blocks of 128: which ones a tile of queries takes, where TMA finds them, and
+// what is masked. The main loop is the same for every kind. It asks `Keys::blocks` for a tile's blocks, and takes those
 // from `last` down to 0.
+//
+// A `Layout` says how an architecture's consumers share a block:
+//   kWarpStride        the queries from one warp's to the next's
+//   kBlockThreads      how many threads feed one product with its values
+//   values_cleared()   called by each of those, after it has zeroed its share of invalid values
 #pragma once
 
-#include "../common/tensor_map.cuh"
-#include "cta.cuh"
+#include "../tensor_map.cuh"
 #include "key_range.cuh"
 #include "softmax.cuh"
 
-namespace gpt2::sm90 {
+namespace gpt2 {
 
 constexpr int kKeyBlock = 128;
 constexpr int kKeyBytes = kKeyBlock * kBoxRowBytes;
@@ -17,8 +21,9 @@ struct QueryTile {
   int batch, head, row;
 
   // One of the two queries that a consumer's thread has.
+  template <class Layout>
   __device__ __forceinline__ int query(int index) const {
-    return row + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4 + 8 * index;
+    return row + threadIdx.x % kWarpgroup / kWarp * Layout::kWarpStride + threadIdx.x % kWarp / 4 + 8 * index;
   }
 };
 
@@ -77,16 +82,18 @@ struct AllKeys {
     static constexpr bool kMayBeEmpty = false;
     int last;
 
-    template <int kCount>
+    template <class Layout, int kCount>
     __device__ __forceinline__ void mask_first(float (&scores)[kCount], const AttentionParams& params, QueryTile tile,
                                                int block, uint32_t) const {
       const int first_key = block * kKeyBlock;
       if (first_key + kKeyBlock <= (params.causal ? tile.row : params.seq)) return;
-      const auto visible = [&](int row) { return (params.causal ? tile.query(row) + 1 : params.seq) - first_key; };
+      const auto visible = [&](int row) {
+        return (params.causal ? tile.query<Layout>(row) + 1 : params.seq) - first_key;
+      };
       mask(scores, {visible(0), visible(1)});
     }
 
-    template <int kCount>
+    template <class Layout, int kCount>
     __device__ __forceinline__ void mask_later(float (&)[kCount], int, uint32_t) const {}
 
     __device__ __forceinline__ float inverse_of(float row_sum) const { return __fdividef(1, row_sum); }
@@ -141,22 +148,22 @@ struct BoundedKeys {
     }
 
     // A query that sees no key of its first block sees none at all. `values` is the block's in shared memory.
-    template <int kCount>
+    template <class Layout, int kCount>
     __device__ __forceinline__ void mask_first(float (&scores)[kCount], const AttentionParams& params, QueryTile tile,
                                                int block, uint32_t values) const {
-      mask_later(scores, block, values);
+      mask_later<Layout>(scores, block, values);
       const int top = extent(block).top;
       if (params.causal && is_own(block) && top + kKeyBlock > tile.row) {
-        mask(scores, {tile.query(0) + 1 - top, tile.query(1) + 1 - top});
+        mask(scores, {tile.query<Layout>(0) + 1 - top, tile.query<Layout>(1) + 1 - top});
       }
     }
 
-    template <int kCount>
+    template <class Layout, int kCount>
     __device__ __forceinline__ void mask_later(float (&scores)[kCount], int block, uint32_t values) const {
       const Extent valid = extent(block);
       if (__builtin_expect(valid.first <= 0 && valid.end >= kKeyBlock, 1)) return;
       mask_outside(scores, valid.first, valid.end);
-      clear_values(values, valid);
+      clear_values<Layout>(values, valid);
     }
 
     __device__ __forceinline__ float inverse_of(float row_sum) const {
@@ -164,17 +171,18 @@ struct BoundedKeys {
     }
 
    private:
-    // An invalid value may be NaN, which a p of zero would not hide. Two warpgroups on one block both write the zeros.
+    // An invalid value may be NaN, which a p of zero would not hide.
+    template <class Layout>
     __device__ __forceinline__ static void clear_values(uint32_t values, Extent valid) {
       constexpr int kVecBytes = sizeof(float4), kVecsPerRow = kBoxRowBytes / kVecBytes;
 #pragma unroll
-      for (int i = 0; i < kKeyBlock * kVecsPerRow / kWarpgroup; ++i) {
-        const int vec = i * kWarpgroup + threadIdx.x % kWarpgroup;
+      for (int i = 0; i < kKeyBlock * kVecsPerRow / Layout::kBlockThreads; ++i) {
+        const int vec = i * Layout::kBlockThreads + threadIdx.x % Layout::kBlockThreads;
         const int key = vec / kVecsPerRow;
         if (key < valid.first || key >= valid.end) ptx::store_shared(values + vec * kVecBytes, float4{});
       }
       ptx::fence_proxy_async_shared();
-      ptx::named_sync(kValuesCleared0 + threadIdx.x / kWarpgroup - 1, kWarpgroup);
+      Layout::values_cleared();
     }
   };
 
@@ -204,9 +212,10 @@ struct BoundedKeys {
   }
 
   // Called by the spare warps.
+  template <int kSpareThreads>
   __device__ __forceinline__ void append(QueryTile tile, int tokens, int thread) const {
-    source.append<WarpSpecialised::kSpareThreads, 3>(tile.batch, tile.head, range_after_wait(tile.batch), tile.row,
-                                                     min(tile.row + tokens, source.seq), thread);
+    source.append<kSpareThreads, 3>(tile.batch, tile.head, range_after_wait(tile.batch), tile.row,
+                                    min(tile.row + tokens, source.seq), thread);
   }
 
  private:
@@ -218,4 +227,4 @@ struct BoundedKeys {
   }
 };
 
-}  // namespace gpt2::sm90
+}  // namespace gpt2

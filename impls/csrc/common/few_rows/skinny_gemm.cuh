@@ -10,13 +10,13 @@
 // matter, since both operands have the same.
 #pragma once
 
-#include "../common/epilogue_math.cuh"
-#include "../common/shared_memory.cuh"
-#include "../ptx/mma.cuh"
-#include "../ptx/warp.cuh"
-#include "pack.cuh"
+#include "../../ptx/mma.cuh"
+#include "../../ptx/warp.cuh"
+#include "../epilogue_math.cuh"
+#include "../pack.cuh"
+#include "../shared_memory.cuh"
 
-namespace gpt2::sm90 {
+namespace gpt2 {
 
 // A longer K takes several passes, of which only the first has its weights early.
 template <int kRowCount, int kColumnCount, int kDepth, int kWarpCount, int kResident>
@@ -223,4 +223,4 @@ cudaError_t launch_skinny_gemm(const GemmProblem& problem, const Epilogue& epilo
   return launch<Kernel::template of<Op>, Op::kSharedBytes>({op.grid(), Op::kCtaThreads, stream}, op);
 }
 
-}  // namespace gpt2::sm90
+}  // namespace gpt2

@@ -4,10 +4,10 @@
 // left them, so attention need not wait for the append. Without one, both runs lie in the same tensor.
 #pragma once
 
-#include "../ptx/tma.cuh"
-#include "attention_args.h"
+#include "../../ptx/tma.cuh"
+#include "args.h"
 
-namespace gpt2::sm90 {
+namespace gpt2 {
 
 constexpr int kHeadDim = 64;
 
@@ -110,4 +110,4 @@ struct KeySource {
   }
 };
 
-}  // namespace gpt2::sm90
+}  // namespace gpt2

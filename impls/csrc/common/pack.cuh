@@ -1,15 +1,15 @@
-// Repacks a linear layer for the GEMM, once, and folds a LayerNorm into it if there is one (common/epilogue_math.cuh
+// Repacks a linear layer for the GEMM, once, and folds a LayerNorm into it if there is one (epilogue_math.cuh
 // has the formula).
 //
 // The matrix is transposed to (out, in), so a tile can be any number of output columns wide. Within each group of 32,
-// output columns are permuted so that the eight accumulators which wgmma gives a thread in a row are eight neighbouring
+// output columns are permuted so that the eight accumulators which a thread has in a row are eight neighbouring
 // outputs. The epilogue then reads and writes 16 bytes a thread, straight from registers.
 #pragma once
 
-#include "../common/gemm_problem.cuh"
-#include "../common/math.cuh"
+#include "gemm_problem.cuh"
+#include "math.cuh"
 
-namespace gpt2::sm90 {
+namespace gpt2 {
 
 constexpr int kGroupColumns = 32;  // output columns that are permuted among themselves
 
@@ -22,7 +22,7 @@ struct Linear {
 __host__ __device__ constexpr int permuted(int column) { return column % 8 / 2 * 8 + column / 8 * 2 + column % 2; }
 
 // A CTA takes one group of columns, and transposes it through shared memory 32 rows at a time.
-static __global__ void __launch_bounds__(kGroupColumns* kWarp)
+static __global__ void __launch_bounds__(kGroupColumns* kWarp, 1)
     pack_weights(const Linear layer, const PackedLinear packed) {
   __shared__ float tile[kWarp][kGroupColumns + 1];
   const int lane = threadIdx.x % kWarp;
@@ -60,4 +60,4 @@ inline cudaError_t pack(const Linear& layer, const PackedLinear& packed, cudaStr
   return launch<pack_fence>(how);
 }
 
-}  // namespace gpt2::sm90
+}  // namespace gpt2

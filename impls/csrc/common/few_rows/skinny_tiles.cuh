@@ -1,10 +1,10 @@
-// The skinny GEMM's tile shapes, the cost model that picks among them, and when it beats the wgmma GEMM.
+// The skinny GEMM's tile shapes, the cost model that picks among them, and when it beats the persistent GEMM.
 #pragma once
 
-#include "../common/tile_picker.cuh"
+#include "../tile_picker.cuh"
 #include "skinny_gemm.cuh"
 
-namespace gpt2::sm90 {
+namespace gpt2 {
 
 // Counts what happens behind the PDL wait on the busiest SM: a trip to L2 for each pass of each wave, the rows that it
 // loads, the weights that were not there early, and the MMAs. Only differences mean anything.
@@ -37,11 +37,13 @@ struct SkinnyTiles : TilePicker<SkinnyCostModel, Choices...> {
 
 using PlainSkinnyTiles = SkinnyTiles<SkinnyTile<8, 64, 768, 12, 1>, SkinnyTile<8, 32, 1024, 8, 2>,
                                      SkinnyTile<8, 32, 2048, 16, 1>, SkinnyTile<16, 32, 768, 8, 2>>;
+// For Blackwell, ptxas needs more registers than three CTAs an SM would leave.
+using SmallestSkinnyTile = SkinnyTile<8, 16, 768, 8, (__CUDA_ARCH_LIST__ < 1000 ? 3 : 2)>;
 using ResidualSkinnyTiles =
-    SkinnyTiles<SkinnyTile<8, 16, 768, 8, 3>, SkinnyTile<8, 16, 3072, 16, 1>, SkinnyTile<16, 16, 3072, 8, 1>>;
+    SkinnyTiles<SmallestSkinnyTile, SkinnyTile<8, 16, 3072, 16, 1>, SkinnyTile<16, 16, 3072, 8, 1>>;
 
 // The skinny GEMM saves a fixed latency, and loads its operands many times over, which costs rows × in × out. The limit
-// is where the two balance on an H100. It goes by the block's width, so that all four GEMMs agree: a wgmma kernel takes
+// is where the two balance on an H100. It goes by the block's width, so that all four GEMMs agree: the other GEMM takes
 // whole SMs, and leaves its neighbours no room to load early.
 inline bool is_skinny(const GemmProblem& problem) {
   constexpr int kMaxRows = 32;
@@ -51,4 +53,4 @@ inline bool is_skinny(const GemmProblem& problem) {
   return padded_rows <= kMaxRows && padded_rows * width * width <= kMaxWork;
 }
 
-}  // namespace gpt2::sm90
+}  // namespace gpt2
