@@ -25,6 +25,7 @@ from gpt2block.core.precision import find_precision
 from gpt2block.core.spec import Spec
 from gpt2block.families import gpt2
 from gpt2block.impls import cuda
+from gpt2block.impls._architectures import HOPPER
 from gpt2block.native import nvcc
 
 ROUNDS, HEAD = 5, 64
@@ -39,7 +40,7 @@ PLAIN = [  # block_m, block_n, teams, multicast
 SPLIT = [(64, 32, 2), (128, 96, 2), *itertools.product((64, 128), (64, 128), (2, 4))]  # block_m, block_n, split_k
 TILES = {
     "chosen": {},
-    **{"{}x{}/t{}m{}".format(*tile): dict(zip(cuda.GEMM_TUNABLES, tile, strict=True)) for tile in PLAIN},
+    **{"{}x{}/t{}m{}".format(*tile): dict(zip(HOPPER.gemm_tunables, tile, strict=True)) for tile in PLAIN},
     **{f"{m}x{n}/k{k}": {"block_m": m, "block_n": n, "teams": 1, "split_k": k} for m, n, k in SPLIT},
 }
 CLUSTERS = {"chosen": {}, "cluster1": {"cluster": 1}, "cluster2": {"cluster": 2}}
@@ -58,7 +59,7 @@ def build(variants: Variants) -> None:
             family=gpt2.FAMILY,
             precision=find_precision("bf16"),
             causal=True,
-            arch=cuda.HOPPER,
+            arch=HOPPER.archs[0],
             params={stage: params},
         )
         return list(cuda.IMPL.cuda_units(stage, spec))

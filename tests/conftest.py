@@ -16,6 +16,7 @@ from gpt2block.worker import devices
 from gpt2block.worker.benchmark import BenchmarkRequest
 from gpt2block.worker.messages import Stopped
 from gpt2block.worker.session import serve
+from tests.blackwell import on_hopper
 
 
 def pytest_runtest_setup(item):
@@ -29,6 +30,12 @@ def pytest_runtest_setup(item):
 def pytest_runtest_teardown():
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
         torch.cuda.empty_cache()  # parallel test processes share the card
+
+
+@pytest.fixture(autouse=True)
+def tcgen05_model(request):
+    if request.node.get_closest_marker("tcgen05_model"):
+        on_hopper.register(request.getfixturevalue("monkeypatch"), on_hopper.every_implementation())
 
 
 @pytest.fixture

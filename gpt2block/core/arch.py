@@ -33,7 +33,7 @@ ARCHS = {  # by compute capability, as in sm_90
     89: Arch(sms=128, shared_kb=99),
     90: Arch(sms=132, shared_kb=227, suffix="a"),
     100: Arch(sms=148, shared_kb=227, suffix="a", cuda=Release(12, 8)),
-    103: Arch(sms=148, shared_kb=227, cuda=Release(12, 9)),
+    103: Arch(sms=148, shared_kb=227, suffix="a", cuda=Release(12, 9)),
     110: Arch(sms=20, shared_kb=227, cuda=Release(13, 0)),
     120: Arch(sms=170, shared_kb=99, cuda=Release(12, 8)),
     121: Arch(sms=48, shared_kb=99, cuda=Release(12, 9)),

@@ -1,5 +1,6 @@
-"""Hand-written CUDA across stage boundaries, on Hopper: both LayerNorms folded into the GEMMs behind them, and the
-launches chained or made one megakernel. Other cards and precisions get the same fusions from `fused_triton`."""
+"""Hand-written CUDA across stage boundaries, on Hopper and Blackwell: both LayerNorms folded into the GEMMs behind
+them, and the launches chained, or on Hopper made one megakernel. Other cards and precisions get the same fusions from
+`fused_triton`."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -11,22 +12,19 @@ from gpt2block.core.family import STAGES, STEPS
 from gpt2block.core.impl import CudaUnit, Impl, require_tunables
 from gpt2block.core.planner import bind
 from gpt2block.core.spec import LAUNCHES, ForwardContext, Span, SpanFn, Spec, TileRun, Weights, chain
-from gpt2block.impls import cuda, fused_triton
-from gpt2block.impls._hopper_cache import works_in_place
-from gpt2block.impls._portable_cuda import CSRC
+from gpt2block.impls import _first_contact, cuda, cuda_mma, fused_triton
+from gpt2block.impls._architectures import BLACKWELL, HOPPER, Kernels
+from gpt2block.impls._cached_attention import works_in_place
 from gpt2block.impls.fused import decode, trace
 from gpt2block.impls.fused.abi import BlockArgs, FoldedArgs
 from gpt2block.impls.fused.plain_call import call_with, plain_call
 from gpt2block.native.library import CFunction, defines, dense, pointers
 from gpt2block.native.stages import StageSource
 
-FOLDED = {
-    "qkv": StageSource([CSRC / "fused/norm_qkv.cu"], cuda.GEMM_TUNABLES),
-    "mlp": StageSource([CSRC / "fused/norm_mlp.cu", CSRC / "sm90/mlp_out.cu"], cuda.RESIDUAL_TUNABLES),
-}
+FOLDED = ("qkv", "mlp")
 FOLDED_WEIGHTS = ("norm_weight", "norm_bias", "weight", "bias", "out_weight", "out_bias")  # qkv lacks the last two
-DECODE = CSRC / "fused/decode/decode.cu"
-WHOLE_BLOCK = (CSRC / "fused/block.cu", CSRC / "fused/megakernel.cu", DECODE)
+DECODE = "decode.cu"
+MEGAKERNELS = ("megakernel.cu", f"decode/{DECODE}")
 PARTS = (("ln_1", "qkv"), ("attention",), ("proj",), ("ln_2", "mlp"))
 KERNEL_STAGES = {  # one call launches them all, so a profile tells their stages by name
     "row_moments": ("layernorm",),
@@ -44,23 +42,35 @@ KERNEL_STAGES = {  # one call launches them all, so a profile tells their stages
 class Fusions:
     name: str
     unfused: Impl  # has the kernels for attention and proj, and for any step that a swap cuts off
-    macros: tuple[str, ...]
+    kernels: Kernels
+
+    def source(self, stage: str) -> StageSource:
+        """The LayerNorms have no kernels of their own, so the sources of the whole block are listed under them."""
+        own, unfused = self.kernels.csrc / "fused", self.kernels.sources[stage]
+        if stage == "layernorm":
+            return StageSource([own / name for name in ("block.cu", *MEGAKERNELS * self.kernels.has_megakernels)])
+        return replace(unfused, files=[own / f"norm_{stage}.cu", *unfused.files[1:]]) if stage in FOLDED else unfused
 
     def dispatch(self, stage: str, spec: Spec) -> Impl | None:
-        if not all(cuda.hopper_covers(folded, spec) for folded in FOLDED):
+        kernels = self.kernels
+        if spec.launch == "single" and spec.arch in kernels.archs and not kernels.has_megakernels:
+            raise Unsupported(f"launch=single is written for Hopper, and this is {spec.where}. Use launch=chain.")
+        if not all(kernels.cover(folded, spec) for folded in FOLDED):
             return fused_triton.IMPL
-        return self.unfused if stage == "attention" and not cuda.hopper_covers(stage, spec) else None
+        if kernels.defer(spec.tunables(stage), self.source(stage)):
+            return fused_triton.IMPL
+        if not _first_contact.allows(kernels, spec):
+            return cuda_mma.IMPL
+        return self.unfused if stage == "attention" and not kernels.cover(stage, spec) else None
 
     def units(self, stage: str, spec: Spec) -> list[CudaUnit]:
-        """The LayerNorms have no kernels of their own, so the sources of the whole block are listed under them."""
-        if stage in ("attention", "proj"):
-            return list(self.unfused.cuda_units(stage, spec))
+        assert spec.arch is not None
         if stage == "layernorm":
-            macros = (*defines(spec.precision), *trace.defines(spec), *self.macros)
-            return [CudaUnit(file, cuda.HOPPER, macros) for file in WHOLE_BLOCK]
-        require_tunables(stage, spec.tunables(stage), FOLDED[stage].tunables)
-        macros = (*defines(spec.precision, spec.tunables(stage)), *self.macros)
-        return [CudaUnit(file, cuda.HOPPER, macros) for file in FOLDED[stage].files]
+            macros = (*defines(spec.precision), *trace.defines(spec))
+        else:
+            require_tunables(stage, spec.tunables(stage), self.source(stage).tunables)
+            macros = defines(spec.precision, spec.tunables(stage))
+        return [CudaUnit(file, spec.arch, (*macros, *self.kernels.macros)) for file in self.source(stage).files]
 
     def fuse(self, steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
         if steps == STEPS:
@@ -80,8 +90,9 @@ class Fusions:
         parts, (qkv, _, proj, mlp) = zip(*(self.part(steps, weights, spec) for steps in PARTS), strict=True)
         in_parts = chain([span.run for span in parts])
         units = dict.fromkeys(unit for stage in STAGES for unit in self.units(stage, spec))
-        block = built("block", tuple(unit for unit in units if unit.source != DECODE))
-        one_token = built("decode_token", tuple(unit for unit in units if unit.source == DECODE))
+        block = built("block", tuple(unit for unit in units if unit.source.name != DECODE))
+        decoding = tuple(unit for unit in units if unit.source.name == DECODE)
+        one_token = built("decode_token", decoding) if decoding else None
         settings = BlockArgs(width=spec.width, heads=spec.heads, inner=spec.inner, eps=spec.eps, scale=spec.scale)
         settings.qkv, settings.proj, settings.mlp = pointers((qkv, proj, mlp))
         settings.causal = spec.causal
@@ -95,7 +106,7 @@ class Fusions:
             batch, seq, metadata = context
             if metadata is None:
                 out = whole(value.reshape(batch, seq, -1)).flatten(0, 1)
-            elif decodes(context):
+            elif one_token and decodes(context):
                 out = decode.step(one_token, (qkv, proj, mlp), spec, value, metadata)
             elif metadata.cache is None or works_in_place(metadata.cache):
                 out = call_with(metadata, whole, value.reshape(batch, seq, -1)).flatten(0, 1)
@@ -104,7 +115,7 @@ class Fusions:
             return out, out
 
         def tiles() -> list[TileRun]:
-            return trace.take(block.library) + trace.take(one_token.library)
+            return [tile for function in (block, one_token) if function for tile in trace.take(function.library)]
 
         return Span(
             STEPS,
@@ -156,17 +167,22 @@ def built(name: str, units: tuple[CudaUnit, ...]) -> CFunction:
     return CFunction(units, name)
 
 
-def make(name: str, unfused: Impl, macros: tuple[str, ...] = ()) -> Impl:
-    fusions = Fusions(name, unfused, macros)
+def make(name: str, unfused: Impl, kernels: Kernels) -> Impl:
+    fusions = Fusions(name, unfused, kernels)
     return Impl(
         name=name,
         dispatch=fusions.dispatch,
         fuse=fusions.fuse,
         fallback=unfused,
-        single_launch=True,
+        single_launch=kernels.has_megakernels,
         cuda_units=fusions.units,
         kernel_stages=KERNEL_STAGES,
     )
 
 
-IMPL = make("fused", cuda.IMPL)
+def by_card(stage: str, spec: Spec) -> Impl | None:
+    return ON_BLACKWELL if spec.arch in BLACKWELL.archs else ON_HOPPER.dispatch(stage, spec)
+
+
+ON_HOPPER, ON_BLACKWELL = make("fused", cuda.IMPL, HOPPER), make("fused", cuda.ON_BLACKWELL, BLACKWELL)
+IMPL = replace(ON_HOPPER, dispatch=by_card)

@@ -2,7 +2,7 @@
 
 from ctypes import Structure, c_float, c_int32, c_int64, c_uint64, c_void_p
 
-from gpt2block.impls._hopper_cache import CacheArgs
+from gpt2block.impls._cached_attention import CacheArgs
 from gpt2block.native.abi import Args, fields
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpt2block.core.dense_cache import DenseCache
 from gpt2block.core.spec import AttentionMetadata, ForwardContext, Spec
-from gpt2block.impls._hopper_cache import works_in_place
+from gpt2block.impls._cached_attention import works_in_place
 from gpt2block.impls.fused.abi import CacheView, DecodeArgs
 from gpt2block.native.library import CFunction, dense, pointers
 

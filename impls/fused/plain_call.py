@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpt2block.core.spec import AttentionMetadata
-from gpt2block.impls._hopper_cache import Place, cache_args, place_of
+from gpt2block.impls._cached_attention import Place, cache_args, place_of
 from gpt2block.impls.fused.abi import BlockArgs
 from gpt2block.native import torch_private
 from gpt2block.native.library import ALIGNMENT, CFunction, dense, pointers

@@ -7,11 +7,12 @@ from pathlib import Path
 from gpt2block.core.impl import Impl
 from gpt2block.core.spec import Spec
 from gpt2block.impls import cuda, cuda_fp32, cuda_mma, fused
+from gpt2block.impls._architectures import HOPPER
 from gpt2block.impls.ladder import rungs
 from gpt2block.native.stages import NativeStages, StageSource
 
 PRODUCTION = {impl.name: impl for impl in (cuda_fp32.IMPL, cuda_mma.IMPL, cuda.IMPL, fused.IMPL)}
-NO_PDL = ("GPT2_DEPENDENT_LAUNCH=0",)  # so that the block's ladder can add programmatic dependent launch as a step
+NO_PDL = replace(HOPPER, macros=("GPT2_DEPENDENT_LAUNCH=0",))  # so that the block's ladder can add PDL as a step
 EPILOGUES = cuda.make("ladder.epilogues", NO_PDL)
 WITHOUT_PDL = {"epilogues": EPILOGUES, "folded": fused.make("ladder.folded", EPILOGUES, NO_PDL)}
 

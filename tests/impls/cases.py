@@ -14,6 +14,7 @@ from gpt2block.core.planner import owner
 from gpt2block.core.precision import torch_dtype
 from gpt2block.impls.ladder.rungs import HOPPER, RUNGS
 from gpt2block.user_kernels.load import load
+from tests.blackwell.on_hopper import DTYPES
 from tests.impls import reference
 
 
@@ -39,6 +40,8 @@ class Case:
     def marks(self):
         if not self.on_gpu:
             return []
+        if self in TCGEN05:
+            return [pytest.mark.hopper, pytest.mark.tcgen05_model]
         return [pytest.mark.hopper if self.hopper or self.launch == "single" else pytest.mark.gpu]
 
     @property
@@ -87,7 +90,11 @@ def rungs(stage):
 
 
 EVERY_PRECISION = ("bf16", "fp16", "fp32", "fp32-tf32", "fp32-fp16")
+TCGEN05 = [  # the Blackwell kernels on an H100
+    Case(f"{impl}_{schedule}", dtype, dtype, "cuda") for schedule, dtype in DTYPES.items() for impl in ("cuda", "fused")
+]
 ALL = [
+    *TCGEN05,
     *cases("cuda", "cuda", "bf16", "fp16"),
     *cases("cuda", "fused", "bf16", "fp16"),
     *(Case("fused", dtype, dtype, "cuda", "single") for dtype in ("bf16", "fp16")),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from tests.impls.cases import ALL, GPU, cases, each, either_mask
+from tests.impls.cases import ALL, GPU, TCGEN05, cases, each, either_mask
 from tests.impls.reference import OUTLIERS, assert_block_right, constant_row_slack, new_hf_block, parameters
 
 
@@ -130,7 +130,7 @@ def test_results_repeat_and_nothing_is_overwritten(case):
     assert all(map(torch.equal, inputs, before))
 
 
-@each([case for case in GPU if case.impl != "libs" and (case.dtype == "bf16" or case.impl == "cuda_fp32")])
+@each([c for c in GPU if c.impl != "libs" and c not in TCGEN05 and (c.dtype == "bf16" or c.impl == "cuda_fp32")])
 def test_more_than_two_billion_hidden_elements(case, tmp_path_factory):
     with FileLock(tmp_path_factory.getbasetemp().parent / "memory.lock"):  # parallel test processes take turns
         if torch.cuda.mem_get_info()[0] < 24 * 2**30:

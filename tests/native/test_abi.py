@@ -8,7 +8,7 @@ import pytest
 from gpt2block.core.impl import CudaUnit
 from gpt2block.core.precision import find_precision
 from gpt2block.core.spec import LAUNCHES
-from gpt2block.impls import _hopper_cache
+from gpt2block.impls import _cached_attention
 from gpt2block.impls._portable_cuda import CSRC
 from gpt2block.impls.fused import abi as fused_abi
 from gpt2block.native import abi, nvcc, tools
@@ -71,10 +71,10 @@ def test_the_public_structs_have_the_headers_layout(tmp_path):
 
 
 def test_the_structs_of_cached_attention_have_the_headers_layout(tmp_path):
-    header, structs = CSRC / "common/attention/args.h", structs_of(_hopper_cache)
+    header, structs = CSRC / "common/attention/args.h", structs_of(_cached_attention)
     assert {struct.__name__ for struct in structs} == declared_in([header])
     assert_same_layout(tmp_path, [header], structs)
-    args = _hopper_cache.CachedAttentionArgs()
+    args = _cached_attention.CachedAttentionArgs()
     assert ctypes.addressof(args.call) == ctypes.addressof(args)
 
 

@@ -1,4 +1,4 @@
-"""Hopper's attention on a dense cache, which it reads and appends to in one launch."""
+"""The attention of Hopper and Blackwell on a dense cache, which it reads and appends to in one launch."""
 
 from ctypes import Structure, c_void_p
 from typing import Any, TypeGuard

@@ -1,0 +1,160 @@
+"""The process that compares `cuda` and `fused` with `cuda_mma` on a few small cases. It prints what it finds."""
+
+import functools
+import itertools
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpt2block.core.dense_cache import DenseCache
+from gpt2block.core.family import STAGES, STEPS
+from gpt2block.core.impl import CudaUnit, Impl
+from gpt2block.core.planner import assign, plan
+from gpt2block.core.precision import torch_dtype
+from gpt2block.core.spec import AttentionMetadata, ForwardContext, Spec, Weights, chain
+from gpt2block.impls import cuda, cuda_mma, fused
+from gpt2block.impls._architectures import TILE_K, Kernels
+from gpt2block.impls._first_contact import FAULT, PASSED, TRYING
+
+Call = Callable[[], Tensor]
+
+CALL_SECONDS = 30  # a call takes milliseconds, but the card may be shared
+ROUNDINGS = 8  # how far a token may be from the reference's, in units of the type's epsilon and of its own norm
+SHARP = 3.0  # a scale at which a later block of keys overflows the softmax, so that the output is rescaled
+
+
+class Trial(NamedTuple):
+    batch: int
+    seq: int
+    width: int
+    past: int = 0
+    padding: int = 0  # of the first row
+    causal: bool = True
+
+    def __str__(self) -> str:
+        behind = f" behind {self.past}" if self.past else ""
+        return f"{self.batch} × {self.seq} × {self.width}{behind}"
+
+
+# On 148 SMs these reach every tile of the GEMM, and give a CTA several tiles of each kind of kernel.
+TRIALS = (
+    Trial(1, 128, 64),
+    Trial(1, 300, 768, causal=False),
+    Trial(1, 1000, 768),
+    Trial(3, 700, 768),
+    Trial(5, 900, 768),
+    Trial(9, 1000, 1024),
+    Trial(2, 150, 256, past=200, padding=140),
+    Trial(3, 1, 256, past=200, padding=70),
+)
+
+
+@functools.cache
+def candidates(kernels: Kernels) -> tuple[Impl, Impl]:
+    unchecked = replace(kernels, check_first=False)
+    staged = cuda.make("cuda", unchecked)
+    return staged, fused.make("fused", staged, unchecked)
+
+
+def spec_for(like: Spec, trial: Trial) -> Spec:
+    heads = trial.width // TILE_K
+    return Spec(
+        width=trial.width,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=TILE_K,
+        inner=4 * trial.width,
+        eps=1e-5,
+        scale=TILE_K**-0.5,
+        family=like.family,
+        precision=like.precision,
+        causal=trial.causal,
+        arch=like.arch,
+    )
+
+
+def units(kernels: Kernels, like: Spec) -> list[CudaUnit]:
+    """Everything that the probe compiles."""
+    spec = spec_for(like, TRIALS[0])
+    pairs = itertools.product((*candidates(kernels), cuda_mma.IMPL), STAGES)
+    return list(dict.fromkeys(unit for impl, stage in pairs for unit in impl.cuda_units(stage, spec)))
+
+
+def block_of(impl: Impl, spec: Spec, trial: Trial) -> Call:
+    """A call that gives what the block adds to its input. Every implementation gets the same random values."""
+    generator = torch.Generator("cuda").manual_seed(0)
+
+    def normal(*shape: int, scale: float = 1) -> Tensor:
+        return (scale * torch.randn(shape, generator=generator, device="cuda")).to(torch_dtype(spec.dtype))
+
+    by_step = {
+        step: tuple(
+            normal(*shape, scale=shape[0] ** -0.5 if len(shape) > 1 else 1)
+            for shape in spec.family.weight_shapes(step, spec)
+        )
+        for step in STEPS
+    }
+    spans = plan(assign(dict.fromkeys(STAGES, impl), spec), Weights(None, by_step), spec).spans
+    x, metadata = normal(trial.batch * trial.seq, trial.width), None
+    if trial.past:
+        k, v = normal(2, trial.batch, spec.kv_heads, trial.past + trial.seq, spec.head_dim)
+        past, start = torch.zeros(2, trial.batch, dtype=torch.int32, device="cuda")
+        start[0] = trial.padding
+        metadata = AttentionMetadata(DenseCache(k, v, past + trial.past), start)
+    run, context = chain([span.run for span in spans]), ForwardContext(trial.batch, trial.seq, metadata)
+    return lambda: run(x, x, context)[0].float() - x.float()
+
+
+def attention_of(impl: Impl, spec: Spec) -> Call:
+    """Alone, since scores this sharp would magnify the differences in a block's qkv."""
+    generator = torch.Generator("cuda").manual_seed(0)
+    q, k, v = torch.randn(3, 1, 600, 2, TILE_K, generator=generator, device="cuda").to(torch_dtype(spec.dtype))
+    return lambda: impl.functions["attention"].call(q, k, v, True, SHARP).flatten(0, 2).float()
+
+
+def fault_of(call: Call, expected: Tensor, spec: Spec) -> str | None:
+    signal.alarm(CALL_SECONDS)  # which ends the process, wherever it is stuck
+    try:
+        got, again = call().cpu(), call().cpu()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        return f"failed: {str(error).splitlines()[0].rstrip('.')}"
+    finally:
+        signal.alarm(0)
+    errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
+    if wrong := int((~(errors <= ROUNDINGS * torch.finfo(torch_dtype(spec.dtype)).eps)).sum()):
+        return f"gave {wrong} of {len(errors)} rows wrong"
+    return None if torch.equal(got, again) else "gave other bits the second time"
+
+
+def comparisons(kernels: Kernels, like: Spec) -> Iterator[tuple[str, Call, Tensor]]:
+    """A name, a call of the kernels, and the reference's result."""
+    for trial in TRIALS:
+        spec = spec_for(like, trial)
+        expected = block_of(cuda_mma.IMPL, spec, trial)().cpu()
+        for impl in candidates(kernels):
+            yield f"{impl.name} on {trial}", block_of(impl, spec, trial), expected
+    staged, _ = candidates(kernels)
+    yield "attention on sharp scores", attention_of(staged, like), attention_of(cuda_mma.IMPL, like)().cpu()
+
+
+def main() -> None:
+    kernels, like, card = pickle.load(sys.stdin.buffer)
+    torch.cuda.set_device(card)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # in case the parent ignores it
+    for name, call, expected in comparisons(kernels, like):
+        print(f"{TRYING}{name}")
+        if fault := fault_of(call, expected, like):
+            print(f"{FAULT}{fault}")
+            break
+    else:
+        print(PASSED)
+    os._exit(0)  # an orderly shutdown can hang on a broken CUDA context

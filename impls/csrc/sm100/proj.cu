@@ -1,0 +1,6 @@
+// The proj stage on Blackwell.
+#include "gemm_tiles.cuh"
+
+namespace arch = gpt2::sm100;
+
+#include "../common/stages/proj.cuh"
