@@ -1,6 +1,7 @@
 # make run ARGS='impl=eager seq=128'    the main job
 # make test ARGS='-k verdict'           the tests; those that need a GPU run where there is one
 # make profiles                         the reference results for this card, and the figures in the docs
+# make blackwell                        on a B200 or B300: checks and measures its kernels, into blackwell.zip
 # make lint                             ruff, mypy, import-linter and clang-format
 
 VENV ?= .venv
@@ -20,7 +21,7 @@ TYPED := $(foreach name,$(.VARIABLES),$(if $(findstring command line,$(origin $(
 STRAY := $(firstword $(filter-out ARGS PYTHON VENV,$(TYPED)))
 $(if $(STRAY),$(error Arguments go through ARGS, as in: make run ARGS='$(STRAY)=$($(STRAY))'))
 
-.PHONY: run test profiles lint
+.PHONY: run test profiles blackwell lint
 
 run: $(READY)
 	@$(BIN)/python run.py $(ARGS)
@@ -31,12 +32,15 @@ test: $(READY)
 profiles: $(READY)
 	$(BIN)/python benchmarks/reference.py $(ARGS)
 
+blackwell: $(READY)
+	$(BIN)/python -m benchmarks.blackwell.first_run $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --package gpt2block --package benchmarks
 	$(BIN)/lint-imports
-	find gpt2block impls tests \( -name '*.cu' -o -name '*.cuh' -o -name '*.h' \) \
+	find benchmarks gpt2block impls tests \( -name '*.cu' -o -name '*.cuh' -o -name '*.h' \) \
 		-exec $(BIN)/clang-format --dry-run --Werror {} +
 
 $(BIN)/python:

@@ -33,11 +33,13 @@ from gpt2block.worker import devices
 
 ROOT = Path(__file__).resolve().parents[1]
 PROFILES = ROOT / "profiles"
+ESTIMATE = PROFILES / "b200-estimate.csv"  # what benchmarks/blackwell/estimate.py prints
 TUTORIAL = ROOT / "docs/guide/own-kernels.md"
 PAGES = (
     ROOT / "README.md",
     TUTORIAL,
     ROOT / "docs/results.md",
+    ROOT / "docs/internals/blackwell.md",
     *(ROOT / f"docs/ladder/{n.replace('_', '-')}.md" for n in LADDERS),
 )
 WORKLOADS = {
@@ -268,6 +270,22 @@ def ladder(name: str) -> str:
     return chart + table(header, (cells(row) for row in rows if row["stage"] == stage and row["median_us"]))
 
 
+def estimate() -> str:
+    workloads: dict[str, dict[str, float]] = {}
+    for row in rows_of(ESTIMATE):
+        workloads.setdefault(row["workload"], {})[row["kernel"]] = float(row["estimated_us"])
+    names = max(workloads.values(), key=len)
+    rows = (
+        [
+            f"`{workload}`",
+            *(f"{times[name]:.1f}" if name in times else "" for name in names),
+            f"{sum(times.values()):.0f}",
+        ]
+        for workload, times in workloads.items()
+    )
+    return table(("`fused` on a B200, estimated µs", *(f"`{name}`" for name in names), "Block"), rows)
+
+
 def as_printed(name: str) -> str:
     """The run's table, as the terminal shows it."""
     folder = PROFILES / "h100" / name
@@ -287,6 +305,7 @@ def refreshed(page: Path) -> str:
         "generation": lambda: generate_calls(PROFILES / "h100"),
         "tutorial": lambda: as_printed("tutorial"),
         "cards": lambda: "\n".join(map(details, cards)),
+        "estimate": estimate,
         "commands": lambda: table(["Folder", "`python …`"], ([f"`{n}`", f"`{c}`"] for n, c in RUNS.items())),
         **{name: functools.partial(ladder, name) for name in LADDERS},
     }

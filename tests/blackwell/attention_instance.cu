@@ -4,6 +4,37 @@
 // The kernels come after it.
 #include <cstdlib>
 
+#include "common/attention/output.cuh"
+#include "common/shared_memory.cuh"
+
+#if LINEAR
+// In the softmax's place: P is the tile's Q beside 2 Q. What is left is the kernel's way from a thread's P to the
+// output, with a result that can be proved.
+namespace gpt2::sm100 {
+struct LazySoftmax {
+  float row_sum[2] = {0.25f, 0.25f};  // over a quad, 1
+
+  __device__ void start(const float (&)[64], float) {}
+  __device__ void allow_empty() {}
+  __device__ void add_block_sum() {}
+  __device__ bool overflowed() const { return false; }
+  __device__ void rescale(const float (&)[64], float, float (&)[32]) {}
+
+  __device__ void exponentiate(const float (&)[64], float, uint32_t (&p)[32]) {
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int row = warp % 4 * 32 + (warp / 4 - 1) * 16 + lane / 4 + row_of(2 * i) * 8;
+      const int bytes = 2 * (column_of(2 * i) + lane % 4 * 2) ^ row % 8 * 16;  // under the swizzle
+      p[i] = *reinterpret_cast<const uint32_t*>(dynamic_shared + row * kBoxRowBytes + bytes);
+      const float2 pair = unpack_pair<Operand>(p[i]);
+      p[16 + i] = pack_pair<Operand>(2 * pair.x, 2 * pair.y);
+    }
+  }
+};
+}  // namespace gpt2::sm100
+#endif
+
 #include "sm100/attention.cuh"
 
 using namespace gpt2;

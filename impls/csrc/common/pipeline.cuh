@@ -37,10 +37,10 @@ struct Pipeline {
 
   ptx::Mbarrier full[kStages], empty[kStages];
 
-  __device__ __forceinline__ void init(int consumer_warps) {
+  __device__ __forceinline__ void init(int consumer_warps, int producers = 1) {
 #pragma unroll
     for (int i = 0; i < kStages; ++i) {
-      full[i].init(1);
+      full[i].init(producers);
       empty[i].init(consumer_warps);
     }
   }

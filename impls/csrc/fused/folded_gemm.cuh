@@ -16,36 +16,22 @@ struct RowMoments {
 // These depend on the tunables, so they have internal linkage, as in gemm_tiles.cuh.
 namespace {
 
-// Only Hopper's consumers see the activations in shared memory.
-#if GPT2_HOPPER
-#ifdef GPT2_TUNED
-using InlineMomentTiles = sm90::PlainTiles;
-constexpr bool kHasInlineMoments = sm90::TunedTile::kMmasM == 1 && sm90::TunedTile::kHasSpareRegisters;
-#else
-using InlineMomentTiles = sm90::Tiles<sm90::PingPong<64, 64>, sm90::PingPong<64, 96>, sm90::PingPong<64, 192>,
-                                      sm90::Cooperative<128, 160, 2>, sm90::Cooperative<128, 192> >;
-constexpr bool kHasInlineMoments = true;
-#endif
-
 // Whether computing the moments inside the GEMM is faster than launching `row_moments` before it.
 [[maybe_unused]] bool prefers_inline_moments(const GemmProblem& problem) {
   constexpr float kInlineSlowdown = 1.05f, kLaunchCycles = 1500, kBytesPerCycle = 2500;
   const float launch = kLaunchCycles + float(problem.rows) * problem.layer.in * sizeof(Operand) / kBytesPerCycle;
-  return InlineMomentTiles::fastest(problem).cycles * kInlineSlowdown <
-         sm90::PlainTiles::fastest(problem).cycles + launch;
+  return arch::InlineMomentTiles::fastest(problem).cycles * kInlineSlowdown <
+         arch::PlainTiles::fastest(problem).cycles + launch;
 }
-#endif
 
 template <class Kernel, bool kGelu>
 cudaError_t folded_persistent(const GemmProblem& problem, Operand* out, float eps, RowMoments moments,
                               cudaStream_t stream) {
-#if GPT2_HOPPER
-  if constexpr (kHasInlineMoments) {
+  if constexpr (arch::kHasInlineMoments) {
     if (!moments.parts && prefers_inline_moments(problem)) {
-      return InlineMomentTiles::launch<Kernel>(problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream);
+      return arch::InlineMomentTiles::launch<Kernel>(problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream);
     }
   }
-#endif
   if (!moments.parts) GPT2_TRY(take_moments(problem.x, moments.data, problem.rows, problem.layer.in, stream));
   return arch::PlainTiles::launch<Kernel>(
       problem, FoldedNorm<kGelu, StoredMoments>{out, eps, {moments.data, std::max(moments.parts, 1)}}, stream);

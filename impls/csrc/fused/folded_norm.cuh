@@ -64,7 +64,7 @@ struct StoredMoments {
 struct InlineMoments {
   template <class Tile>
   struct Thread {
-    static_assert(Tile::kMmasM == 1 && Tile::kHasSpareRegisters);
+    static_assert(Tile::kThreadRows == 2 && Tile::kHasSpareRegisters);
     Moments moments[Tile::kThreadRows] = {};
 
     __device__ __forceinline__ void fetch(const InlineMoments&, const Fragment<Tile>&) {}
@@ -75,7 +75,7 @@ struct InlineMoments {
     __device__ __forceinline__ void on_k_block(uint32_t input, Retire retire) {
       const int lane = threadIdx.x % kWarp;
       const int warp = threadIdx.x % kWarpgroup / kWarp;
-      const uint32_t first = input + (16 * warp + lane / 4) * kBoxRowBytes + lane % 8 * 16;
+      const uint32_t first = input + (Tile::kWarpStride * warp + lane / 4) * kBoxRowBytes + lane % 8 * 16;
       Vec8<Operand> chunks[2 * Tile::kThreadRows];
 #pragma unroll
       for (int i = 0; i < 2 * Tile::kThreadRows; ++i) {

@@ -18,36 +18,42 @@
 namespace gpt2::sm100 {
 
 // The columns of a tile that the consumers take at once, as an epilogue sees them.
-template <int kSliceN, int kSplitCtas>
+template <int kSliceN, int kSplitCtas, bool kReadsInput>
 struct TileSlice {
   static constexpr int kColumns = kSliceN, kGroups = kColumns / kGroupColumns;
   static constexpr int kSplitK = kSplitCtas;
   static constexpr int kTeamSize = kConsumers;
   static constexpr int kWarpStride = ConsumerLayout::kWarpStride;
   static constexpr int kThreadRows = 2;
-  static constexpr bool kHasSpareRegisters = false, kInitOverlapsMainloop = true;
+  static constexpr bool kInitOverlapsMainloop = true;
+  static constexpr bool kHasSpareRegisters = kReadsInput;  // which makes a folded LayerNorm wait for its moments
 };
 
 // A CTA has 128 rows. A cluster is either a pair, which multiplies 256 rows and loads each weight once, or kSplitK CTAs
 // that split one tile's K.
-template <int kTileN, int kPairCtas = 1, int kSplitCtas = 1>
+//
+// With kConsumersRead, the consumers see each K block of activations too, and take a LayerNorm's moments from it. The
+// main loop then needs them, so an epilogue overlaps little of it.
+template <int kTileN, int kPairCtas = 1, int kSplitCtas = 1, bool kConsumersRead = false>
 struct GemmTile {
   static constexpr int kRows = kTmemLanes;
   static constexpr int kColumns = kTileN;
   static constexpr int kMmaCtas = kPairCtas, kCtasM = kPairCtas;
   static constexpr int kSplitK = kSplitCtas;
   static constexpr int kCluster = kMmaCtas * kSplitK;
+  static constexpr bool kReadsInput = kConsumersRead;
   static constexpr int kInputBytes = kRows * kBoxRowBytes;
   static constexpr int kWeightBytes = kColumns / kMmaCtas * kBoxRowBytes;
   static constexpr int kStageBytes = kInputBytes + kWeightBytes;
   static constexpr uint32_t kInstruction = instruction_descriptor(kRows * kMmaCtas, kColumns);
-  using Slice = TileSlice<(kColumns == 256 ? 128 : kColumns), kSplitK>;  // 256 at once would spill
+  using Slice = TileSlice<(kColumns == 256 ? 128 : kColumns), kSplitK, kReadsInput>;  // 256 at once would spill
   static_assert(kColumns % kGroupColumns == 0 && 2 * kColumns <= kTmemColumns);
-  static_assert(kSplitK == 1 || Slice::kColumns == kColumns);
+  static_assert((kSplitK == 1 && !kReadsInput) || Slice::kColumns == kColumns);
   static_assert(kMmaCtas == 1 || (kMmaCtas == 2 && kSplitK == 1));
 };
 
-// A GEMM's control block in shared memory. In a pair, the even CTA's `full` and `drained` barriers serve both.
+// A GEMM's control block in shared memory. In a pair, the even CTA's `full` and `drained` barriers serve both, and the
+// MMA warp passes `full` on to the odd CTA if its consumers read the input.
 template <class Tile, int kBufferBytes>
 struct GemmControl {
   static constexpr int kMaxStages = 12, kAccumulators = 2;
@@ -60,7 +66,8 @@ struct GemmControl {
   TensorCore<Tile::kMmaCtas> core;
 
   __device__ __forceinline__ void init() {
-    pipeline.init(1);  // a commit frees a stage
+    const bool is_even = blockIdx.x % Tile::kMmaCtas == 0;
+    pipeline.init(1 + Tile::kReadsInput * kConsumerWarps, is_even ? Tile::kMmaCtas : 1);  // 1 is the commit
     split_k.init();
 #pragma unroll
     for (int i = 0; i < kAccumulators; ++i) {
@@ -116,8 +123,9 @@ struct Gemm : WarpSpecialised {
         if (pair_rank == 0) {
           const int box_rows = min(rows, Tile::kRows * Tile::kMmaCtas) + min(columns, Tile::kColumns);
           pipeline.producer_acquire(to, box_rows * kBoxRowBytes);
-        } else {
+        } else {  // it arrives even with nothing to load, or the pipeline could go round without it
           pipeline.empty[to.stage].wait(to.phase ^ 1);
+          pipeline.full[to.stage].arrive_in_cta(0);
         }
         load(operands.weight, to, Tile::kInputBytes, k_block, work.column + skipped, columns - skipped,
              ptx::Eviction::kNormal);
@@ -150,6 +158,10 @@ struct Gemm : WarpSpecialised {
                    SmemDescriptor(stage, Tile::kInputBytes + k), Tile::kInstruction, k_block || k);
         }
         core.commit(control.pipeline.empty[state.stage]);
+        if constexpr (Tile::kReadsInput && Tile::kMmaCtas > 1) {
+          __syncwarp();
+          if (threadIdx.x % kWarp == 0) control.pipeline.full[state.stage].arrive_in_cta(1);
+        }
         state.advance();
       }
       core.commit(control.filled[accumulator.stage]);
@@ -165,6 +177,7 @@ struct Gemm : WarpSpecialised {
   __device__ __forceinline__ void consume(Control& control, WorkerId worker, int warp, int consumer) const {
     using Slice = typename Tile::Slice;
     const uint32_t origin = ConsumerLayout::origin(warp, consumer);
+    typename Control::MainPipeline::State state;
     typename Control::AccumulatorState accumulator;
     uint32_t round = 0;
     ptx::pdl_wait();
@@ -181,6 +194,7 @@ struct Gemm : WarpSpecialised {
         Accumulator<Slice> acc;
         acc.for_each_vec([&](int row, int group, float (&values)[8]) { thread.init(row, group, values); });
         acc.fence_operands();
+        if constexpr (Tile::kReadsInput) read_input(thread, control.pipeline, state, work.k_blocks, consumer);
 
         if (left == 0) control.core.acquire(control.filled[accumulator.stage], accumulator.phase);
         add_products(acc, control.core, origin + accumulator.stage * Tile::kColumns + left);
@@ -197,6 +211,22 @@ struct Gemm : WarpSpecialised {
   }
 
  private:
+  template <class Thread, class Pipeline>
+  __device__ __forceinline__ static void read_input(Thread& thread, Pipeline& pipeline, typename Pipeline::State& state,
+                                                    int k_blocks, int consumer) {
+#pragma unroll 1
+    for (int k_block = 0; k_block < k_blocks; ++k_block) {
+      pipeline.consumer_wait(state);
+      thread.on_k_block(pipeline.address(state) + consumer * ConsumerLayout::kConsumerStride * kBoxRowBytes, [&](bool) {
+        ptx::fence_proxy_async_shared();  // orders the reads before TMA's next write here
+        __syncwarp();
+        pipeline.consumer_release(state);
+      });
+      state.advance();
+    }
+    thread.after_mainloop();
+  }
+
   template <class Slice, class Core>
   __device__ __forceinline__ static void add_products(Accumulator<Slice>& acc, Core& core, uint32_t address) {
     constexpr int kCount = Slice::kGroups % 2 ? 16 : 32;

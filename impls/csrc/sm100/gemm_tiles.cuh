@@ -15,7 +15,8 @@ struct CostModel {
 
   template <class Tile>
   static float k_block_cycles(int busy_ctas) {
-    return std::max({Tile::kRows * Tile::kColumns / kOutputsPerCycle, Tile::kStageBytes / kSharedRate,
+    return std::max({Tile::kRows * Tile::kColumns / kOutputsPerCycle,
+                     (Tile::kStageBytes + Tile::kReadsInput * Tile::kInputBytes) / kSharedRate,
                      Tile::kStageBytes / kSmRate, busy_ctas * Tile::kStageBytes / kL2Rate});
   }
 
@@ -32,9 +33,9 @@ struct CostModel {
     const float mainloop = ceil_div(order.k_blocks, Tile::kSplitK) * k_block_cycles<Tile>(busy_ctas);
     const float reduction = Tile::kSplitK > 1 ? kSplitCycles + kOutputs * kSplitPerOutput : 0;
     const float epilogue = kOutputs * kEpiloguePerOutput / Tile::kSplitK + reduction;
-    // Every epilogue but the last overlaps the next tile's main loop.
-    return mainloop + (waves - 1) * std::max(mainloop, epilogue + kEpilogueTrips) + epilogue +
-           (Tile::kCluster > 1) * kClusterCycles;
+    const float later_tile =
+        Tile::kReadsInput ? mainloop + epilogue + kEpilogueTrips : std::max(mainloop, epilogue + kEpilogueTrips);
+    return mainloop + (waves - 1) * later_tile + epilogue + (Tile::kCluster > 1) * kClusterCycles;
   }
 };
 
@@ -45,6 +46,8 @@ template <int kColumns>
 using Pair = GemmTile<kColumns, 2>;
 template <int kColumns, int kSplitK>
 using SplitK = GemmTile<kColumns, 1, kSplitK>;
+template <int kColumns, int kPairCtas>
+using Reading = GemmTile<kColumns, kPairCtas, 1, true>;
 
 // The rest depends on the tunables, so it has internal linkage, as in sm90/gemm_tiles.cuh.
 namespace {
@@ -61,6 +64,8 @@ namespace {
 static_assert(BLOCK_M == 128 || BLOCK_M == 256, "block_m must be 128, or 256 for a pair of CTAs");
 static_assert(BLOCK_N % 32 == 0 && BLOCK_N >= 32 && BLOCK_N <= 256, "block_n must be a multiple of 32, up to 256");
 using PlainTiles = Tiles<GemmTile<BLOCK_N, BLOCK_M / 128>>;
+[[maybe_unused]] constexpr bool kHasInlineMoments = BLOCK_N <= 192;
+using InlineMomentTiles = Tiles<Reading<std::min(BLOCK_N, 192), BLOCK_M / 128>>;
 #if SPLIT_K > 1
 static_assert(BLOCK_M == 128 && BLOCK_N <= 192, "split_k needs block_m=128, and block_n up to 192");
 static_assert(SPLIT_K == 2 || (SPLIT_K == 4 && BLOCK_N % 64 == 0), "split_k must be 1, 2, or 4 if 64 divides block_n");
@@ -71,8 +76,12 @@ using ResidualTiles = PlainTiles;
 #else
 // Pairs load the least for each product. Narrow tiles spread few rows over the card.
 using PlainTiles = Tiles<GemmTile<32>, GemmTile<64>, Pair<64>, Pair<128>, Pair<192>, Pair<256>>;
+// For a folded LayerNorm that takes its own moments.
+[[maybe_unused]] constexpr bool kHasInlineMoments = true;
+using InlineMomentTiles = Tiles<Reading<32, 1>, Reading<64, 2>, Reading<128, 2>>;
 // These GEMMs have a small N and a large K, so with few rows only split-K gives enough tiles.
-using ResidualTiles = Tiles<SplitK<64, 2>, SplitK<64, 4>, SplitK<96, 2>, Pair<64>, Pair<128>, Pair<192>, Pair<256>>;
+using ResidualTiles =
+    Tiles<SplitK<64, 2>, SplitK<64, 4>, SplitK<192, 4>, Pair<64>, Pair<128>, Pair<192>, Pair<256>>;
 #endif
 
 }  // namespace

@@ -67,6 +67,8 @@ static_assert(BLOCK_N % 32 == 0 && BLOCK_N >= 32 && BLOCK_N <= 256, "block_n mus
 static_assert((TEAMS == 1 || TEAMS == 2) && (MULTICAST == 1 || MULTICAST == 2), "teams and multicast must be 1 or 2");
 using TunedTile = GemmTile<BLOCK_M, BLOCK_N, (TEAMS == 1 && BLOCK_M > 64 ? 2 : 1), TEAMS, MULTICAST>;
 using PlainTiles = Tiles<TunedTile>;
+[[maybe_unused]] constexpr bool kHasInlineMoments = TunedTile::kMmasM == 1 && TunedTile::kHasSpareRegisters;
+using InlineMomentTiles = PlainTiles;
 #if SPLIT_K > 1
 static_assert(BLOCK_M <= 128 && (SPLIT_K == 2 || SPLIT_K == 4), "split_k must be 1, 2 or 4, with block_m up to 128");
 using ResidualTiles = Tiles<SplitK<BLOCK_M, BLOCK_N, SPLIT_K>>;
@@ -79,6 +81,10 @@ using ResidualTiles = PlainTiles;
 using PlainTiles = Tiles<PingPong<64, 64, 2>, PingPong<64, 96>, PingPong<64, 128>, PingPong<64, 192>,
                          Cooperative<128, 96, 2>, Cooperative<128, 128, 2>, Cooperative<128, 160, 2>,
                          Cooperative<128, 192>, Cooperative<128, 256>, PingPong<128, 160, 2>, PingPong<128, 192, 2>>;
+// For a folded LayerNorm that takes its own moments.
+[[maybe_unused]] constexpr bool kHasInlineMoments = true;
+using InlineMomentTiles =
+    Tiles<PingPong<64, 64>, PingPong<64, 96>, PingPong<64, 192>, Cooperative<128, 160, 2>, Cooperative<128, 192>>;
 // These GEMMs have a small N and a large K, so with few rows only split-K gives enough tiles.
 using ResidualTiles =
     Tiles<SplitK<64, 64, 2>, SplitK<64, 64, 4>, SplitK<128, 64, 2>, SplitK<128, 64, 4>, PingPong<64, 96>,

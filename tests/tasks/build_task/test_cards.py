@@ -29,11 +29,9 @@ def built(impl, arch, dtype):
     return survey(impl, {}, spec, prefill(spec))
 
 
-def expected_instructions(impl, arch, dtype):
+def expected_instructions(arch, dtype):
     if dtype == "fp32":  # exact, which no tensor core is
         return set()
-    if (impl, arch) == ("cuda", B200):  # there is no hand-written tcgen05
-        return {"mma.sync"}
     return {NATIVE.get(arch, "mma.sync")}
 
 
@@ -50,11 +48,13 @@ def test_default_kernels_have_no_fault_and_use_the_cards_own_instruction(arch, d
     assert unsized == [], "launch them as launch<kernel, bytes>"
     few_rows = "decode_block", "SkinnyGemm", "DecodeAttention"  # too few for wgmma's 64
     decode = [row for row in report.rows if any(name in row.kernel.name for name in few_rows)]
-    assert {row.kernel.instruction for row in decode} == ({"mma.sync"} if arch == H100 and impl != "triton" else set())
+    assert {row.kernel.instruction for row in decode} == (
+        {"mma.sync"} if arch in NATIVE and impl != "triton" else set()
+    )
     for stage in MATRIX_STAGES:
         found = {row.kernel.instruction for row in report.rows if stage in row.stages and row not in decode}
         assert found, f"{impl} has no kernel for {stage}"
-        assert found & TENSOR_CORES == expected_instructions(impl, arch, dtype), f"{impl}'s {stage}"
+        assert found & TENSOR_CORES == expected_instructions(arch, dtype), f"{impl}'s {stage}"
 
 
 @pytest.mark.slow
