@@ -101,7 +101,7 @@ def kernel_for(
         arch=arch_of(device),
     )
     function = owner(load(impl), stage, spec).functions[family.signatures[stage].function]
-    return functools.partial(function.call, matmul=spec.matmul)
+    return functools.partial(function.call, **function.keywords(stage, spec))
 
 
 for _impl, _family, _stage in itertools.product(IMPLS, FAMILIES.values(), STAGES):

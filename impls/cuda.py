@@ -3,11 +3,13 @@
 import functools
 from dataclasses import replace
 
+from gpt2block.core.errors import Unsupported
 from gpt2block.core.impl import Impl
 from gpt2block.core.spec import Spec
-from gpt2block.impls import _first_contact, cuda_fp32, cuda_mma
-from gpt2block.impls._architectures import BLACKWELL, HOPPER, Kernels
+from gpt2block.impls import _first_contact, _fp8, cuda_fp32, cuda_mma
+from gpt2block.impls._architectures import BLACKWELL, HOPPER, TILE_K, Kernels
 from gpt2block.impls._cached_attention import attend_and_append
+from gpt2block.impls._cuda_fp8 import make_fp8
 from gpt2block.impls._portable_cuda import check_card, check_shape
 from gpt2block.native.stages import NativeStages
 
@@ -26,19 +28,33 @@ def check(stage: str, spec: Spec) -> None:
     check_shape("cuda", stage, spec, multiple=8)
 
 
+def fp8_backend(kernels: Kernels, stage: str, spec: Spec) -> Impl | None:
+    """Only attention has one, since it stays in 16 bits."""
+    _fp8.require_card(spec)
+    if stage == "layernorm" or (kernels.cover(stage, spec) and _first_contact.allows(kernels, spec)):
+        return None
+    if stage == "attention":
+        return cuda_mma.IMPL
+    raise Unsupported(
+        "cuda's FP8 kernels need Hopper, or Blackwell with their check passed, and widths that are multiples of "
+        f"{TILE_K}. Use {stage}=triton, or impl=triton."
+    )
+
+
 def make(name: str, kernels: Kernels) -> Impl:
     stages = NativeStages(kernels.sources, kernels.macros)
     functions = stages.functions()
     functions["attention"] = replace(functions["attention"], with_cache=functools.partial(attend_and_append, stages))
-    dispatch = functools.partial(backend, kernels)
-    return Impl(name=name, dispatch=dispatch, check=check, functions=functions, cuda_units=stages.units)
+    plain = Impl(name=name, check=check, functions=functions, cuda_units=stages.units)
+    in_fp8 = make_fp8(name, kernels, plain, functools.partial(fp8_backend, kernels))
+    return replace(plain, dispatch=lambda stage, spec: _fp8.instead(in_fp8, spec) or backend(kernels, stage, spec))
 
 
 def by_card(stage: str, spec: Spec) -> Impl | None:
-    return ON_BLACKWELL if spec.arch in BLACKWELL.archs else backend(HOPPER, stage, spec)
+    return ON_BLACKWELL if spec.arch in BLACKWELL.archs else ON_HOPPER.dispatch(stage, spec)
 
 
-ON_BLACKWELL = make("cuda", BLACKWELL)
-IMPL = replace(make("cuda", HOPPER), dispatch=by_card)
+ON_HOPPER, ON_BLACKWELL = make("cuda", HOPPER), make("cuda", BLACKWELL)
+IMPL = replace(ON_HOPPER, dispatch=by_card)
 layernorm, qkv, attention, proj, mlp = (function.call for function in IMPL.functions.values())
 pack_qkv, pack_proj, pack_mlp = (function.pack for function in IMPL.functions.values() if function.pack)

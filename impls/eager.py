@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpt2block.core import fp8
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.masking import valid_keys, visible_keys
+from gpt2block.core.precision import FLOAT_PRECISIONS, FP8_PRECISIONS
 from gpt2block.impls._pytorch import applies_matmul, check
 
 
@@ -35,7 +37,7 @@ def layernorm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
 
 @applies_matmul
 def qkv(x: Tensor, weight: Tensor, bias: Tensor, *, matmul: str | None = None) -> Tensor:
-    return torch.addmm(bias, x, weight)
+    return linear(x, weight, bias, matmul)
 
 
 @applies_matmul
@@ -70,7 +72,7 @@ def attention(
 
 @applies_matmul
 def proj(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, *, matmul: str | None = None) -> Tensor:
-    return residual + torch.addmm(bias, x, weight)
+    return residual + linear(x, weight, bias, matmul)
 
 
 @applies_matmul
@@ -84,13 +86,20 @@ def mlp(
     *,
     matmul: str | None = None,
 ) -> Tensor:
-    hidden = F.gelu(torch.addmm(fc_bias, x, fc_weight), approximate="tanh")
-    return residual + torch.addmm(out_bias, hidden, out_weight)
+    hidden = F.gelu(linear(x, fc_weight, fc_bias, matmul), approximate="tanh")
+    return residual + linear(hidden, out_weight, out_bias, matmul)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor, matmul: str | None) -> Tensor:
+    if matmul == "fp8":  # emulated: FP8's values, in the storage type
+        x, weight = fp8.rounded_rows(x), fp8.rounded_weight(weight)
+    return torch.addmm(bias, x, weight)
 
 
 IMPL = Impl(
     name="eager",
     check=check,
+    precisions=(*FLOAT_PRECISIONS, *FP8_PRECISIONS),
     traceable=True,
     functions={
         "layernorm": StageFunction(layernorm, takes_matmul=False),

@@ -30,8 +30,9 @@ from gpt2block.core.nvtx import in_range
 from gpt2block.core.planner import bind, split_heads
 from gpt2block.core.precision import dtype_name, torch_dtype
 from gpt2block.core.spec import ForwardContext, Span, Spec, Weights
-from gpt2block.impls import _cudnn, _flash, _pytorch, eager
+from gpt2block.impls import _cudnn, _flash, _fp8, _pytorch, eager
 from gpt2block.impls._glue import converted, normalise
+from gpt2block.impls._libs_fp8 import LibraryKernels
 from gpt2block.impls._pytorch import BACKENDS, attention_backends, reject_params, tf32_flags
 from gpt2block.native import torch_private
 from gpt2block.native.triton_launch import cross_compile, meta_tensor, meta_weights
@@ -45,6 +46,8 @@ def check(stage: str, spec: Spec) -> None:
     if spec.arch is None:
         raise Unsupported("libs is cuBLASLt and cuDNN, which need an NVIDIA GPU, and this is a CPU. Use eager or hf.")
     _pytorch.check(stage, spec)
+    if spec.precision.is_quantised:
+        _fp8.require_card(spec)
     if stage == "attention":
         require_choice("params.attention.backend", spec.tunables(stage).get("backend", "cudnn"), BACKENDS)
 
@@ -208,6 +211,7 @@ def triton_kernels(stage: str, spec: Spec, context: ForwardContext) -> list[Any]
 ATTENTION = StageFunction(attention, tunables=("backend",), takes_lengths=True)
 IMPL = Impl(
     name="libs",
+    dispatch=lambda stage, spec: _fp8.instead(IN_FP8, spec),
     check=check,
     fuse=fuse,
     functions={
@@ -219,3 +223,4 @@ IMPL = Impl(
     },
     triton_kernels=triton_kernels,
 )
+IN_FP8: Impl = _fp8.make("libs", LibraryKernels(ATTENTION), IMPL)

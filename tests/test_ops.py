@@ -7,11 +7,12 @@ import gpt2block.ops  # noqa: F401
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import STAGES
 from gpt2block.impls import eager
-from tests.impls.cases import cases, each
+from tests.impls.cases import FP8, cases, each
 from tests.impls.reference import EPS, assert_block_right, assert_right, parameters
 
 (INTERPRETED,) = cases("cpu", "triton", "fp32")
 EVERY = [INTERPRETED, *cases("cuda", "triton", "bf16", "fp32-tf32"), *cases("cuda", "cuda", "bf16", "fp16", "fp32")]
+EVERY += [case for case in FP8 if case.impl in ("cuda", "triton") and case.on_gpu]
 
 
 def operator(case, stage):

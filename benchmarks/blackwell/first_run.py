@@ -22,17 +22,18 @@ from gpt2block.impls._architectures import BLACKWELL
 from gpt2block.native.stages import arch_of
 
 ROOT = Path(__file__).resolve().parents[2]
-DTYPES = ("bf16", "fp16")
+PRECISIONS = {"bf16": ("bf16", "bf16"), "fp16": ("fp16", "fp16"), "fp8": ("bf16", "fp8")}  # dtype and matmul
 WORKLOADS = ("prefill", "short", "batch", "xl", "decode")
 TESTS = "-m pytest -q -m gpu tests/impls tests/core/test_masking.py -k '(cuda- or fused-) and not fp32'"
 KERNEL_RUNS = {
     **{
-        f"verify_{impl}_{dtype}": f"task=verify impl={impl} dtype={dtype}"
+        f"verify_{impl}_{name}": f"task=verify impl={impl} dtype={dtype} matmul={matmul}"
         for impl in ("cuda", "fused")
-        for dtype in DTYPES
+        for name, (dtype, matmul) in PRECISIONS.items()
     },
     "verify_cache": "task=verify impl=fused seq=200 context=700 padding=0.2",
     **{name: f"impl=fused workload={name} vs=libs,cuda,cuda_mma,fused_triton" for name in WORKLOADS},
+    "fp8": "impl=fused matmul=fp8 workload=batch",
 }
 OTHER_RUNS = {name: f"impl=cuda_mma workload={name} vs=libs,fused_triton" for name in WORKLOADS}
 STEP_SECONDS = 3600
@@ -41,10 +42,10 @@ STEP_SECONDS = 3600
 def first_contact(arch: int, card: int) -> dict[str, _first_contact.Outcome]:
     """Anew, whatever is remembered."""
     outcomes = {}
-    for dtype in DTYPES:
-        spec = replace(SPEC, precision=find_precision(dtype), arch=arch)
+    for name, types in PRECISIONS.items():
+        spec = replace(SPEC, precision=find_precision(*types), arch=arch)
         (file := _first_contact.outcome_file(BLACKWELL, spec, card)).unlink(missing_ok=True)
-        outcomes[dtype] = _first_contact.check(BLACKWELL, spec, card, file)
+        outcomes[name] = _first_contact.check(BLACKWELL, spec, card, file)
     return outcomes
 
 
@@ -71,7 +72,7 @@ def execute(arguments: list[str], log: Path) -> str | None:
 
 def faults(arch: int, card: int, folder: Path) -> Iterator[tuple[str, str | None]]:
     outcomes = first_contact(arch, card)
-    yield from ((f"first contact in {dtype}", outcome.fault) for dtype, outcome in outcomes.items())
+    yield from ((f"first contact in {name}", outcome.fault) for name, outcome in outcomes.items())
     for name, arguments in steps(not any(outcome.fault for outcome in outcomes.values()), folder).items():
         yield name, execute(arguments, folder / f"{name}.txt")
 

@@ -1,4 +1,4 @@
 name: b300
 arch: 103
 peaks:  # from the data sheets: dense TFLOP/s with fp32 accumulation, and GB/s
-  - {card: B300, half: 2250, tf32: 1100, fp32: 75, memory: 8000}
+  - {card: B300, fp8: 4500, half: 2250, tf32: 1100, fp32: 75, memory: 8000}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,8 @@ class StageFunction:
         """Refuses a tunable that the function would ignore."""
         if self.tunables is not None:
             require_tunables(stage, spec.tunables(stage), self.tunables)
-        return {"matmul": spec.matmul, **spec.tunables(stage)} if self.takes_matmul else dict(spec.tunables(stage))
+        matmul = spec.precision.of([stage]).operand.name
+        return {"matmul": matmul, **spec.tunables(stage)} if self.takes_matmul else dict(spec.tunables(stage))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -64,6 +65,10 @@ class Impl:
     cuda_units: Callable[[str, Spec], Sequence[CudaUnit]] = lambda stage, spec: ()
     triton_kernels: Callable[[str, Spec, ForwardContext], Sequence[Any]] = lambda stage, spec, context: ()
     kernel_stages: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # where one source serves several
+
+    def sees(self, names: Iterable[str], spec: Spec) -> Spec:
+        """Without kernels for a quantised precision, it still runs the steps that stay in 16 bits."""
+        return spec if spec.precision in self.precisions else replace(spec, precision=spec.precision.of(names))
 
     def __deepcopy__(self, memo: object) -> Impl:
         """A copied block shares it, since it holds loaded libraries."""

@@ -77,6 +77,8 @@ def assign(choices: Mapping[str, Impl], spec: Spec) -> dict[str, Impl]:
     require_tuned(spec.params, choices)
     owners = {key: owner(impl, key, spec) for key, impl in choices.items()}
     if spec.launch == "single" and not any(impl.single_launch for impl in owners.values()):
+        if spec.precision.is_quantised:
+            raise Unsupported(f"launch=single has no kernel for matmul={spec.matmul}. Use launch=auto.")
         raise Unsupported("launch=single belongs to fused, which runs no stage here. Use impl=fused, or launch=auto.")
     return owners
 
@@ -87,7 +89,7 @@ def owner(impl: Impl, stage: str, spec: Spec) -> Impl:
         return owner(backend, stage, spec)
     if spec.family.name not in impl.families:
         raise Unsupported(f"{impl.name} has no kernels for {spec.family.name} blocks. Use another for {stage}.")
-    if spec.precision not in impl.precisions:
+    if (spec := impl.sees([stage], spec)).precision not in impl.precisions:
         raise Unsupported(f"{impl.name} does not run in {spec.precision}. Use another for {stage}.")
     impl.check(stage, spec)
     return impl
@@ -135,7 +137,7 @@ def cover(impl: Impl, steps: tuple[str, ...], weights: Weights, spec: Spec) -> I
 
 def widest(impl: Impl, steps: tuple[str, ...], weights: Weights, spec: Spec) -> tuple[Impl, Span]:
     for count in range(len(steps), 0, -1):
-        if span := impl.fuse(steps[:count], weights, spec):
+        if span := impl.fuse(steps[:count], weights, impl.sees(steps[:count], spec)):
             return impl, span
     return on_function(impl, steps[0], weights, spec)
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpt2block.core.errors import Unsupported, UsageError, require_choice
+from gpt2block.core.family import BLOCK
 
 if TYPE_CHECKING:
     import torch
+
+LINEAR = ("qkv", "proj", "mlp", BLOCK)  # what has linear layers
 
 
 class Format(NamedTuple):
@@ -22,12 +26,24 @@ BF16 = Format("bf16", torch_name="bfloat16", bytes=2, rounding=2**-8, peak="half
 FP16 = Format("fp16", torch_name="float16", bytes=2, rounding=2**-9, peak="half")
 FP32 = Format("fp32", torch_name="float32", bytes=4, rounding=2**-18, peak="fp32")
 TF32 = Format("tf32", torch_name="float32", bytes=4, rounding=2**-9, peak="tf32")
+# Hugging Face's own error is taken with its activations rounded to FP8, so a unit needs little beside that.
+FP8 = Format("fp8", torch_name="float8_e4m3fn", bytes=1, rounding=2**-6, peak="fp8")
 
 
 class Precision(NamedTuple):
     storage: Format  # of the weights, the activations and the cache
     operand: Format  # what GEMMs multiply. They accumulate in fp32
     stock: Format  # the type in which Hugging Face's own error is taken, to set the tolerance
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.operand == FP8
+
+    def of(self, names: Iterable[str]) -> Precision:
+        """That of some steps, stages or fusions. Only linear layers are quantised."""
+        if self.is_quantised and not any(part in LINEAR for name in names for part in name.split("+")):
+            return self._replace(operand=self.storage)
+        return self
 
     def __str__(self) -> str:
         name = self.storage.name
@@ -41,7 +57,8 @@ FLOAT_PRECISIONS = (
     Precision(storage=FP32, operand=TF32, stock=FP16),  # TF32 has fp16's mantissa
     Precision(storage=FP32, operand=FP16, stock=FP16),
 )
-PRECISIONS = [*FLOAT_PRECISIONS]  # an implementation runs only those that it declares
+FP8_PRECISIONS = (Precision(storage=BF16, operand=FP8, stock=BF16), Precision(storage=FP16, operand=FP8, stock=FP16))
+PRECISIONS = [*FLOAT_PRECISIONS, *FP8_PRECISIONS]  # an implementation runs only those that it declares
 
 
 def matmuls(dtype: str) -> list[str]:

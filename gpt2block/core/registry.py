@@ -18,20 +18,23 @@ class Registration:
     summary: str
     backend: bool = False  # another implementation dispatches to it, so `vs=all` leaves it out
     triton_on_cpu: bool = False  # it runs in Triton's interpreter there
+    quantises: bool = False  # it takes matmul=fp8. As a baseline, any other then runs in the storage type
     traces_tiles: bool = False  # profile=tiles can look into its megakernels
 
 
 IMPLS = {
     "hf": Registration("the stock Hugging Face block"),
-    "eager": Registration("plain PyTorch"),
-    "libs": Registration("cuBLASLt epilogues and cuDNN or flash attention"),
+    "eager": Registration("plain PyTorch", quantises=True),
+    "libs": Registration("cuBLASLt epilogues and cuDNN or flash attention", quantises=True),
     "compile": Registration("torch.compile"),
-    "triton": Registration("Triton, one stage at a time", triton_on_cpu=True),
-    "cuda": Registration("hand-written CUDA, one stage at a time"),
-    "fused": Registration("hand-written across stage boundaries", triton_on_cpu=True, traces_tiles=True),
+    "triton": Registration("Triton, one stage at a time", quantises=True, triton_on_cpu=True),
+    "cuda": Registration("hand-written CUDA, one stage at a time", quantises=True),
+    "fused": Registration(
+        "hand-written across stage boundaries", quantises=True, triton_on_cpu=True, traces_tiles=True
+    ),
     "cuda_mma": Registration("cuda's mma.sync kernels, for sm_80 and up", backend=True),
     "cuda_fp32": Registration("cuda's exact fp32 kernels", backend=True),
-    "fused_triton": Registration("fused's fusions in Triton", backend=True, triton_on_cpu=True),
+    "fused_triton": Registration("fused's fusions in Triton", quantises=True, backend=True, triton_on_cpu=True),
 }
 GROUPS = ("ladder",)  # each exports an ImplGroup as `GROUP`
 

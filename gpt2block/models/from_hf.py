@@ -67,7 +67,8 @@ def by_key(given: Mapping[str, T], known: Sequence[str]) -> dict[str, T]:
 
 def arguments_of(variant: Variant, case: Case) -> dict[str, Any]:
     """For `from_hf` or `patch`, on a causal model."""
-    return dict(impl=variant.impl, matmul=case.matmul, launch=variant.launch, params=variant.params, **variant.swaps)
+    matmul = None if variant.unquantised else case.matmul
+    return dict(impl=variant.impl, matmul=matmul, launch=variant.launch, params=variant.params, **variant.swaps)
 
 
 def build_block(source: HFBlock, variant: Variant, matmul: str | None, **settings: Any) -> Block:
@@ -79,7 +80,9 @@ def build_block(source: HFBlock, variant: Variant, matmul: str | None, **setting
 def make_plan(source: HFBlock, variant: Variant, matmul: str | None, settings: Mapping[str, Any]) -> planner.Plan:
     """For the parameters as they are now. The CUDA sources of all the stages are compiled at once, in parallel."""
     weights = read_weights(source, family_of(source))
-    spec = read_spec(weights, matmul, launch=variant.launch, params=variant.params, **settings)
+    spec = read_spec(
+        weights, None if variant.unquantised else matmul, launch=variant.launch, params=variant.params, **settings
+    )
     impl = variant.impl or default_impl(spec.arch)
     with torch.no_grad(), on_device(weights["qkv"][0].device):
         choices = {key: load(variant.swaps.get(key, impl)) for key in keys_in_use(variant.swaps)}

@@ -47,9 +47,9 @@ class NativeStages:
         }
         return {stage: replace(every[stage], tunables=source.tunables) for stage, source in self._sources.items()}
 
-    def units(self, stage: str, spec: Spec) -> list[CudaUnit]:
-        """What has to be compiled to run `stage`. Needs no GPU."""
-        return self._units(stage, spec.arch, spec.precision, spec.tunables(stage))
+    def units(self, stage: str, spec: Spec, precision: Precision | None = None) -> list[CudaUnit]:
+        """What has to be compiled to run `stage`, in its own precision unless one is given. Needs no GPU."""
+        return self._units(stage, spec.arch, precision or spec.precision.of([stage]), spec.tunables(stage))
 
     def layernorm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, **options: Any) -> Tensor:
         out = x.new_empty(x.shape)
@@ -141,10 +141,17 @@ def require_lengths(
 
 @contextmanager
 def attention_args(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, start: Tensor | None, length: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float,
+    start: Tensor | None,
+    length: Tensor | None,
+    out_dtype: torch.dtype | None = None,
 ) -> Iterator[tuple[abi.AttentionArgs, Tensor]]:
     """With a new tensor for the result. The copies that they point to last as long as the context."""
-    out = q.new_empty(q.shape)
+    out = q.new_empty(q.shape, dtype=out_dtype)
     views = [t if has_vector_strides(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v)]
     counts = [None if tensor is None else tensor.contiguous() for tensor in (start, length)]
     args = abi.AttentionArgs(out=out.data_ptr(), causal=causal, scale=scale, keys=k.shape[1])

@@ -17,6 +17,7 @@ LOADED = -1  # the key of a hook. PyTorch's own count up from 0
 
 addmm_activation = torch._addmm_activation  # cuBLASLt's GEMM with a bias and GELU in its epilogue
 choose_attention_backend = torch._fused_sdp_choice
+scaled_mm = torch._scaled_mm  # cuBLASLt's GEMM on FP8 operands
 spin = torch.cuda._sleep  # keeps the current stream busy for so many cycles
 version = operator.attrgetter("_version")  # of a tensor: how often it, or a view of it, has been written to
 

@@ -104,6 +104,7 @@ class Variant:
     swaps: Mapping[str, Choice] = field(default_factory=dict)  # by stage or fusion
     launch: str = "auto"
     params: Params = field(default_factory=dict)
+    unquantised: bool = False  # a baseline that multiplies in the storage type, in a case that is quantised
     capturable: bool = True  # False once a CUDA graph has failed to capture it
 
     @property

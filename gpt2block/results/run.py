@@ -171,6 +171,7 @@ class ModelCheck:
     ours: Closeness
     stock: Closeness  # Hugging Face at the same precision
     exact_perplexity: Finite | None
+    unquantised_perplexity: Finite | None = None  # with a quantised format: Hugging Face's without it
 
 
 @dataclass(frozen=True)
@@ -209,6 +210,9 @@ class Run:
     failed_stage: str | None = None
     stages: dict[str, str] = field(default_factory=dict)
     check: Check | None = None  # of the whole block, the one closest to its tolerance
+    format_error: Finite | None = (
+        None  # of a quantised format alone: the mean token's, as a share of the block's update
+    )
     spans: tuple[SpanResult, ...] = ()
     diagnosis: Diagnosis | None = None
     sanitized: bool = False

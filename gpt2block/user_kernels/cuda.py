@@ -11,6 +11,7 @@ from torch import Tensor
 from gpt2block.core.errors import Unsupported, UsageError
 from gpt2block.core.family import BLOCK, STAGES
 from gpt2block.core.impl import CudaUnit, Impl
+from gpt2block.core.precision import PRECISIONS
 from gpt2block.core.spec import Spec
 from gpt2block.native import abi, nvcc
 from gpt2block.native.fusions import NativeFusions
@@ -59,7 +60,7 @@ def from_file(file: KernelFile) -> Impl:
 
         return forward, (tensors, packed)
 
-    impl = Impl(name=file.name, check=check, cuda_units=units, from_file=True)
+    impl = Impl(name=file.name, check=check, cuda_units=units, precisions=PRECISIONS, from_file=True)
     if file.whole_block:
         return replace(impl, fuse=functools.partial(whole_block, file.name, prepare), whole_block=True)
     source = StageSource([file.path], known)

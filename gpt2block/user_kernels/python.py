@@ -12,6 +12,7 @@ from torch import Tensor
 from gpt2block.core.errors import UsageError
 from gpt2block.core.family import BLOCK, STEPS, Family, Signature
 from gpt2block.core.impl import Impl, StageFunction
+from gpt2block.core.precision import PRECISIONS
 from gpt2block.core.spec import ForwardContext, Spec
 from gpt2block.families import FAMILIES
 from gpt2block.user_kernels.block import Forward, whole_block
@@ -74,7 +75,9 @@ def from_namespace(name: str, namespace: Namespace, in_triton: bool, caller: Cal
 
         return compile_stage(stage, function, spec, context)
 
-    return Impl(name=name, functions=functions, families=tuple(FAMILIES), triton_kernels=triton_kernels)
+    return Impl(
+        name=name, functions=functions, families=tuple(FAMILIES), precisions=PRECISIONS, triton_kernels=triton_kernels
+    )
 
 
 def stage_function(signature: Signature, namespace: Namespace, caller: Caller) -> StageFunction:

@@ -1,6 +1,7 @@
 """Verifies a whole model against Hugging Face in float64, by the rule that verifies one block."""
 
 import copy
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ from gpt2block.models.whole_model import HFModel, load_model, load_vocabulary
 from gpt2block.results.job import Announce, Job, Variant
 from gpt2block.results.run import Check, Closeness, ModelCheck, Run
 from gpt2block.verify import tolerance
+from gpt2block.verify.quantised import Change, dequantised, emulated
 from gpt2block.verify.tolerance import ACTIVATIONS, finite
 from gpt2block.verify.trials import Trial
 
@@ -39,6 +41,7 @@ def check_model(variant: Variant, job: Job, device: torch.device, announce: Anno
     tokens = torch.tensor([text], device=device)
     announce("Computing the float64 reference", None)
     exact, stock, hidden = reference_logits(whole, tokens, case.precision)
+    unquantised = centred(whole(tokens, use_cache=False).logits) if case.precision.is_quantised else None
     blocks = []
     for source, state in zip(whole.transformer.h, hidden, strict=False):
         announce("Computing the float64 reference", None)
@@ -57,6 +60,7 @@ def check_model(variant: Variant, job: Job, device: torch.device, announce: Anno
         ours=Closeness(finite(tolerance.rms((got - exact).flatten())), perplexity(got, tokens)),
         stock=Closeness(finite(tolerance.rms((stock - exact).flatten())), perplexity(stock, tokens)),
         exact_perplexity=perplexity(exact, tokens),
+        unquantised_perplexity=None if unquantised is None else perplexity(unquantised, tokens),
     )
     worst = max((*blocks, found.logits, found.perplexity), key=lambda check: check.share)
     reason = first_fault(found)
@@ -92,9 +96,17 @@ def check_choices(whole: HFModel, prompt: Sequence[int], chosen: Sequence[int], 
 
 def reference_logits(whole: HFModel, tokens: Tensor, precision: Precision) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
     """The logits in float64, those at the operands' precision, and the float64 input of each block."""
-    exact = copy.deepcopy(whole).double()(tokens, use_cache=False, output_hidden_states=True)
-    stock = copy.deepcopy(whole).to(torch_dtype(precision.stock.name))(tokens, use_cache=False)
+    exact = changed(whole, torch.float64, dequantised(precision))(tokens, use_cache=False, output_hidden_states=True)
+    stock = changed(whole, torch_dtype(precision.stock.name), emulated(precision))(tokens, use_cache=False)
     return centred(exact.logits), centred(stock.logits), exact.hidden_states
+
+
+def changed(whole: HFModel, dtype: torch.dtype, changes: Sequence[Change]) -> HFModel:
+    """A copy. Only its blocks are quantised."""
+    model = copy.deepcopy(whole).to(dtype)
+    for block, change in itertools.product(model.transformer.h, changes):
+        change(block)
+    return model
 
 
 def centred(logits: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from transformers import AttentionInterface, DynamicCache
 from gpt2block.core.cpu_fp16 import fp16_gemms
 from gpt2block.core.family import BLOCK, STEPS, HFBlock
 from gpt2block.families import family_of
+from gpt2block.verify.quantised import Change
 
 SCORES_AT_ONCE = 2**26  # half a gigabyte in float64
 TOKENS_AT_ONCE = 8192
@@ -43,11 +44,13 @@ AttentionInterface.register(IN_BANDS, attend_in_bands)
 
 
 class Reference:
-    """A copy of a block in `dtype`, with the attention that is written out in PyTorch."""
+    """A copy of a block in `dtype`, with the attention that is written out in PyTorch, and with some `changes`."""
 
-    def __init__(self, source: HFBlock, dtype: torch.dtype, causal: bool) -> None:
+    def __init__(self, source: HFBlock, dtype: torch.dtype, causal: bool, changes: Sequence[Change] = ()) -> None:
         family = family_of(source)
         block = copy.deepcopy(source).to(dtype)
+        for change in changes:
+            change(block)
         attention = block.get_submodule(family.attention)
         attention.config._attn_implementation = IN_BANDS
         attention.is_causal = causal

@@ -1,5 +1,6 @@
 """The weights and inputs that every variant is tried on, the edge cases of `task=verify`, and the right answers."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,7 @@ from gpt2block.results.padding import spread
 from gpt2block.results.result import Input
 from gpt2block.verify import tolerance
 from gpt2block.verify.kv_cases import SPARE, CacheContents, recorded_cache, sensitive_cache
+from gpt2block.verify.quantised import dequantised, emulated
 from gpt2block.verify.reference import Reference, ends_on_residual, left_padding
 
 PROBE_SCALE = 2**-8  # small enough for eps to matter, and for the residual not to drown a dropped bias
@@ -58,8 +60,11 @@ class Trial:
     references: tuple[Reference, ...] = ()  # copies of `source`, which `replace` shares with a trial of another input
 
     def __post_init__(self) -> None:
-        dtypes = torch.float64, torch_dtype(self.case.precision.stock.name)
-        self.references = self.references or tuple(Reference(self.source, dtype, self.case.causal) for dtype in dtypes)
+        precision, causal = self.case.precision, self.case.causal
+        self.references = self.references or (
+            Reference(self.source, torch.float64, causal, dequantised(precision)),
+            Reference(self.source, torch_dtype(precision.stock.name), causal, emulated(precision)),
+        )
         self._known: dict[tuple[str, ...], Expected] = {}
 
     @property
@@ -79,13 +84,29 @@ class Trial:
 
     def answers(self, steps: tuple[str, ...], value: Tensor, residual: Tensor) -> Expected:
         """For these inputs, with the trial's cache and padding."""
+        precision = self.case.precision.of(steps)
+        exact, stock = (self._run(reference, steps, value, residual) for reference in self.references)
+        value_out = residual_out = tolerance.answer(exact[1], stock[1], residual, precision)
+        if not ends_on_residual(steps):
+            value_out = tolerance.answer(exact[0], stock[0], None, precision)
+        return Expected(value, residual, value_out, residual_out)
+
+    @functools.cached_property
+    def format_error(self) -> float | None:
+        """How far quantising alone moves what the block adds to its input, as a share of that, in float64."""
+        if not (changes := emulated(self.case.precision)):
+            return None
+        references = (Reference(self.source, torch.float64, self.case.causal, each) for each in ((), changes))
+        plain, quantised = (self._run(reference, STEPS, self.x, self.x)[0] for reference in references)
+        shares = tolerance.rms(quantised - plain) / tolerance.rms(plain - self.x)
+        return tolerance.finite((shares if self.padded is None else shares[~self.padded]).nanmean())
+
+    def _run(
+        self, reference: Reference, steps: tuple[str, ...], value: Tensor, residual: Tensor
+    ) -> tuple[Tensor, Tensor]:
         cached = self.cached_for(steps)
         kv, pasts = ((cached.k, cached.v), cached.past) if cached else ((), ())
-        exact, stock = (reference.run(steps, value, residual, kv, pasts, self.starts) for reference in self.references)
-        value_out = residual_out = tolerance.answer(exact[1], stock[1], residual, self.case.precision)
-        if not ends_on_residual(steps):
-            value_out = tolerance.answer(exact[0], stock[0], None, self.case.precision)
-        return Expected(value, residual, value_out, residual_out)
+        return reference.run(steps, value, residual, kv, pasts, self.starts)
 
     def tensors(self) -> Iterator[Tensor]:
         """All that a verdict rests on, with the answers that have been worked out so far."""

@@ -76,9 +76,11 @@ class Verifier:
                 trial.expect(steps)
         for trial in self.battery.large:
             trial.expect(STEPS)
+        self._format_error = trials.activations.format_error
 
     def verdict(self, variant: Variant) -> Run:
-        return Examination(variant, self._job, self.battery, self._announce).verdict()
+        run = Examination(variant, self._job, self.battery, self._announce).verdict()
+        return run if variant.unquantised else replace(run, format_error=self._format_error)
 
 
 class Examination:

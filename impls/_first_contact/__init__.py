@@ -47,7 +47,7 @@ def allows(kernels: Kernels, spec: Spec) -> bool:
         file = outcome_file(kernels, spec, card)
         outcome = remembered(file) or check(kernels, spec, card, file)
         if outcome.fault:
-            log.warning("%s", warning_of(outcome, torch.cuda.get_device_name(card), file))
+            log.warning("%s", warning_of(outcome, spec, torch.cuda.get_device_name(card), file))
         _allowed[key] = not outcome.fault
     return _allowed[key]
 
@@ -79,7 +79,7 @@ def check(kernels: Kernels, spec: Spec, card: int, file: Path) -> Outcome:
     from gpt2block.impls._first_contact import probe
 
     nvcc.compile_all(probe.units(kernels, spec))
-    nvcc.on_build.get()(f"Checking the tcgen05 kernels against mma.sync in {spec.dtype}, once for this card")
+    nvcc.on_build.get()(f"Checking the tcgen05 kernels in {spec.precision}, once for this card")
     try:
         with FileLock(file.with_suffix(".lock")):
             outcome = remembered(file) or run_probe(kernels, spec, card)
@@ -120,8 +120,10 @@ def outcome_of(status: int, output: str, errors: str) -> Outcome:
     )
 
 
-def warning_of(outcome: Outcome, card: str, file: Path) -> str:
+def warning_of(outcome: Outcome, spec: Spec, card: str, file: Path) -> str:
     instead = "The slower mma.sync kernels (cuda_mma) run in their place."
+    if spec.precision.is_quantised:
+        instead = "In FP8, fused runs Triton's kernels (fused_triton) in their place, and cuda is refused."
     if not outcome.conclusive:
         return f"The tcgen05 kernels could not be checked on this {card}: {outcome.fault}. {instead}"
     return (

@@ -1,4 +1,4 @@
-"""The process that compares `cuda` and `fused` with `cuda_mma` on a few small cases. It prints what it finds."""
+"""The process that compares `cuda` and `fused` with `cuda_mma` on a few small cases, or in FP8 with `eager`."""
 
 import functools
 import itertools
@@ -16,10 +16,10 @@ from torch import Tensor
 from gpt2block.core.dense_cache import DenseCache
 from gpt2block.core.family import STAGES, STEPS
 from gpt2block.core.impl import CudaUnit, Impl
-from gpt2block.core.planner import assign, plan
+from gpt2block.core.planner import assign, owner, plan
 from gpt2block.core.precision import torch_dtype
 from gpt2block.core.spec import AttentionMetadata, ForwardContext, Spec, Weights, chain
-from gpt2block.impls import cuda, cuda_mma, fused
+from gpt2block.impls import cuda, cuda_mma, eager, fused
 from gpt2block.impls._architectures import TILE_K, Kernels
 from gpt2block.impls._first_contact import FAULT, PASSED, TRYING
 
@@ -27,6 +27,7 @@ Call = Callable[[], Tensor]
 
 CALL_SECONDS = 30  # a call takes milliseconds, but the card may be shared
 ROUNDINGS = 8  # how far a token may be from the reference's, in units of the type's epsilon and of its own norm
+FP8_ERROR = 0.25  # of its norm. Values that differ by a 16-bit rounding can get different codes
 SHARP = 3.0  # a scale at which a later block of keys overflows the softmax, so that the output is rescaled
 
 
@@ -83,8 +84,14 @@ def spec_for(like: Spec, trial: Trial) -> Spec:
 def units(kernels: Kernels, like: Spec) -> list[CudaUnit]:
     """Everything that the probe compiles."""
     spec = spec_for(like, TRIALS[0])
-    pairs = itertools.product((*candidates(kernels), cuda_mma.IMPL), STAGES)
-    return list(dict.fromkeys(unit for impl, stage in pairs for unit in impl.cuda_units(stage, spec)))
+    pairs = itertools.product((*candidates(kernels), reference_for(spec)), STAGES)
+    return list(
+        dict.fromkeys(unit for impl, stage in pairs for unit in owner(impl, stage, spec).cuda_units(stage, spec))
+    )
+
+
+def reference_for(spec: Spec) -> Impl:
+    return eager.IMPL if spec.precision.is_quantised else cuda_mma.IMPL
 
 
 def block_of(impl: Impl, spec: Spec, trial: Trial) -> Call:
@@ -129,8 +136,9 @@ def fault_of(call: Call, expected: Tensor, spec: Spec) -> str | None:
         return f"failed: {str(error).splitlines()[0].rstrip('.')}"
     finally:
         signal.alarm(0)
+    allowed = FP8_ERROR if spec.precision.is_quantised else ROUNDINGS * torch.finfo(torch_dtype(spec.dtype)).eps
     errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
-    if wrong := int((~(errors <= ROUNDINGS * torch.finfo(torch_dtype(spec.dtype)).eps)).sum()):
+    if wrong := int((~(errors <= allowed)).sum()):
         return f"gave {wrong} of {len(errors)} rows wrong"
     return None if torch.equal(got, again) else "gave other bits the second time"
 
@@ -139,7 +147,7 @@ def comparisons(kernels: Kernels, like: Spec) -> Iterator[tuple[str, Call, Tenso
     """A name, a call of the kernels, and the reference's result."""
     for trial in TRIALS:
         spec = spec_for(like, trial)
-        expected = block_of(cuda_mma.IMPL, spec, trial)().cpu()
+        expected = block_of(reference_for(spec), spec, trial)().cpu()
         for impl in candidates(kernels):
             yield f"{impl.name} on {trial}", block_of(impl, spec, trial), expected
     staged, _ = candidates(kernels)

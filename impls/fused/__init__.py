@@ -12,9 +12,10 @@ from gpt2block.core.family import STAGES, STEPS
 from gpt2block.core.impl import CudaUnit, Impl, require_tunables
 from gpt2block.core.planner import bind
 from gpt2block.core.spec import LAUNCHES, ForwardContext, Span, SpanFn, Spec, TileRun, Weights, chain
-from gpt2block.impls import _first_contact, cuda, cuda_mma, fused_triton
+from gpt2block.impls import _first_contact, _fp8, cuda, cuda_mma, fused_triton
 from gpt2block.impls._architectures import BLACKWELL, HOPPER, Kernels
 from gpt2block.impls._cached_attention import works_in_place
+from gpt2block.impls._cuda_fp8 import make_fp8
 from gpt2block.impls.fused import decode, trace
 from gpt2block.impls.fused.abi import BlockArgs, FoldedArgs
 from gpt2block.impls.fused.plain_call import call_with, plain_call
@@ -62,6 +63,13 @@ class Fusions:
         if not _first_contact.allows(kernels, spec):
             return cuda_mma.IMPL
         return self.unfused if stage == "attention" and not kernels.cover(stage, spec) else None
+
+    def dispatch_fp8(self, stage: str, spec: Spec) -> Impl | None:
+        if not all(self.kernels.cover(folded, spec) for folded in FOLDED) or not _first_contact.allows(
+            self.kernels, spec
+        ):
+            return fused_triton.IMPL
+        return cuda_mma.IMPL if stage == "attention" and not self.kernels.cover(stage, spec) else None
 
     def units(self, stage: str, spec: Spec) -> list[CudaUnit]:
         assert spec.arch is not None
@@ -169,9 +177,10 @@ def built(name: str, units: tuple[CudaUnit, ...]) -> CFunction:
 
 def make(name: str, unfused: Impl, kernels: Kernels) -> Impl:
     fusions = Fusions(name, unfused, kernels)
+    in_fp8 = make_fp8(name, kernels, unfused, fusions.dispatch_fp8)  # no LayerNorm folds into an FP8 GEMM
     return Impl(
         name=name,
-        dispatch=fusions.dispatch,
+        dispatch=lambda stage, spec: _fp8.instead(in_fp8, spec) or fusions.dispatch(stage, spec),
         fuse=fusions.fuse,
         fallback=unfused,
         single_launch=kernels.has_megakernels,

@@ -7,6 +7,7 @@ Each LayerNorm is folded into the GEMM after it (fold.py), so the normalised row
 each kernel starts while the one before it is still running (programmatic dependent launch, PDL).
 """
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -16,8 +17,10 @@ from gpt2block.core.family import stage_of
 from gpt2block.core.impl import Impl
 from gpt2block.core.planner import bind
 from gpt2block.core.spec import ForwardContext, Span, SpanFn, Spec, Weights
+from gpt2block.impls import _fp8
 from gpt2block.impls import triton as stages
 from gpt2block.impls.fused_triton.fold import fold, statistics_of
+from gpt2block.impls.triton.fp8 import TritonKernels
 from gpt2block.impls.triton.gemm import linear
 from gpt2block.impls.triton.layer import pack
 from gpt2block.native.library import dense
@@ -69,4 +72,12 @@ def triton_kernels(stage: str, spec: Spec, context: ForwardContext) -> list[Any]
     return compile_span(steps[0], lambda weights: prepare(steps, weights, spec), spec, context) if steps else []
 
 
-IMPL = Impl(name="fused_triton", check=check, fuse=fuse, fallback=stages.IMPL, triton_kernels=triton_kernels)
+IN_FP8: Impl = _fp8.make("fused_triton", TritonKernels(), replace(stages.IMPL, check=check))
+IMPL = Impl(
+    name="fused_triton",
+    dispatch=lambda stage, spec: _fp8.instead(IN_FP8, spec),
+    check=check,
+    fuse=fuse,
+    fallback=stages.IMPL,
+    triton_kernels=triton_kernels,
+)

@@ -11,8 +11,10 @@ from torch import Tensor
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.spec import ForwardContext, Spec
+from gpt2block.impls import _fp8
 from gpt2block.impls.triton import tiles
 from gpt2block.impls.triton.flash import attend
+from gpt2block.impls.triton.fp8 import TritonKernels
 from gpt2block.impls.triton.gemm import linear
 from gpt2block.impls.triton.layer import Layer, pack
 from gpt2block.impls.triton.norm import normalise
@@ -93,6 +95,8 @@ def check(stage: str, spec: Spec) -> None:
         raise Unsupported("On a CPU, Triton's interpreter cannot compute in dtype=bf16. Use dtype=fp32 or dtype=fp16.")
     if spec.arch is not None and spec.arch < 80:
         raise Unsupported(f"The Triton kernels need sm_80 or later, and this card is sm_{spec.arch}. Use impl=eager.")
+    if spec.precision.is_quantised and spec.arch is not None:
+        _fp8.require_card(spec)
     if stage == "attention" and spec.head_dim > MAX_HEAD_DIM:
         raise Unsupported(
             f"Triton's attention covers head sizes up to {MAX_HEAD_DIM}, not {spec.head_dim}. Use attention=eager."
@@ -111,4 +115,11 @@ FUNCTIONS = {  # `check` knows their tunables
     "proj": StageFunction(proj, pack_proj, tunables=None),
     "mlp": StageFunction(mlp, pack_mlp, tunables=None),
 }
-IMPL = Impl(name="triton", check=check, functions=FUNCTIONS, triton_kernels=triton_kernels)
+IMPL = Impl(
+    name="triton",
+    dispatch=lambda stage, spec: _fp8.instead(IN_FP8, spec),
+    check=check,
+    functions=FUNCTIONS,
+    triton_kernels=triton_kernels,
+)
+IN_FP8: Impl = _fp8.make("triton", TritonKernels(), IMPL)

@@ -51,7 +51,22 @@ def load_statistics(statistics: tl.tensor, row: tl.tensor, rows: tl.tensor, HEIG
 
 
 @triton.jit
-def finish(acc: tl.tensor, terms: tl.tuple, GELU: tl.constexpr) -> tl.tensor:
+def load_factors(
+    scales: tl.tuple, row: tl.tensor, rows: tl.tensor, HEIGHT: tl.constexpr, STRIDE: tl.constexpr
+) -> tl.tuple:
+    """With FP8: what dequantises the accumulator, and what quantises the result if it is to be codes."""
+    down = row + tl.arange(0, HEIGHT)[:, None]
+    before = tl.load(scales[0] + STRIDE * down, down < rows, 0.0) * tl.load(scales[1])
+    after = 1.0
+    if scales[2] is not None:
+        after = 1 / tl.load(scales[2])
+    return before, after
+
+
+@triton.jit
+def finish(acc: tl.tensor, terms: tl.tuple, factors: tl.tuple, GELU: tl.constexpr) -> tl.tensor:
+    if len(factors):
+        acc *= factors[0]
     if len(terms) == 4:
         _, column_sums, mean, rstd = terms
         acc = rstd * (acc - mean * column_sums[None, :])
@@ -60,6 +75,8 @@ def finish(acc: tl.tensor, terms: tl.tuple, GELU: tl.constexpr) -> tl.tensor:
     acc += terms[0][None, :]
     if GELU is not None:
         acc = gelu(acc, GELU)
+    if len(factors):
+        acc *= factors[1]
     return acc
 
 

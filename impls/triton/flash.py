@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt2block.core.errors import UsageError
-from gpt2block.core.precision import dtype_name
+from gpt2block.core.precision import dtype_name, torch_dtype
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, multiply_add
 from gpt2block.impls.triton.tiles import for_attention
 from gpt2block.native.library import dense, has_vector_strides
@@ -39,13 +39,15 @@ def attend(
     matmul: str | None,
     start: Tensor | None = None,
     length: Tensor | None = None,
+    out_scale: Tensor | None = None,
     **tunables: Any,
 ) -> Tensor:
+    """With `out_scale`, the result is FP8 codes of that scale."""
     if not scale > 0:
         raise UsageError(f"triton's attention takes a positive scale, and got {scale}. Put the sign into q.")
     batch, seq, heads, head_dim = q.shape
     card = card_of(q.device)
-    out = q.new_empty(q.shape)
+    out = q.new_empty(q.shape, dtype=None if out_scale is None else torch_dtype("fp8"))
     matmul = matmul or dtype_name(q.dtype)
     precision = "mixed" if matmul == "fp16" and q.element_size() == 4 else matmul
     tile = for_attention(card, precision, batch * heads, seq, head_dim)._replace(**tunables)
@@ -64,6 +66,7 @@ def attend(
         *(None if tma else view.stride()[:3] for view in views),
         *(batch, heads, seq, scale * math.log2(math.e), k.shape[1]),
         *(None if count is None else count.contiguous() for count in (start, length)),
+        out_scale,
         HEAD_DIM=head_dim,
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
@@ -96,6 +99,7 @@ def attention(
     capacity: tl.tensor,  # of k and v
     starts: tl.tensor,
     lengths: tl.tensor,
+    out_scale: tl.tensor,
     HEAD_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -152,6 +156,8 @@ def attention(
     if MASKED:
         row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     result = acc * (1 / row_sum)[:, None]
+    if out_scale is not None:  # an infinity would saturate, so it is made NaN
+        result = result / tl.load(out_scale) + 0 * result
     if out_strides is None:
         out.store([head[0], head[1], first, 0], result.to(out.dtype).reshape(1, 1, BLOCK_M, BLOCK_D))
     else:

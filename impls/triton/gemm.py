@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt2block.impls.triton.epilogue import finish, load_statistics, load_terms
+from gpt2block.impls.triton.epilogue import finish, load_factors, load_statistics, load_terms
 from gpt2block.impls.triton.layer import Layer
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, load_tile, multiply_add, store_tile
 from gpt2block.impls.triton.tiles import accumulator_widths, for_gemm
@@ -35,15 +35,22 @@ def linear(
     gelu: bool = False,
     statistics: Tensor | None = None,
     into: Tensor | None = None,
+    x_scales: Tensor | None = None,
+    out_scale: Tensor | None = None,
     **tunables: Any,
 ) -> Tensor:
-    """`statistics` has each row's mean and reciprocal standard deviation, for a layer with a LayerNorm folded in."""
+    """`statistics` has each row's mean and reciprocal standard deviation, for a layer with a LayerNorm folded in.
+
+    FP8 codes in `x` have one of `x_scales` for each row, or one in all. With `out_scale`, the result is codes too.
+    """
     rows, inputs = x.shape
     outputs = len(layer.bias)
     card = card_of(x.device)
     x = dense(x)
     # A GELU's result feeds only the next GEMM, so it is stored as an operand.
     dtype = layer.weight.dtype if gelu else (x if residual is None else residual).dtype
+    if layer.matmul == "fp8" and out_scale is None:
+        dtype = layer.bias.dtype
     out = x.new_empty(rows, outputs, dtype=dtype) if into is None else into
     precision = layer.matmul if layer.matmul != "fp16" or torch.float32 not in (x.dtype, dtype) else "mixed"
     tile = for_gemm(card, precision, rows, inputs, outputs, residual is not None)._replace(**tunables)
@@ -62,7 +69,9 @@ def linear(
         x.device,
         *(describe(x, (m, k), tma), *weight_and_out(left), *weight_and_out(right)),
         *(layer.bias, layer.column_sums, statistics, None if residual is None else dense(residual)),
+        None if x_scales is None else (x_scales, layer.scale, out_scale),
         *(rows, outputs, inputs),
+        SCALE_STRIDE=int(x_scales is not None and len(x_scales) == rows),
         BLOCK_M=m,
         LEFT=left,
         RIGHT=right,
@@ -93,9 +102,11 @@ def gemm(
     column_sums: tl.tensor,
     statistics: tl.tensor,
     residual: tl.tensor,
+    scales: tl.tuple,
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
+    SCALE_STRIDE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     LEFT: tl.constexpr,
     RIGHT: tl.constexpr,
@@ -142,9 +153,12 @@ def gemm(
 
         if not EARLY:
             terms = load_terms(bias, column_sums, statistics, residual, row, column, rows, outputs, BLOCK_M, WIDTHS)
-        store_tile(left_out, row, column, rows, outputs, finish(left_acc, terms[0], GELU), TMA)
+        factors: tl.tuple = ()
+        if scales is not None:
+            factors = load_factors(scales, row, rows, BLOCK_M, SCALE_STRIDE)
+        store_tile(left_out, row, column, rows, outputs, finish(left_acc, terms[0], factors, GELU), TMA)
         if RIGHT:
-            store_tile(right_out, row, column + LEFT, rows, outputs, finish(right_acc, terms[1], GELU), TMA)
+            store_tile(right_out, row, column + LEFT, rows, outputs, finish(right_acc, terms[1], factors, GELU), TMA)
 
 
 @triton.jit

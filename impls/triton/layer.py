@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpt2block.core.errors import Unsupported
 from gpt2block.core.precision import dtype_name, torch_dtype
 from gpt2block.native.library import dense
 
@@ -15,11 +16,13 @@ class Layer:
     bias: Tensor
     matmul: str
     column_sums: Tensor | None = None  # of `weight`, where a LayerNorm is applied after the GEMM
+    scale: Tensor | None = None  # of FP8 codes
 
 
 def pack(weight: Tensor, bias: Tensor, matmul: str | None) -> Layer:
     """Tensor cores read both operands along K. Exact fp32 does without them, and reads along `out`."""
-    matmul = matmul or dtype_name(weight.dtype)
+    if (matmul := matmul or dtype_name(weight.dtype)) == "fp8":
+        raise Unsupported("These functions take no matmul=fp8. Use from_hf, or torch.ops.gpt2block.")
     weight = rounded(weight, matmul)
     return Layer(dense(weight if matmul == "fp32" else weight.T), dense(bias), matmul)
 

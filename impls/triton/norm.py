@@ -22,7 +22,9 @@ def normalise(x: Tensor, weight: Tensor, bias: Tensor, eps: float, **tunables: A
     return out
 
 
-def launch_by_rows(kernel: Any, x: Tensor, others: tuple[Tensor, ...], eps: float, tunables: dict[str, Any]) -> None:
+def launch_by_rows(
+    kernel: Any, x: Tensor, others: tuple[Tensor | None, ...], eps: float, tunables: dict[str, Any], **constants: Any
+) -> None:
     rows, width = x.shape
     card = card_of(x.device)
     tile = for_layernorm(card, width)._replace(**tunables)
@@ -36,6 +38,7 @@ def launch_by_rows(kernel: Any, x: Tensor, others: tuple[Tensor, ...], eps: floa
         OVERLAP=card.has_dependent_launch,
         launch_pdl=card.has_dependent_launch,
         num_warps=tile.num_warps,
+        **constants,
     )
 
 

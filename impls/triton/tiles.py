@@ -101,7 +101,8 @@ def for_gemm(card: Card, precision: str, rows: int, inputs: int, outputs: int, r
         # A persistent program hides the start of every tile but its first, which about doubles that one's overhead.
         return tile.block_m * tile.block_n * (waves * (inputs + overhead) + tile.persistent * overhead) / speed
 
-    return min((tile for tile in table if table[tile].takes_residual or not residual), key=cost)
+    best = min((tile for tile in table if table[tile].takes_residual or not residual), key=cost)
+    return best._replace(block_k=2 * best.block_k) if precision == "fp8" else best  # a step has the same bytes
 
 
 def for_attention(card: Card, precision: str, heads: int, seq: int, head_dim: int) -> AttentionTile:

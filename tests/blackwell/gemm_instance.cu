@@ -25,5 +25,5 @@ int main(int, char** words) {
   const PackedLinear layer = {pointer<char>('W'), std::atoi(words[3]), std::atoi(words[4])};
   using Tile =
       GemmTile<BLOCK_N, BLOCK_M / 128, SPLIT_K, std::is_same_v<decltype(EPILOGUE()), decltype(inline_moments())>>;
-  return Tiles<Tile>::launch<Kernel>({pointer<Operand>('X'), std::atoi(words[2]), layer}, EPILOGUE(), nullptr);
+  return Tiles<Tile>::launch<Kernel>({pointer<LinearOperand>('X'), std::atoi(words[2]), layer}, EPILOGUE(), nullptr);
 }

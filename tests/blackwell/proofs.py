@@ -35,6 +35,7 @@ class Instance:
     sizes: tuple[int, ...]  # the program's arguments
     reference: Reference | None = None
     counts: dict[str, int] = field(default_factory=dict)  # what the int32 tensors hold
+    matmul: str = "bf16"
 
     def verify(self, folder, csrc=CSRC):
         """A branch on the data, which only the softmax has, goes the long way: through the rescaling."""
@@ -59,7 +60,7 @@ class Instance:
 
     def built(self, folder, csrc):
         source, compiler = Path(__file__).with_name(self.source), tools.find_nvcc(100)
-        macros = [f"-D{macro}" for macro in (*defines(find_precision("bf16")), *self.macros.split())]
+        macros = [f"-D{macro}" for macro in (*defines(find_precision("bf16", self.matmul)), *self.macros.split())]
         target = "-gencode=arch=compute_100a,code=compute_100a"
         flags = "-O3", "-std=c++17", target, f"-I{nvcc.INCLUDE}", f"-I{csrc}", nvcc.wheel_libraries(compiler)
         done = tools.run(compiler, *flags, *macros, "--keep", f"--keep-dir={folder}", source, "-o", folder / "program")

@@ -21,12 +21,12 @@ from gpt2block.native import nvcc
 from gpt2block.native.library import defines
 
 pytestmark = pytest.mark.skipif(Version(triton.__version__) < Version("3.8"), reason="needs Gluon's layouts for pairs")
-DTYPES = {"bf16": gl.bfloat16, "fp16": gl.float16}
+DTYPES = {"bf16": gl.bfloat16, "fp16": gl.float16, "fp8": gl.float8e4nv}
 OURS = f"""
 #include "{BLACKWELL.folder}/descriptors.cuh"
 using namespace gpt2::sm100;
 extern "C" uint64_t instruction(int m, int n, bool mn) {{
-  return instruction_descriptor(m, n, mn ? Major::kMn : Major::kK);
+  return instruction_descriptor<gpt2::LinearOperand>(m, n, mn ? Major::kMn : Major::kK);
 }}
 extern "C" uint64_t shared(int step, bool mn) {{
   return SmemDescriptor::kLayout + step * (mn ? kMnMajorStep : kKMajorStep) / 16;
@@ -41,7 +41,11 @@ def ours(tmp_path_factory):
 
     @functools.cache
     def library(dtype):
-        opened = ctypes.CDLL(str(nvcc.build([CudaUnit(source, 100, defines(find_precision(dtype)))])))
+        opened = ctypes.CDLL(
+            str(
+                nvcc.build([CudaUnit(source, 100, defines(find_precision("bf16" if dtype == "fp8" else dtype, dtype)))])
+            )
+        )
         opened.instruction.restype = opened.shared.restype = opened.column.restype = ctypes.c_uint64
         return opened
 
@@ -50,7 +54,7 @@ def ours(tmp_path_factory):
 
 @gluon.jit
 def product(m: gl.constexpr, n: gl.constexpr, k: gl.constexpr, dtype: gl.constexpr, layouts: gl.constexpr):
-    if k == 128:  # P V
+    if layouts.is_pv:
         a = allocate_tensor_memory(dtype, [m, k], layouts.a)
     else:
         a = gl.allocate_shared_memory(dtype, [m, k], layouts.a)
@@ -63,15 +67,18 @@ class Layouts:
     a: object
     b: object
     d: object
+    is_pv: bool
 
 
 def tritons(m, n, dtype, is_pv=False):
     """For each MMA: the constant in A's descriptor or its column, that in B's, and the instruction descriptor."""
-    pair, k = m == 256, 128 if is_pv else 64
+    pair, bits = m == 256, DTYPES[dtype].primitive_bitwidth
+    k = 128 if is_pv else 1024 // bits
     layouts = Layouts(
-        TensorMemoryLayout((128, k), 1) if is_pv else gl.NVMMASharedLayout(128, 16, cga_layout=[[1, 0]] * pair),
-        gl.NVMMASharedLayout(128, 16, transposed=not is_pv, cga_layout=[[0, 1]] * pair),
+        TensorMemoryLayout((128, k), 1) if is_pv else gl.NVMMASharedLayout(128, bits, cga_layout=[[1, 0]] * pair),
+        gl.NVMMASharedLayout(128, bits, transposed=not is_pv, cga_layout=[[0, 1]] * pair),
         TensorMemoryLayout((128, n), 1, cga_layout=[[1, 0]] * pair, two_ctas=pair),
+        is_pv,
     )
     constants = {"m": m, "n": n, "k": k, "dtype": DTYPES[dtype], "layouts": layouts}
     source = GluonASTSource(product, dict.fromkeys(constants, "constexpr"), constants)
@@ -95,7 +102,7 @@ def test_a_tile_of_192_columns_which_triton_lacks_lies_between_its_128_and_256(o
     assert ours("bf16").instruction(m, 192, False) == (narrow + wide) // 2
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_a_block_of_p_v(ours, dtype):
     library, instruction = ours(dtype), ours(dtype).instruction(128, 64, True)
     steps = [(library.column(step), library.shared(step, True), instruction) for step in range(8)]

@@ -30,7 +30,13 @@ FUSED = [case for case in TCGEN05 if case.impl.startswith("fused")]
 @each(TCGEN05)
 def test_the_ordinary_verdict_passes_and_has_no_time(case, make_job, run_here, batch, seq, context, padding):
     job = make_job(
-        case.impl, dtype=case.dtype, batch=batch, seq=seq, gpu=True, model=Model("random", GPT2Architecture())
+        case.impl,
+        dtype=case.dtype,
+        matmul=case.matmul,
+        batch=batch,
+        seq=seq,
+        gpu=True,
+        model=Model("random", GPT2Architecture()),
     )
     run = run_here(replace(job, case=replace(job.case, context=context, padding=padding)))[case.impl]
     assert (run.verdict, run.time) == ("pass", None), run.reason

@@ -1,5 +1,7 @@
 """The real PTX of small instances, in a verifier of barriers, races, lifetimes and, with a reference, values."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.blackwell.faults import FAULTS
@@ -34,6 +36,7 @@ INSTANCES = {
     "pair that reuses them, with nothing left for one CTA to load": gemm(520, 320, block_m=256, block_n=64),
     "pair that takes its own moments": gemm(136, 128, block_m=256, epilogue="inline_moments"),
     "split-K with a residual": gemm(8, 128, split_k=2, epilogue="residual"),
+    "FP8 with half a K block": replace(gemm(8, 192), matmul="fp8"),
     "folded LayerNorm and GELU": gemm(40, 64, epilogue="folded"),
     "attention that reuses its buffers": attention(140),
     "attention behind a cache with padding": attention(10, capacity=140, P=128, S=5, L=140),

@@ -66,17 +66,15 @@ class Case:
 
     def run_stage(self, stage, *args, head_dim=64, **params):
         """Calls the stage function that a block of this case would, with nothing packed beforehand."""
-        function = self.stage_function(stage, self.source(head_dim=head_dim))
-        if function.takes_matmul:
-            params["matmul"] = self.matmul
-        return function.call(*args, **params)
+        function = self.stage_function(stage, source := self.source(head_dim=head_dim))
+        return function.call(*args, **function.keywords(stage, reference.spec_of(source, self.matmul)), **params)
 
     def stage_function(self, stage, source):
         return owner(load(self.impl), stage, reference.spec_of(source, matmul=self.matmul)).functions[stage]
 
 
 def cases(device, impl, *precisions):
-    return [Case(impl, precision[:4], precision[-4:], device) for precision in precisions]
+    return [Case(impl, precision[:4], precision.rpartition("-")[2], device) for precision in precisions]
 
 
 def rungs(stage):
@@ -93,8 +91,17 @@ EVERY_PRECISION = ("bf16", "fp16", "fp32", "fp32-tf32", "fp32-fp16")
 TCGEN05 = [  # the Blackwell kernels on an H100
     Case(f"{impl}_{schedule}", dtype, dtype, "cuda") for schedule, dtype in DTYPES.items() for impl in ("cuda", "fused")
 ]
+TCGEN05 += cases("cuda", "cuda_late", "bf16-fp8")
+FP8 = [
+    Case("cuda", "bf16", "fp8", "cuda", hopper=True),
+    Case("fused", "fp16", "fp8", "cuda", hopper=True),
+    Case("triton", "bf16", "fp8", "cuda", hopper=True),
+    Case("libs", "bf16", "fp8", "cuda", hopper=True),
+    *cases("cpu", "triton", "fp16-fp8"),
+]
 ALL = [
     *TCGEN05,
+    *FP8,
     *cases("cuda", "cuda", "bf16", "fp16"),
     *cases("cuda", "fused", "bf16", "fp16"),
     *(Case("fused", dtype, dtype, "cuda", "single") for dtype in ("bf16", "fp16")),

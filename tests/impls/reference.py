@@ -16,7 +16,7 @@ from gpt2block.impls import eager
 from gpt2block.models.from_hf import read_spec, read_weights
 
 EPS = 1e-5
-ROUNDING = {"bf16": 2**-8, "fp16": 2**-9, "tf32": 2**-9, "fp32": 2**-18}
+ROUNDING = {"bf16": 2**-8, "fp16": 2**-9, "tf32": 2**-9, "fp32": 2**-18, "fp8": 2**-6}
 # (rms, any one element), in units. An outlier's own rounding is many units of its row, so it gets no test by element.
 ORDINARY, OUTLIERS = (3, 20), (8, float("inf"))
 

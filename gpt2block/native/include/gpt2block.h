@@ -23,6 +23,7 @@
 #define GPT2_FP16 2
 #define GPT2_FP32 3
 #define GPT2_TF32 4
+#define GPT2_FP8 5
 
 #if GPT2_DTYPE == GPT2_BF16
 typedef __nv_bfloat16 Storage;
@@ -40,8 +41,10 @@ typedef __nv_bfloat16 Operand;
 typedef __half Operand;
 #elif !defined(GPT2_MATMUL) || GPT2_MATMUL == GPT2_FP32 || GPT2_MATMUL == GPT2_TF32
 typedef float Operand;
+#elif GPT2_MATMUL == GPT2_FP8  // which a linear layer quantises to by itself. Attention stays in 16 bits
+typedef Storage Operand;
 #else
-#error "GPT2_MATMUL is not an operand type. Define it as GPT2_BF16, GPT2_FP16, GPT2_FP32 or GPT2_TF32."
+#error "GPT2_MATMUL is not an operand type. Define it as GPT2_BF16, GPT2_FP16, GPT2_FP32, GPT2_TF32 or GPT2_FP8."
 #endif
 
 struct Call {

@@ -32,10 +32,18 @@ def render(result: Result) -> Group:
 
     figures = grid_of(("", "perplexity", "rms error of the logits"), left=("",))
     versions = {name: found.ours for name, found in checked.items()}
-    versions[f"stock, in {precision.stock.name}"] = first.stock
+    emulating = f", emulating {precision.operand.name}" if precision.is_quantised else ""
+    versions[f"stock, in {precision.stock.name}{emulating}"] = first.stock
     for name, closeness in versions.items():
         figures.add_row(Text(name), *figure_cells(closeness))
-    figures.add_row("stock, in float64", figure_cells(Closeness(None, first.exact_perplexity))[0])
+    perplexities = {"stock, in float64": first.exact_perplexity}
+    if precision.is_quantised:
+        perplexities = {
+            "stock, in float64, on the dequantised weights": first.exact_perplexity,
+            f"stock, in {precision.stock.name}, unquantised": first.unquantised_perplexity,
+        }
+    for name, perplexity in perplexities.items():
+        figures.add_row(name, figure_cells(Closeness(None, perplexity))[0])
     stages = [f"{run.name} ran as " + ", ".join(map("=".join, run.stages.items())) for run in runs if run.stages]
     return Group(heading, errors, figures, *legend_of(LEGEND), *(Text(line, "dim") for line in stages), *reasons)
 

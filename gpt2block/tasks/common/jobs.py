@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpt2block.core import registry
 from gpt2block.core.errors import UsageError, require_choice
-from gpt2block.core.precision import Precision, find_precision, matmuls
+from gpt2block.core.precision import FP8, Precision, find_precision, matmuls
 from gpt2block.models.checkpoints import locate
 from gpt2block.native import tools
 from gpt2block.profiling.profilers import PROFILERS
@@ -57,7 +57,7 @@ def job_of(config: Config, device: Device | None, variants: Sequence[Variant], t
 
 def case_of(config: Config, on_gpu: bool) -> Case:
     workload = config.workload
-    dtype = config.dtype or (workload.dtype if on_gpu else "fp32")
+    dtype = config.dtype or (workload.dtype if on_gpu or config.matmul == FP8.name else "fp32")
     precision = find_precision(dtype, config.matmul or (workload.matmul if workload.matmul in matmuls(dtype) else None))
     return Case(
         batch=config.batch or workload.batch,
@@ -198,7 +198,8 @@ def peak_of(card: Device, precision: Precision) -> Peak | None:
     if not (best := max(matching(card, known), key=lambda peaks: len(words(peaks.card)), default=None)):
         log.warning("The peak rates of the %s are not known, so there is no roofline.", card.name)
         return None
-    return Peak(tflops=getattr(best, precision.operand.peak), gb_per_s=best.memory)
+    tflops = getattr(best, precision.operand.peak) or best.half  # without FP8, a card can only emulate it
+    return Peak(tflops=tflops, gb_per_s=best.memory)
 
 
 def matching(card: Device, entries: list[Peaks]) -> list[Peaks]:

@@ -56,6 +56,7 @@ class Peaks:
     tf32: float = MISSING
     fp32: float = MISSING
     memory: float = MISSING
+    fp8: float | None = None
 
 
 @dataclass
@@ -105,7 +106,9 @@ class Config:
     context: int | None = key(None, "how many cached positions come before the seq new tokens; 0 for no cache", least=0)
     padding: float = key(0.0, "0 to 1: the share of positions that are left padding, spread unevenly over the rows")
     dtype: str | None = key(None, "the storage type: bf16, fp16 or fp32", "name")
-    matmul: str | None = key(None, "the GEMMs' operand type: dtype, or with fp32 also tf32 or fp16", "name")
+    matmul: str | None = key(
+        None, "the GEMMs' operand type: dtype; also fp8 with bf16 or fp16, and tf32 or fp16 with fp32", "name"
+    )
     model: str = key(MISSING, "auto, random, a hub name, a folder or a weights file", "text")
     layer: int | str | None = key(None, "which block, or all with task=verify", "name", least=0)
     width: int | None = key(None, "of a random model", least=1)

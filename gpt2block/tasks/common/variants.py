@@ -8,6 +8,7 @@ from gpt2block.core import registry
 from gpt2block.core.errors import UsageError, require_choice
 from gpt2block.core.family import BLOCK, FUSIONS, STAGES, SWAPS
 from gpt2block.core.fusions import canonical, keys_in_use, require_disjoint, require_tuned, shared_steps
+from gpt2block.core.precision import FP8
 from gpt2block.core.spec import LAUNCHES, Params
 from gpt2block.results.job import Ablation, Device, Variant, numbered
 from gpt2block.tasks.common.task import Config, impl_options, value_of
@@ -29,17 +30,43 @@ def variants_of(config: Config, device: Device | None, default_baselines: bool =
     """The candidate and then its baselines, under unique names."""
     impl = config.impl.name if config.impl else registry.default_impl(device.arch if device else None)
     candidate = candidate_of(config, impl)
+    require_storage_type(config)
     everyone = [candidate, *(variant for entry in config.vs or () for variant in baselines(entry, candidate))]
     if config.vs is None and default_baselines:
         library = "libs" if device else "hf"
         everyone += [plain(name) for name in dict.fromkeys((impl, library)) if name != candidate.name]
+    if config.matmul == FP8.name:
+        everyone[1:] = map(as_baseline, everyone[1:])
+        if config.vs is None and default_baselines and device:  # which is the faster of the two
+            everyone.append(unquantised(plain("libs")))
     names = numbered([variant.name for variant in everyone])
     return tuple(replace(variant, name=name) for variant, name in zip(everyone, names, strict=True))
 
 
+def require_storage_type(config: Config) -> None:
+    """A baseline's own `matmul` can only undo the case's quantising."""
+    dtype = config.dtype or config.workload.dtype
+    for entry in config.vs or ():
+        if isinstance(entry, Mapping) and "matmul" in entry and (config.matmul, entry["matmul"]) != (FP8.name, dtype):
+            raise UsageError(
+                f"vs can override matmul only under matmul=fp8, and then to dtype: 'vs=[{{matmul:{dtype}}}]'."
+            )
+
+
+def as_baseline(variant: Variant) -> Variant:
+    """In a quantised case."""
+    known = registry.IMPLS.get(str(variant.impl))
+    return unquantised(variant) if known and not known.quantises and not variant.swaps else variant
+
+
+def unquantised(variant: Variant) -> Variant:
+    return variant if variant.unquantised else replace(variant, name=f"{variant.name} in 16 bits", unquantised=True)
+
+
 def baselines(entry: Any, candidate: Variant) -> list[Variant]:
     if isinstance(entry, Mapping):
-        return [changed(candidate, entry)]
+        variant = changed(candidate, {key: value for key, value in entry.items() if key != "matmul"})
+        return [unquantised(variant) if "matmul" in entry else variant]
     if not isinstance(entry, str):
         raise UsageError(f"vs holds {entry}, which is no name and no set of overrides. Type it as in {VS_EXAMPLE}.")
     if files.is_path(entry):

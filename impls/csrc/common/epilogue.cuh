@@ -11,7 +11,8 @@
 //   init(...)          gives a vector of eight accumulators its initial value
 //   fetch()            runs once the first operands have arrived, so all that they depend on is ready
 //   on_k_block(...)    sees each K block of activations in shared memory
-//   after_mainloop()   runs after the last MMA
+//   after_products(...) gets the sums of this CTA's products and their initial values
+//   after_mainloop()   runs once the residual and split-K's other sums are added to those
 //   finish(...)        turns a vector of accumulators into outputs, and stores them
 //   after_tile(...)    runs after the last vector
 //
@@ -35,6 +36,8 @@ struct DefaultHooks {
   __device__ __forceinline__ void on_k_block(uint32_t, Retire retire) {
     retire(false);
   }
+  template <class Acc>
+  __device__ __forceinline__ void after_products(Acc&) {}
   __device__ __forceinline__ void after_mainloop() {}
   template <class Acc>
   __device__ __forceinline__ void after_tile(Acc&) {}

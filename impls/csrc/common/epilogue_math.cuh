@@ -21,6 +21,11 @@ __device__ __forceinline__ float2 activated(float2 pair) {
   return kGelu ? float2{gelu(pair.x), gelu(pair.y)} : pair;
 }
 
+__device__ __forceinline__ void multiply(float (&values)[8], float factor) {
+#pragma unroll
+  for (float& value : values) value *= factor;
+}
+
 // The sum and the sum of squares of part of a row.
 struct alignas(8) Moments {
   float sum, squares;

@@ -12,8 +12,10 @@ struct GemmOperands {
   TmaMatrix<Tile::kColumns / Tile::kCtasM> weight;
 
   cudaError_t describe(const GemmProblem& problem) {
-    GPT2_TRY(input.describe(problem.x, problem.rows, problem.layer.in));
-    return weight.describe(problem.layer.weight(), problem.layer.out, problem.layer.in);
+    const auto words = [](const LinearOperand* matrix) { return reinterpret_cast<const Operand*>(matrix); };
+    const int depth = problem.layer.in * sizeof(LinearOperand) / sizeof(Operand);  // the maps count 16-bit words
+    GPT2_TRY(input.describe(words(problem.x), problem.rows, depth));
+    return weight.describe(words(problem.layer.weight()), problem.layer.out, depth);
   }
 
   __device__ __forceinline__ void prefetch() const {

@@ -7,26 +7,39 @@
 namespace gpt2 {
 
 // A linear layer in one buffer: the (out, in) matrix, then in fp32 the bias and each output column's sum of weights.
+// With FP8 weights, their scale stands in the sums' place.
 struct PackedLinear {
   void* data;
   int in, out;
 
-  __host__ __device__ Operand* weight() const { return static_cast<Operand*>(data); }
+  __host__ __device__ LinearOperand* weight() const { return static_cast<LinearOperand*>(data); }
   __host__ __device__ float* bias() const { return reinterpret_cast<float*>(weight() + size_t(in) * out); }
   __host__ __device__ float* column_sums() const { return bias() + out; }
-  size_t bytes() const { return (in * sizeof(Operand) + 2 * sizeof(float)) * out; }
+  __host__ __device__ float* scale() const { return column_sums(); }
+  size_t bytes() const { return (in * sizeof(LinearOperand) + 2 * sizeof(float)) * out; }
 
   // The layer that is stored right behind this one and takes its output back to the input's width.
   PackedLinear next_layer() const { return {static_cast<char*>(data) + bytes(), out, in}; }
 };
 
 struct GemmProblem {
-  const Operand* x;
+  const LinearOperand* x;
   int rows;
   PackedLinear layer;
   int sms = sm_count();
   bool reversed = false;                            // takes the last rows first
   ptx::Eviction eviction = ptx::Eviction::kNormal;  // L2's policy for x
+
+  // The hidden layer can be larger than L2, which then holds the rows that were written last. So those go first, and
+  // rows are loaded as evict-first to make way for them. With a large N, the tiles that share a row run too far apart
+  // in time for that hint.
+  GemmProblem on_hidden_layer() const {
+    GemmProblem problem = *this;
+    constexpr int kNarrow = 1024;
+    problem.reversed = true;
+    problem.eviction = problem.layer.out <= kNarrow ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+    return problem;
+  }
 };
 
 }  // namespace gpt2

@@ -10,8 +10,17 @@
 
 namespace gpt2 {
 
+// Called by a warp, with each lane's largest magnitude in a row. Stores the row's FP8 scale, and gives its inverse. An
+// infinity makes that 0, and so its own code NaN.
+__device__ __forceinline__ float store_row_scale(float largest, float* to) {
+  constexpr float kLargestCode = 448, kSmallestScale = 0x1p-40f;  // as in gpt2block/core/fp8.py
+  const float scale = fmaxf(lane_max(largest) * (1 / kLargestCode), kSmallestScale);
+  if (threadIdx.x % kWarp == 0) *to = scale;
+  return __fdividef(1, scale);
+}
+
 // The work of the `cta`-th CTA, which has kWarps warps. `args` has the fields of LayernormArgs, and its `out` may be of
-// a narrower type than the rest.
+// a narrower type than the rest. If that is FP8, it has `scales` too.
 template <int kCachedVecs, int kWarps, class Args>
 __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   using Vec = Vec8<std::decay_t<decltype(*args.x)>>;
@@ -67,12 +76,26 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   });
   const float rstd = rsqrtf(lane_sum(squares) * inverse_width + args.eps);
 
-  for_each_vec([&](int at, auto& values, Vec gamma_vec, Vec beta_vec) {
-    float gamma[Vec::kSize], beta[Vec::kSize];
-    gamma_vec.unpack(gamma);
-    beta_vec.unpack(beta);
+  const auto for_each_result = [&](auto visit) {
+    for_each_vec([&](int at, auto& values, Vec gamma_vec, Vec beta_vec) {
+      float gamma[Vec::kSize], beta[Vec::kSize];
+      gamma_vec.unpack(gamma);
+      beta_vec.unpack(beta);
 #pragma unroll
-    for (int i = 0; i < Vec::kSize; ++i) values[i] = (values[i] - mean) * rstd * gamma[i] + beta[i];
+      for (int i = 0; i < Vec::kSize; ++i) values[i] = (values[i] - mean) * rstd * gamma[i] + beta[i];
+      visit(at, values);
+    });
+  };
+  float inverse_scale = 1;
+  if constexpr (std::is_same_v<Result, Vec8<Fp8>>) {
+    float largest = 0;
+    for_each_result([&](int, auto& values) {
+      for (float value : values) largest = fmaxf(largest, fabsf(value));
+    });
+    inverse_scale = store_row_scale(largest, args.scales + row);
+  }
+  for_each_result([&](int at, auto& values) {
+    for (float& value : values) value *= inverse_scale;
     reinterpret_cast<Result*>(args.out)[row * vecs + at] = Result::pack(values);
   });
 }

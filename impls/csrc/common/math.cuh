@@ -27,6 +27,19 @@ __host__ __device__ constexpr A round_up(A a, B b) {
 template <class T>
 constexpr bool kIsBf16OrFp16 = std::is_same_v<T, __nv_bfloat16> || std::is_same_v<T, __half>;
 
+// An e4m3 code. gpt2block/core/fp8.py says what its scale is.
+struct Fp8 {
+  uint8_t bits;
+};
+
+// What the linear layers multiply.
+#if GPT2_MATMUL == GPT2_FP8
+using LinearOperand = Fp8;
+#else
+using LinearOperand = Operand;
+#endif
+[[maybe_unused]] constexpr bool kIsQuantised = std::is_same_v<LinearOperand, Fp8>;
+
 // Two floats as a pair of 16-bit values in one register, `low` first in memory.
 template <class T>
 __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
@@ -83,6 +96,24 @@ struct alignas(16) Vec8 {
       }
     }
     return vec;
+  }
+};
+
+// Two codes, `low` first in memory. A NaN stays one, and an infinity saturates.
+__device__ __forceinline__ uint32_t pack_codes(float low, float high) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+template <>
+struct alignas(8) Vec8<Fp8> {
+  static constexpr int kSize = 8;
+  uint32_t words[2];
+
+  __device__ __forceinline__ static Vec8 pack(const float (&v)[kSize]) {
+    return {pack_codes(v[0], v[1]) | pack_codes(v[2], v[3]) << 16, pack_codes(v[4], v[5]) | pack_codes(v[6], v[7])
+                                                                                                << 16};
   }
 };
 

@@ -16,6 +16,7 @@ constexpr int kGroupColumns = 32;  // output columns that are permuted among the
 struct Linear {
   const Storage *weight, *bias;
   const Storage *gamma = nullptr, *beta = nullptr;  // of the LayerNorm to fold in
+  const float* scale = nullptr;                     // of FP8 weights
 };
 
 // Output 8q + 2j + e of a group is computed in the instruction's column 8j + 2q + e.
@@ -34,9 +35,14 @@ static __global__ void __launch_bounds__(kGroupColumns* kWarp, 1)
     __syncthreads();
     const int k = top + lane;
     const float weight = tile[lane][warp];
+    LinearOperand& stored = packed.weight()[size_t(first + permuted(warp)) * packed.in + k];
+#if GPT2_MATMUL == GPT2_FP8
+    stored = {uint8_t(pack_codes(weight / *layer.scale, 0))};
+#else
     const Operand rounded = layer.gamma ? weight * float(layer.gamma[k]) : weight;
-    packed.weight()[size_t(first + permuted(warp)) * packed.in + k] = rounded;
+    stored = rounded;
     column_sum += float(rounded);  // of what the GEMM really multiplies by, or the mean would not cancel
+#endif
     if (layer.beta) beta_dot += weight * float(layer.beta[k]);
     __syncthreads();
   }
@@ -44,7 +50,7 @@ static __global__ void __launch_bounds__(kGroupColumns* kWarp, 1)
   beta_dot = lane_sum(beta_dot);
   if (lane == 0) {
     packed.bias()[first + warp] = float(layer.bias[first + warp]) + beta_dot;
-    packed.column_sums()[first + warp] = column_sum;
+    packed.column_sums()[first + warp] = kIsQuantised ? *layer.scale : column_sum;
   }
 }
 

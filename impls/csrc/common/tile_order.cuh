@@ -6,7 +6,7 @@
 
 namespace gpt2 {
 
-// A tile's first row and column, and the K blocks (64 wide) that this CTA accumulates.
+// A tile's first row and column, and the K blocks (128 bytes wide) that this CTA accumulates.
 struct TileWork {
   int row, column, first_k_block, k_blocks;
 };
@@ -21,7 +21,7 @@ struct TileOrder {
   explicit TileOrder(const GemmProblem& problem)
       : tiles_m(ceil_div(problem.rows, Tile::kRows * Tile::kCtasM)),
         tiles_n(ceil_div(problem.layer.out, Tile::kColumns)),
-        k_blocks(problem.layer.in / kBoxWidth) {
+        k_blocks(ceil_div(problem.layer.in * sizeof(LinearOperand), kBoxRowBytes)) {
     constexpr int kFewTilesN = 16, kGroupRows = 2048;
     group_m = tiles_n <= kFewTilesN ? 1 : kGroupRows / (Tile::kRows * Tile::kCtasM);
   }

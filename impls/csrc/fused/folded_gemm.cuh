@@ -1,7 +1,8 @@
 // A GEMM with its LayerNorm folded in: where the rows' moments come from, and on which tiles.
 #pragma once
 
-#include "arch.cuh"
+#include "../common/arch.cuh"
+#include "../common/stages/gemms.cuh"
 #include "block.h"
 #include "folded_norm.cuh"
 

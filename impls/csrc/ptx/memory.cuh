@@ -45,10 +45,16 @@ __device__ __forceinline__ void store_global(void* to, const uint32_t* words) {
                : "memory");
 }
 
-// Predicated 16-byte accesses, for where an `if` would become a branch. A load that is not wanted gives zeros.
+// Predicated vector accesses, for where an `if` would become a branch. A load that is not wanted gives zeros.
 __device__ __forceinline__ void store_if(bool wanted, void* to, const uint32_t (&words)[4]) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
                "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+__device__ __forceinline__ void store_if(bool wanted, void* to, const uint32_t (&words)[2]) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(int(wanted)),
+               "l"(to), "r"(words[0]), "r"(words[1])
                : "memory");
 }
 

@@ -30,10 +30,11 @@ constexpr int kTmemStep = kMmaK / 2;
 
 enum class Major : uint32_t { kK, kMn };
 
-// The instruction descriptor of an m × n × 16 product with fp32 accumulators and a K-major A.
+// The instruction descriptor of an m × n product over 32 bytes of K, with fp32 accumulators and a K-major A.
+template <class T = Operand>
 __host__ __device__ constexpr uint32_t instruction_descriptor(int m, int n, Major b_major = Major::kK) {
-  static_assert(kIsBf16OrFp16<Operand>, "kind::f16 takes bf16 or fp16 operands.");
-  constexpr uint32_t kFp32 = 1, kType = std::is_same_v<Operand, __nv_bfloat16>;
+  static_assert(kIsBf16OrFp16<T> || std::is_same_v<T, Fp8>, "The operands must be bf16, fp16 or e4m3.");
+  constexpr uint32_t kFp32 = 1, kType = std::is_same_v<T, __nv_bfloat16>;  // fp16 and e4m3 are 0, each in its kind
   return kFp32 << 4 | kType << 7 | kType << 10 | uint32_t(b_major) << 16 | n / 8 << 17 | m / 16 << 24;
 }
 

@@ -45,7 +45,7 @@ struct GemmTile {
   static constexpr int kInputBytes = kRows * kBoxRowBytes;
   static constexpr int kWeightBytes = kColumns / kMmaCtas * kBoxRowBytes;
   static constexpr int kStageBytes = kInputBytes + kWeightBytes;
-  static constexpr uint32_t kInstruction = instruction_descriptor(kRows * kMmaCtas, kColumns);
+  static constexpr uint32_t kInstruction = instruction_descriptor<LinearOperand>(kRows * kMmaCtas, kColumns);
   using Slice = TileSlice<(kColumns == 256 ? 128 : kColumns), kSplitK, kReadsInput>;  // 256 at once would spill
   static_assert(kColumns % kGroupColumns == 0 && 2 * kColumns <= kTmemColumns);
   static_assert((kSplitK == 1 && !kReadsInput) || Slice::kColumns == kColumns);
@@ -154,8 +154,9 @@ struct Gemm : WarpSpecialised {
         core.acquire(control.pipeline.full[state.stage], state.phase);
 #pragma unroll
         for (int k = 0; k < kBoxRowBytes; k += kKMajorStep) {
-          core.mma(accumulator.stage * Tile::kColumns, SmemDescriptor(stage, k),
-                   SmemDescriptor(stage, Tile::kInputBytes + k), Tile::kInstruction, k_block || k);
+          core.template mma<LinearOperand>(accumulator.stage * Tile::kColumns, SmemDescriptor(stage, k),
+                                           SmemDescriptor(stage, Tile::kInputBytes + k), Tile::kInstruction,
+                                           k_block || k);
         }
         core.commit(control.pipeline.empty[state.stage]);
         if constexpr (Tile::kReadsInput && Tile::kMmaCtas > 1) {
@@ -199,6 +200,7 @@ struct Gemm : WarpSpecialised {
         if (left == 0) control.core.acquire(control.filled[accumulator.stage], accumulator.phase);
         add_products(acc, control.core, origin + accumulator.stage * Tile::kColumns + left);
         if (is_last) release(control.core, control.drained[accumulator.stage]);
+        thread.after_products(acc);
 
         control.split_k.reduce(acc, fragment, round, tile + worker.count < order.tiles());
         acc.for_each_vec([&](int row, int group, float (&values)[8]) { thread.finish(row, group, values); });

@@ -80,8 +80,7 @@ using PlainTiles = Tiles<GemmTile<32>, GemmTile<64>, Pair<64>, Pair<128>, Pair<1
 [[maybe_unused]] constexpr bool kHasInlineMoments = true;
 using InlineMomentTiles = Tiles<Reading<32, 1>, Reading<64, 2>, Reading<128, 2>>;
 // These GEMMs have a small N and a large K, so with few rows only split-K gives enough tiles.
-using ResidualTiles =
-    Tiles<SplitK<64, 2>, SplitK<64, 4>, SplitK<192, 4>, Pair<64>, Pair<128>, Pair<192>, Pair<256>>;
+using ResidualTiles = Tiles<SplitK<64, 2>, SplitK<64, 4>, SplitK<192, 4>, Pair<64>, Pair<128>, Pair<192>, Pair<256>>;
 #endif
 
 }  // namespace

@@ -43,12 +43,20 @@ struct TensorCore {
   }
 
   // d = a · b, added to d if `accumulate`. Asynchronous, and in order with the earlier ones into the same d.
+  template <class T = Operand>
   __device__ __forceinline__ void mma(uint32_t d, SmemDescriptor a, SmemDescriptor b, uint32_t instruction,
                                       bool accumulate) {
-    asm volatile("{ .reg .pred %%add; setp.ne.b32 %%add, %4, 0;\n" GPT2_ELECTED(
-                     "tcgen05.mma.cta_group::%5.kind::f16 [%0], %1, %2, %3, %%add;") " }" ::"r"(d),
-                 "l"(a.bits), "l"(b.bits), "r"(instruction), "r"(int(accumulate)), "n"(kCtas)
-                 : "memory");
+#define GPT2_MMA(kind)                                                                                 \
+  asm volatile("{ .reg .pred %%add; setp.ne.b32 %%add, %4, 0;\n" GPT2_ELECTED(                         \
+                   "tcgen05.mma.cta_group::%5.kind::" kind " [%0], %1, %2, %3, %%add;") " }" ::"r"(d), \
+               "l"(a.bits), "l"(b.bits), "r"(instruction), "r"(int(accumulate)), "n"(kCtas)            \
+               : "memory")
+    if constexpr (std::is_same_v<T, Fp8>) {
+      GPT2_MMA("f8f6f4");
+    } else {
+      GPT2_MMA("f16");
+    }
+#undef GPT2_MMA
   }
 
   // The same with `a` in tensor memory.

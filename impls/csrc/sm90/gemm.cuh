@@ -123,6 +123,7 @@ struct Gemm : WarpSpecialised {
       mainloop(
           acc, control.pipeline, state, work.k_blocks, team_rank,
           [&](uint32_t input, auto retire) { thread.on_k_block(input, retire); }, pass_turn);
+      thread.after_products(acc);
       residual.add_to(acc, control.pipeline, state, team_rank);
       control.split_k.reduce(acc, fragment, round, tile + worker.count < order.tiles());
       thread.after_mainloop();

@@ -1,9 +1,9 @@
 // The GEMM's main loop for one tile: how the producer loads it, and how consumer warpgroups multiply it.
 //
-// A pipeline stage holds one K block (64 wide) of both operands: kRows rows of activations, then kColumns rows of
-// packed weights. The producer waits for an empty stage and has TMA fill it. A consumer waits for a full one and issues
-// its wgmmas. Only then does it wait for the previous stage's wgmmas and release that stage, so the tensor cores always
-// have work queued.
+// A pipeline stage holds one K block (128 bytes wide) of both operands: kRows rows of activations, then kColumns rows
+// of packed weights. The producer waits for an empty stage and has TMA fill it. A consumer waits for a full one and
+// issues its wgmmas. Only then does it wait for the previous stage's wgmmas and release that stage, so the tensor cores
+// always have work queued.
 #pragma once
 
 #include "../common/cta.cuh"
@@ -89,7 +89,8 @@ __device__ __forceinline__ void mainloop(Accumulator<Tile>& acc, Pipeline& pipel
     for (int k = 0; k < kBoxRowBytes; k += kKMajorStep) {
 #pragma unroll
       for (int m = 0; m < Tile::kMmasM; ++m) {
-        wgmma(acc.registers[m], SmemDescriptor(input, m * kMmaInputBytes + k), SmemDescriptor(weight, k));
+        wgmma<true, LinearOperand>(acc.registers[m], SmemDescriptor(input, m * kMmaInputBytes + k),
+                                   SmemDescriptor(weight, k));
       }
     }
     wgmma_commit();

@@ -34,9 +34,9 @@ __device__ __forceinline__ void wgmma_wait() {
 }
 
 static_assert(kIsBf16OrFp16<Operand>, "These wgmma wrappers take bf16 or fp16 operands.");
-#if GPT2_MATMUL == GPT2_BF16
+#if GPT2_MATMUL == GPT2_BF16 || (GPT2_MATMUL == GPT2_FP8 && GPT2_DTYPE == GPT2_BF16)
 #define GPT2_TYPES "f32.bf16.bf16"
-#elif GPT2_MATMUL == GPT2_FP16
+#else
 #define GPT2_TYPES "f32.f16.f16"
 #endif
 
@@ -61,13 +61,18 @@ static_assert(kIsBf16OrFp16<Operand>, "These wgmma wrappers take bf16 or fp16 op
 #define GPT2_BIND_224 GPT2_BIND_192, GPT2_SIXTEEN(96)
 #define GPT2_BIND_256 GPT2_BIND_224, GPT2_SIXTEEN(112)
 
-// d = a * b^T, added to d if kAccumulate. Both operands are K-major in shared memory.
-#define GPT2_DEFINE_WGMMA(N, ACCUMULATE)                                                                       \
-  template <bool kAccumulate = true>                                                                         \
-  __device__ __forceinline__ void wgmma(float (&d)[N / 2], SmemDescriptor a, SmemDescriptor b) {                       \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16." GPT2_TYPES                                    \
-                 " {" GPT2_NAMES_##N "}, %0, %1, " ACCUMULATE ", 1, 1, 0, 0;"                                \
-                 : "+l"(a.bits), "+l"(b.bits), GPT2_BIND_##N : "n"(int(kAccumulate)));                       \
+// d = a * b^T over 32 bytes of K, added to d if kAccumulate. Both operands are K-major in shared memory.
+#define GPT2_WGMMA(N, TYPES, REST)                                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" GPT2_NAMES_##N "}, %0, %1, " REST ";" \
+               : "+l"(a.bits), "+l"(b.bits), GPT2_BIND_##N : "n"(int(kAccumulate)))
+#define GPT2_DEFINE_WGMMA(N, ACCUMULATE)                                                             \
+  template <bool kAccumulate = true, class T = Operand>                                              \
+  __device__ __forceinline__ void wgmma(float (&d)[N / 2], SmemDescriptor a, SmemDescriptor b) {     \
+    if constexpr (std::is_same_v<T, Fp8>) {                                                          \
+      GPT2_WGMMA(N, "k32.f32.e4m3.e4m3", ACCUMULATE ", 1, 1");                                       \
+    } else {                                                                                         \
+      GPT2_WGMMA(N, "k16." GPT2_TYPES, ACCUMULATE ", 1, 1, 0, 0");                                   \
+    }                                                                                                \
   }
 GPT2_DEFINE_WGMMA(32, "%18")
 GPT2_DEFINE_WGMMA(64, "%34")

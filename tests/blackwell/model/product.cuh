@@ -62,13 +62,15 @@ struct Product {
   uint64_t a, b;  // `a` is an address if `a_in_tmem`
   uint32_t d, instruction;
   bool a_in_tmem, accumulate;
+  bool is_fp8;  // kind::f8f6f4. Two of its codes lie where one 16-bit element would
 
   __device__ int n() const { return field(instruction, 17, 6) * 8; }
 
   __device__ void check(int ctas) const {
     assert(cluster_rank() % ctas == 0 && "the even CTA of a pair must issue");
     assert(field(instruction, 4, 2) == 1 && "only fp32 accumulators are modelled");
-    assert(field(instruction, 7, 3) <= 1 && field(instruction, 7, 3) == field(instruction, 10, 3) && "operand types");
+    assert(field(instruction, 7, 3) <= !is_fp8 && field(instruction, 7, 3) == field(instruction, 10, 3) &&
+           "operand types");
     assert(!field(instruction, 0, 4) && !field(instruction, 6, 1) && !field(instruction, 13, 3) &&
            !field(instruction, 23, 1) && !field(instruction, 29, 3) && "these instruction bits must be 0");
     assert(field(instruction, 24, 5) * 16 == 128 * ctas && "M must be 128 for each CTA");
@@ -112,7 +114,13 @@ struct Product {
         for (int tile = 0; tile < kInFlight; ++tile) {
           if (first + 8 * tile >= n()) break;
           float upper[] = {sums[tile][0].x, sums[tile][0].y}, lower[] = {sums[tile][1].x, sums[tile][1].y};
-          if (field(instruction, 7, 3)) {
+          if (is_fp8) {
+            asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+                "{%0, %1, %2, %3};"
+                : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+                : "r"(operand.quarters[0]), "r"(operand.quarters[1]), "r"(operand.quarters[2]),
+                  "r"(operand.quarters[3]), "r"(weights[tile][0]), "r"(weights[tile][1]));
+          } else if (field(instruction, 7, 3)) {
             ptx::mma_sync<__nv_bfloat16>(upper, lower, operand, weights[tile][0], weights[tile][1]);
           } else {
             ptx::mma_sync<__half>(upper, lower, operand, weights[tile][0], weights[tile][1]);

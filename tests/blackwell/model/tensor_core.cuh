@@ -74,8 +74,9 @@ struct TensorCore {
     if (lane() == 0) assert(atomicExch(&own().is_allocated, 0) && "tensor memory was freed twice");
   }
 
+  template <class T = Operand>
   __device__ void mma(uint32_t d, SmemDescriptor a, SmemDescriptor b, uint32_t instruction, bool accumulate) {
-    issue({{a.bits, b.bits, d, instruction, false, accumulate}});
+    issue({{a.bits, b.bits, d, instruction, false, accumulate, std::is_same_v<T, Fp8>}});
   }
 
   __device__ void mma(uint32_t d, uint32_t a, SmemDescriptor b, uint32_t instruction, bool accumulate) {

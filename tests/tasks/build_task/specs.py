@@ -9,7 +9,8 @@ from gpt2block.results.job import Case
 
 def gpt2(arch, dtype="bf16"):
     hparams = vars(GPT2Architecture().hparams)
-    return Spec(**hparams, family=find_family("gpt2"), precision=find_precision(dtype), causal=True, arch=arch)
+    precision = find_precision(*dtype.split("-"))  # as in bf16-fp8
+    return Spec(**hparams, family=find_family("gpt2"), precision=precision, causal=True, arch=arch)
 
 
 def prefill(spec):

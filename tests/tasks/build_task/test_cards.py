@@ -15,7 +15,7 @@ from gpt2block.tasks.leetgpu.export import CUDA_ENTRY
 from tests.tasks.build_task.specs import gpt2, prefill
 
 IMPLS = Path(__file__).parents[3] / "impls"
-T4, A100, RTX_3090, H100, B200 = 75, 80, 86, 90, 100
+T4, A100, RTX_3090, RTX_4090, H100, B200 = 75, 80, 86, 89, 90, 100
 # A case costs a minute or two. The RTX 3090 has the least shared memory, so it takes the other precisions.
 CASES = [(H100, "bf16"), (A100, "bf16"), (B200, "bf16"), (RTX_3090, "fp16"), (RTX_3090, "fp32")]
 DEFAULTS = ("cuda", "fused", "triton")
@@ -58,6 +58,14 @@ def test_default_kernels_have_no_fault_and_use_the_cards_own_instruction(arch, d
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("arch", "impl"), [(H100, "cuda"), (H100, "triton"), (B200, "cuda"), (RTX_4090, "triton")])
+def test_the_fp8_kernels_have_no_fault_and_use_the_cards_own_instruction(arch, impl):
+    report = built(impl, arch, "bf16-fp8")
+    assert (report.faults, report.not_covered) == ([], {})
+    assert {row.kernel.instruction for row in report.rows} & TENSOR_CORES == expected_instructions(arch, "bf16")
+
+
+@pytest.mark.slow
 def test_the_fp32_kernels_fit_a_t4():
     report = built("cuda_fp32", T4, "fp32")
     assert report.faults == []
@@ -67,7 +75,7 @@ def test_the_fp32_kernels_fit_a_t4():
 def test_every_cuda_file_is_compiled_by_those_cases_the_export_or_a_rung():
     """leetgpu/test_cuda_export.py compiles the export, and the ladder's tests compile the rungs."""
     sources = {CUDA_ENTRY, *(IMPLS / "ladder" / rung.source for rung in RUNGS if rung.source)}
-    for (arch, dtype), impl, stage in itertools.product(CASES, DEFAULTS, STAGES):
+    for (arch, dtype), impl, stage in itertools.product([*CASES, (H100, "bf16-fp8")], DEFAULTS, STAGES):
         parts = parts_of(registry.load(impl), stage, gpt2(arch, dtype), ForwardContext(1, 1024), cut=False)
         sources.update(unit.source for part in parts for unit in part.units)
     compiled = {path for source in sources for path in nvcc.dependencies(source)}

@@ -29,10 +29,11 @@ struct QueryTile {
 
 struct AttentionParams {
   CUtensorMap q;
-  Operand* out;
+  LinearOperand* out;  // proj reads it
   int batch, seq, heads;
   bool causal;
-  float scale;  // times log2(e)
+  float scale;             // times log2(e)
+  const float* out_scale;  // of FP8 codes
 
   // Of the queries' own keys.
   __device__ __forceinline__ int last_block(QueryTile tile) const {

@@ -1,4 +1,4 @@
-// Attention's epilogue: divides a thread's accumulators by their rows' sums, and stores them 16 bytes at a time.
+// Attention's epilogue: divides a thread's accumulators by their rows' sums, and stores eight at a time.
 #pragma once
 
 #include "keys.cuh"
@@ -20,6 +20,17 @@ __device__ __forceinline__ void transpose_in_quad(uint32_t (&words)[4]) {
   }
 }
 
+#if GPT2_MATMUL == GPT2_FP8
+// Adding 0 · x turns an infinity into NaN, where it would saturate. Only an fp16 value that has overflowed gives one.
+__device__ __forceinline__ uint32_t packed_outputs(float low, float high) {
+  return pack_codes(fmaf(0, low, low), fmaf(0, high, high));
+}
+__device__ __forceinline__ Vec8<Fp8> vec_of(const uint32_t (&p)[4]) { return {p[0] | p[1] << 16, p[2] | p[3] << 16}; }
+#else
+__device__ __forceinline__ uint32_t packed_outputs(float low, float high) { return pack_pair<Operand>(low, high); }
+__device__ __forceinline__ Vec8<Operand> vec_of(const uint32_t (&p)[4]) { return {p[0], p[1], p[2], p[3]}; }
+#endif
+
 // `row_sum` is over this lane's columns.
 template <class Layout, class Blocks>
 __device__ __forceinline__ void store_output(const float (&acc)[kHeadDim / 2], const float (&row_sum)[2],
@@ -27,19 +38,21 @@ __device__ __forceinline__ void store_output(const float (&acc)[kHeadDim / 2], c
   const int quad_lane = threadIdx.x % 4;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const float inverse = blocks.inverse_of(lane_sum<4>(row_sum[row]));
+    float inverse = blocks.inverse_of(lane_sum<4>(row_sum[row]));
+    if constexpr (kIsQuantised) inverse *= __fdividef(1, *params.out_scale);
     const int query = tile.query<Layout>(row);
-    Operand* out = params.out + ((int64_t(tile.batch) * params.seq + query) * params.heads + tile.head) * kHeadDim;
+    LinearOperand* out =
+        params.out + ((int64_t(tile.batch) * params.seq + query) * params.heads + tile.head) * kHeadDim;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Vec8<Operand> vec;
+      uint32_t pairs[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int i = 16 * half + 4 * j + 2 * row;
-        vec.words[j] = pack_pair<Operand>(acc[i] * inverse, acc[i + 1] * inverse);
+        pairs[j] = packed_outputs(acc[i] * inverse, acc[i + 1] * inverse);
       }
-      transpose_in_quad(vec.words);
-      if (query < params.seq) reinterpret_cast<Vec8<Operand>*>(out)[4 * half + quad_lane] = vec;
+      transpose_in_quad(pairs);
+      if (query < params.seq) reinterpret_cast<Vec8<LinearOperand>*>(out)[4 * half + quad_lane] = vec_of(pairs);
     }
   }
 }

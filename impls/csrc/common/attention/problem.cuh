@@ -24,7 +24,14 @@ struct AttentionProblem : WarpSpecialised {
   cudaError_t describe(const typename Keys::Args& given) {
     const AttentionArgs& args = Keys::attention_of(given);
     if (args.head_dim != kHeadDim || !(args.scale > 0)) return cudaErrorInvalidValue;
-    params = {{}, args.out, int(args.batch), int(args.seq), int(args.heads), args.causal != 0, args.scale * kLog2e};
+    params = {{},
+              reinterpret_cast<LinearOperand*>(args.out),
+              int(args.batch),
+              int(args.seq),
+              int(args.heads),
+              args.causal != 0,
+              args.scale * kLog2e,
+              static_cast<const float*>(args.call.packed)};
     // Where L2 cannot hold all the keys and values, the card takes a group of sequences at a time. A group size that
     // divides the SM count keeps the load even.
     constexpr int64_t kCachedKeys = 1 << 18;

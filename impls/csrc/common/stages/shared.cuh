@@ -4,6 +4,8 @@
 #include "../attention/args.h"
 #include "../epilogue.cuh"
 
+static_assert(!gpt2::kIsQuantised, "These stages take 16-bit operands. For matmul=fp8, use from_hf or torch.ops.");
+
 namespace gpt2 {
 
 // attention.cuh
