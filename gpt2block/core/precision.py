@@ -11,7 +11,7 @@ from gpt2block.core.family import BLOCK
 if TYPE_CHECKING:
     import torch
 
-LINEAR = ("qkv", "proj", "mlp", BLOCK)  # what has linear layers
+WITH_LINEAR_LAYERS = ("qkv", "proj", "mlp", BLOCK)
 
 
 class Format(NamedTuple):
@@ -41,7 +41,7 @@ class Precision(NamedTuple):
 
     def of(self, names: Iterable[str]) -> Precision:
         """That of some steps, stages or fusions. Only linear layers are quantised."""
-        if self.is_quantised and not any(part in LINEAR for name in names for part in name.split("+")):
+        if self.is_quantised and not any(part in WITH_LINEAR_LAYERS for name in names for part in name.split("+")):
             return self._replace(operand=self.storage)
         return self
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from gpt2block.timing.calls import CallBatch, inputs_of
 from gpt2block.timing.timers import HostTimer
 from gpt2block.verify import tolerance
-from gpt2block.verify.runner import Finding, inspect
+from gpt2block.verify.runner import REUSED_OUTPUT, Finding, inspect
 from gpt2block.verify.trials import Trial
 
 # This only tells the answer to a drawn input from that to another, and no unlucky draw may fail a right kernel.
@@ -22,6 +22,8 @@ def fault_in_last_run(batch: CallBatch, trial: Trial) -> Finding | None:
 
 
 def last_run(batch: CallBatch, trial: Trial) -> Iterator[Finding]:
+    if len({value.data_ptr() for value, *_ in batch.outputs.values()}) < len(batch.outputs):
+        yield Finding(batch.steps, None, REUSED_OUTPUT)
     cached = trial.cached_for(batch.steps)
     for index, outputs in batch.outputs.items():
         if cached and (cache := batch.caches[index]):

@@ -18,11 +18,14 @@ from gpt2block.models.from_hf import build_block
 from gpt2block.results.job import Variant
 from gpt2block.results.run import Check, Diagnosis
 from gpt2block.user_kernels import settings
+from gpt2block.user_kernels.files import OWN_GRAPHS
 from gpt2block.user_kernels.python import MalformedOutput
 from gpt2block.verify import tolerance
 from gpt2block.verify.guards import guarded, padded, poison_free_memory
 from gpt2block.verify.kv_cases import CacheContents, hparams_of
 from gpt2block.verify.trials import Trial, decodes
+
+REUSED_OUTPUT = f"a call overwrote the tensor that the call before it returned. {OWN_GRAPHS.removesuffix('.')}"
 
 
 class Announce(Protocol):
@@ -78,7 +81,7 @@ class Runner:
         finding, output = self._try(trial, STEPS, whole_block(self.block), guard=False)
         earlier, copy = self.last_output, self._last_copy
         if not finding.fault and earlier is not None and copy is not None and not same(earlier, copy):
-            finding = Finding(STEPS, finding.check, "a call overwrote the tensor that the call before it returned")
+            finding = Finding(STEPS, finding.check, REUSED_OUTPUT)
         self.last_output = output
         self._last_copy = None if output is None else output.clone()
         return finding, output

@@ -52,14 +52,20 @@ def load_statistics(statistics: tl.tensor, row: tl.tensor, rows: tl.tensor, HEIG
 
 @triton.jit
 def load_factors(
-    scales: tl.tuple, row: tl.tensor, rows: tl.tensor, HEIGHT: tl.constexpr, STRIDE: tl.constexpr
+    x_scales: tl.tensor,
+    weight_scale: tl.tensor,
+    out_scale: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    HEIGHT: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tuple:
     """With FP8: what dequantises the accumulator, and what quantises the result if it is to be codes."""
     down = row + tl.arange(0, HEIGHT)[:, None]
-    before = tl.load(scales[0] + STRIDE * down, down < rows, 0.0) * tl.load(scales[1])
+    before = tl.load(x_scales + STRIDE * down, down < rows, 0.0) * tl.load(weight_scale)
     after = 1.0
-    if scales[2] is not None:
-        after = 1 / tl.load(scales[2])
+    if out_scale is not None:
+        after = 1 / tl.load(out_scale)
     return before, after
 
 

@@ -69,7 +69,7 @@ def linear(
         x.device,
         *(describe(x, (m, k), tma), *weight_and_out(left), *weight_and_out(right)),
         *(layer.bias, layer.column_sums, statistics, None if residual is None else dense(residual)),
-        None if x_scales is None else (x_scales, layer.scale, out_scale),
+        *(x_scales, layer.scale, out_scale),
         *(rows, outputs, inputs),
         SCALE_STRIDE=int(x_scales is not None and len(x_scales) == rows),
         BLOCK_M=m,
@@ -102,7 +102,9 @@ def gemm(
     column_sums: tl.tensor,
     statistics: tl.tensor,
     residual: tl.tensor,
-    scales: tl.tuple,
+    x_scales: tl.tensor,
+    weight_scale: tl.tensor,
+    out_scale: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
@@ -154,8 +156,8 @@ def gemm(
         if not EARLY:
             terms = load_terms(bias, column_sums, statistics, residual, row, column, rows, outputs, BLOCK_M, WIDTHS)
         factors: tl.tuple = ()
-        if scales is not None:
-            factors = load_factors(scales, row, rows, BLOCK_M, SCALE_STRIDE)
+        if x_scales is not None:
+            factors = load_factors(x_scales, weight_scale, out_scale, row, rows, BLOCK_M, SCALE_STRIDE)
         store_tile(left_out, row, column, rows, outputs, finish(left_acc, terms[0], factors, GELU), TMA)
         if RIGHT:
             store_tile(right_out, row, column + LEFT, rows, outputs, finish(right_acc, terms[1], factors, GELU), TMA)

@@ -25,7 +25,7 @@ from tests.impls.reference import assert_right, hf_block, spec_of, weights_of
 ON_GPU = [*GPU, *cases("cuda", "hf", "bf16"), *cases("cuda", "eager", "bf16", "fp32"), *cases("cuda", "cuda", "fp32")]
 IN_PYTORCH = cases("cpu", "hf", "fp32", "fp32-fp16") + cases("cpu", "eager", "fp32", "bf16", "fp32-fp16")
 EVERY = ON_GPU + IN_PYTORCH + cases("cpu", "triton", "fp32") + cases("cpu", "fused_triton", "fp16")
-ATTENTIONS = [case for case in ON_GPU if not case.impl.startswith(("hf", "fused"))]
+ATTENTIONS = [case for case in ON_GPU if not case.impl.startswith(("hf", "fused")) and case.matmul != "fp8"]
 ATTENTIONS += cases("cpu", "eager", "fp32") + cases("cpu", "triton", "fp16")
 EAGER = Case("eager", "fp32", "fp32", "cpu")
 

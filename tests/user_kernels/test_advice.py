@@ -80,6 +80,13 @@ def test_errors_of_tf32s_size_name_it_and_larger_ones_do_not(verdict_on):
     assert "TF32" not in verdict_on("qkv", QKV.format("out -= bias"), "no_bias.py").reason
 
 
+def test_a_stage_that_reuses_its_output_is_told_so_by_the_timed_calls(verdict_on):
+    text = "import torch\nkept = {}\ndef proj(x, w, bias, residual):\n"
+    text += "    return kept.setdefault(x.shape, torch.empty_like(x)).copy_(x @ w + bias + residual)\n"
+    run = verdict_on("proj", text, timed=True)
+    assert run.verdict == "fail" and "timed calls of proj" in run.reason and "must return a new tensor" in run.reason
+
+
 @pytest.mark.gpu
 def test_a_function_compiled_with_its_own_graphs_is_told_which_mode_to_use(write_kernel, make_job):
     """In workers, since the first one ends when its capture fails."""
@@ -87,4 +94,5 @@ def test_a_function_compiled_with_its_own_graphs_is_told_which_mode_to_use(write
         "@torch.compile(mode='reduce-overhead')\ndef proj(x, w, bias, residual):\n    return x @ w + bias + residual\n"
     )
     (run,) = run_job(make_job(write_kernel("proj", text), gpu=True, timed=True, timeout=300)).runs
-    assert run.verdict == "error" and "max-autotune-no-cudagraphs" in run.reason
+    assert run.verdict in ("error", "fail"), run  # PyTorch raises for some overwritten outputs, and not for others
+    assert "max-autotune-no-cudagraphs" in run.reason and not run.time, run.reason

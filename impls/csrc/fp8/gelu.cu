@@ -13,10 +13,12 @@ struct GeluCodes {
     const GeluCodes& args;
     const PackedLinear& layer;
     const Fragment<Tile> fragment;
-    const float inverse_scale = __fdividef(1, *args.out_scale);
+    float inverse_scale;
 
     __device__ __forceinline__ Thread(const GeluCodes& args, const PackedLinear& layer, Fragment<Tile> fragment)
-        : args(args), layer(layer), fragment(fragment) {}
+        : args(args), layer(layer), fragment(fragment) {
+      inverse_scale = __fdividef(1, *args.out_scale);
+    }
 
     __device__ __forceinline__ void init(int, int group, float (&values)[8]) {
       fragment.read(layer.bias(), group, values);

@@ -36,6 +36,8 @@ struct Dequantised : Epilogue {
     __device__ __forceinline__ void after_products(Accumulator<Tile>& acc) const {
       acc.for_each_vec([&](int row, int, float (&values)[8]) { multiply(values, scales[row]); });
     }
+
+    __device__ __forceinline__ void after_tile(Accumulator<Tile>&) const {}  // no LayerNorm is folded, so no moments
   };
 };
 
