@@ -32,6 +32,7 @@ class Spec(Hyperparameters):
     arch: int | None  # compute capability as in sm_90; None on a CPU
     launch: str = "auto"
     params: Params = field(default_factory=dict)
+    fresh_weights: bool = False  # the block is refreshed before each call, and no call has padding or a cache
     open_range: OpenRange | None = None  # names a stage for a profiler, if one is listening
     trace_tiles: bool = False  # a megakernel keeps a record of its tiles
 

@@ -72,7 +72,7 @@ def arguments_of(variant: Variant, case: Case) -> dict[str, Any]:
 
 
 def build_block(source: HFBlock, variant: Variant, matmul: str | None, **settings: Any) -> Block:
-    """`settings` are fields of `Spec`: `causal`, and what a profiler adds."""
+    """`settings` are fields of `Spec`: a case's, and what a profiler adds."""
     children = {name: getattr(source, name) for name in family_of(source).children}
     return Block(children, functools.partial(make_plan, source, variant, matmul, settings))
 

@@ -44,7 +44,7 @@ def block_targets(job: Job, device: torch.device) -> list[Target]:
 
 def warm_up(variant: Variant, sources: Sequence[HFBlock], trial: Trial, job: Job) -> Target:
     profiled = {"open_range": RANGES.get(job.profile), "trace_tiles": job.profile == "tiles"}
-    blocks = [build_block(source, variant, job.case.matmul, causal=job.case.causal, **profiled) for source in sources]
+    blocks = [build_block(source, variant, job.case.matmul, **job.case.settings, **profiled) for source in sources]
     spans = blocks[0].plan.spans
     method = method_of(job, variant)
     once = chain([span.run for span in attributable(spans, masked=bool(trial.cached or trial.starts))])

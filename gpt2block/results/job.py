@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -69,6 +69,11 @@ class Case:
     @property
     def precision(self) -> Precision:
         return find_precision(self.dtype, self.matmul)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The fields of `Spec` that it decides, besides the precision."""
+        return {"causal": self.causal, "fresh_weights": self.repack and not (self.context or self.padding)}
 
     @property
     def positions(self) -> int:

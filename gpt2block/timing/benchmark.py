@@ -66,7 +66,7 @@ class Benchmark:
             self.announce(f"Preparing to time {name}", name)
             blocks = self._blocks[name] = self.kept.blocks.get(repr(variant), [])
             for source in sources[len(blocks) : needs[name]]:
-                blocks.append(build_block(source, variant, case.matmul, causal=case.causal))
+                blocks.append(build_block(source, variant, case.matmul, **case.settings))
             run = replace(verified[name], timing=method_of(job, variant))
             runs[name] = run if variant.capturable else replace(run, notices=(*run.notices, UNCAPTURABLE))
         runs |= self._time_graphs([run for run in runs.values() if run.timing == "graph"])

@@ -55,7 +55,7 @@ class Runner:
         for parameter in self._copy.parameters() if variant.files else ():
             parameter.data = padded(parameter)
         announce(f"Building {variant.name}", variant.name)
-        self.block = build_block(self._copy, variant, trial.case.matmul, causal=trial.case.causal)
+        self.block = build_block(self._copy, variant, trial.case.matmul, **trial.case.settings)
         if trial.case.context or trial.case.padding:
             self.block.plan.require_metadata(trial.case.cache if trial.case.context else None)
         if trial.case.padding and variant.launch == "single" and not decodes(trial.case):  # the block would run a chain

@@ -117,7 +117,7 @@ class SanitizeRequest(Request):
         generator = torch.Generator(session.device).manual_seed(self.job.seed)
         dtype = torch_dtype(case.dtype)
         source = random_block(model, generator, output_gain=1).to(dtype)
-        block = build_block(source, variant, case.matmul, causal=case.causal)
+        block = build_block(source, variant, case.matmul, **case.settings)
         for batch, seq in ((case.batch, case.seq), *SHAPES):
             x = random_input(model, batch, seq, generator).to(dtype)
             cache = find_cache(case.cache).allocate(x, batch, case.context + seq, model.hparams)

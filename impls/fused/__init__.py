@@ -16,7 +16,7 @@ from gpt2block.impls import _first_contact, _fp8, cuda, cuda_mma, fused_triton
 from gpt2block.impls._architectures import BLACKWELL, HOPPER, Kernels
 from gpt2block.impls._cached_attention import works_in_place
 from gpt2block.impls._cuda_fp8 import make_fp8
-from gpt2block.impls.fused import decode, trace
+from gpt2block.impls.fused import converting, decode, trace
 from gpt2block.impls.fused.abi import BlockArgs, FoldedArgs
 from gpt2block.impls.fused.plain_call import call_with, plain_call
 from gpt2block.native.library import CFunction, defines, dense, pointers
@@ -190,6 +190,8 @@ def make(name: str, unfused: Impl, kernels: Kernels) -> Impl:
 
 
 def by_card(stage: str, spec: Spec) -> Impl | None:
+    if converting.covers(spec):
+        return converting.IMPL
     return ON_BLACKWELL if spec.arch in BLACKWELL.archs else ON_HOPPER.dispatch(stage, spec)
 
 

@@ -30,6 +30,15 @@ class BlockArgs(Args):
     )
 
 
+class ConvertingArgs(Args):
+    _fields_ = (
+        fields(c_void_p * 12, "parameters")
+        + fields(c_void_p, "x out")
+        + fields(c_int64, "batch seq")
+        + fields(c_int32, "causal")
+    )
+
+
 class CacheView(Structure):
     _fields_ = fields(c_void_p, "data") + fields(c_int64, "batch_stride head_stride")
 

@@ -127,7 +127,7 @@ def prepare(config: Config) -> Build:
         **vars(model.hparams),
         family=model.family,
         precision=case.precision,
-        causal=case.causal,
+        **case.settings,
         arch=arch,
         launch=variant.launch,
         params=variant.params,

@@ -31,3 +31,13 @@ struct BlockArgs {
   int64_t capacity;
   const int32_t *start, *length;
 };
+
+// The block in fp32, which converts its weights to fp16 within the call.
+struct ConvertingArgs {
+  Call call;
+  const float* parameters[12];  // in the order of the block's state dict
+  const float* x;
+  float* out;
+  int64_t batch, seq;
+  int32_t causal;
+};

@@ -1,4 +1,5 @@
 // The block one stage after another: on the sm80 kernels with fp16 operands, or on the simt ones in exact fp32.
+// The weights must lie in one array, as LeetGPU's do.
 #pragma once
 
 #include "../common/portable/round.cuh"
@@ -22,18 +23,18 @@ template <class Wide, class Narrow, class In, class Attend>
 cudaError_t run_stages(const Solve& call, const In* operands, Attend attend) {
   using namespace portable;
   const auto normalise = [&](const Layer& layer, const float* input) {
-    const Launch how = {unsigned(ceil_div(call.rows, kNormWarps)), kNormWarps * kWarp, kStream};
+    const Launch how = {unsigned(ceil_div(call.rows, kNormWarps)), kNormWarps * kWarp, call.stream};
     return launch<layernorm<In>>(how, call.norm<In>(layer, input));
   };
   const auto widen = [&](const Layer& layer, auto epilogue) {
-    epilogue.bias = call.weights + layer.bias();
+    epilogue.bias = call.bias(layer);
     const GemmParams<In, In> params = {call.narrow<In>(), operands + layer.weight, call.wide<In>(), call.rows, layer.in,
                                        layer.out};
-    return CheapestTile<Wide>::run(params, epilogue, kStream);
+    return CheapestTile<Wide>::run(params, epilogue, call.stream);
   };
   const auto add = [&](const Layer& layer, const In* input, const float* residual) {
     const GemmParams<In, float> params = {input, operands + layer.weight, call.output, call.rows, layer.in, layer.out};
-    return CheapestTile<Narrow>::run(params, BiasResidual<float>{{call.weights + layer.bias()}, residual}, kStream);
+    return CheapestTile<Narrow>::run(params, BiasResidual<float>{{call.bias(layer)}, residual}, call.stream);
   };
   GPT2_TRY(normalise(kNorm1, call.x));
   GPT2_TRY(widen(kQkv, Bias<float>{}));
@@ -48,16 +49,16 @@ inline cudaError_t run_on_sm80(const Solve& call) {
   using namespace sm80;
   static_assert(kParameters * sizeof(Operand) <= Solve::kOperandBytes);
   Operand* operands = reinterpret_cast<Operand*>(call.scratch);
-  GPT2_TRY(portable::round_all(call.weights, operands, kParameters, kStream));
+  GPT2_TRY(portable::round_all(call.weight(kNorm1), operands, kParameters, call.stream));
   return run_stages<GemmTile<128, 128, 32, 4>, GemmTile<128, 64, 64, 3>>(
-      call, operands, [](const auto& heads) { return attend_with<kHeadDim, 64>(heads, kStream); });
+      call, operands, [&](const auto& heads) { return attend_with<kHeadDim, 64>(heads, call.stream); });
 }
 
 // Every tile fits the 64 KB that sm_75 gives a CTA.
 inline cudaError_t run_on_simt(const Solve& call) {
   using namespace simt;
   return run_stages<GemmTile<128, 64>, GemmTile<64, 64>>(
-      call, call.weights, [](const auto& heads) { return attend_with<kHeadDim, 64, 32>(heads, kStream); });
+      call, call.weight(kNorm1), [&](const auto& heads) { return attend_with<kHeadDim, 64, 32>(heads, call.stream); });
 }
 
 }  // namespace gpt2::leetgpu

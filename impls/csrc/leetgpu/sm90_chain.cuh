@@ -164,8 +164,8 @@ int workers(const Op& op) {
 }
 
 template <auto kKernel, class Op, class... Help>
-cudaError_t start(const Op& op, const Help&... help) {
-  Launch how = {unsigned((workers(op) + ... + help.ctas)), kThreads, kStream};
+cudaError_t start(const Solve& call, const Op& op, const Help&... help) {
+  Launch how = {unsigned((workers(op) + ... + help.ctas)), kThreads, call.stream};
   how.cluster = Op::Tile::kCluster;
   constexpr int kHelperBytes = sizeof...(Help) * sizeof(HelperMemory);
   return launch<kKernel, std::max(OpMemory<Op>::Shared::kBytes, kHelperBytes)>(how, op, help...);
@@ -174,16 +174,12 @@ cudaError_t start(const Op& op, const Help&... help) {
 // The whole conversion, with the packed layers one after another in the scratch memory.
 inline Conversion conversion_of(const Solve& call) {
   Conversion all = {};
-  all.gamma = call.weights + kNorm2.weight;
-  all.beta = call.weights + kNorm2.bias();
+  all.gamma = call.weight(kNorm2);
+  all.beta = call.bias(kNorm2);
   char* buffer = call.scratch;
   LayerSource* next = all.layers;
   for (const Layer& layer : {kQkv, kProj, kFc, kOut}) {
-    *next = {call.weights + layer.weight,
-             call.weights + layer.bias(),
-             layer.weight == kFc.weight,
-             {buffer, layer.in, layer.out},
-             all.end};
+    *next = {call.weight(layer), call.bias(layer), layer.weight == kFc.weight, {buffer, layer.in, layer.out}, all.end};
     buffer += next->packed.bytes();
     ++next;
     all.end += strips_in(layer);
@@ -215,7 +211,7 @@ inline cudaError_t run_on_sm90(const Solve& call) {
 
   QkvOp qkv_op;
   AttentionOp attention_op;
-  GPT2_TRY(qkv_op.describe({narrow, rows, layer(0)}, {wide, call.weights + kQkv.bias()}));
+  GPT2_TRY(qkv_op.describe({narrow, rows, layer(0)}, {wide, call.bias(kQkv)}));
   GPT2_TRY(attention_op.describe(call.attention<AttentionArgs, Operand>()));
   const Conversion beside_attention =
       hand_to_helpers(first, attention_op, SOLVE_ATTENTION_STRIPS, strips_in(kQkv) + strips_in(kProj));
@@ -223,20 +219,20 @@ inline cudaError_t run_on_sm90(const Solve& call) {
   first.begin = strips_in(kQkv);
   first.ctas = first.end - first.begin;
   first.first_cta = std::max(ceil_div(kQkvTiles, kConvertWarps), ceil_div(rows, kRowWarps));
-  const Launch how = {unsigned(first.first_cta + first.ctas), kPrepareThreads, kStream};
+  const Launch how = {unsigned(first.first_cta + first.ctas), kPrepareThreads, call.stream};
   GPT2_TRY((launch<prepare, kPrepareBytes>(how, first, call.norm<Operand>(kNorm1, call.x))));
-  GPT2_TRY(start<qkv>(qkv_op, beside_qkv));
-  GPT2_TRY(start<attention>(attention_op, beside_attention));
+  GPT2_TRY(start<qkv>(call, qkv_op, beside_qkv));
+  GPT2_TRY(start<attention>(call, attention_op, beside_attention));
 
   ProjOp proj_op;
   GPT2_TRY(proj_op.describe({narrow, rows, layer(1)}, {{call.output, call.x, moments}, rounded_residual}));
-  GPT2_TRY(start<proj>(proj_op));
+  GPT2_TRY(start<proj>(call, proj_op));
   FcOp fc_op;
   GPT2_TRY(fc_op.describe({rounded_residual, rows, layer(2)}, {wide, kEps, {moments, parts}}));
-  GPT2_TRY(start<norm_fc>(fc_op));
+  GPT2_TRY(start<norm_fc>(call, fc_op));
   OutOp out_op;
   GPT2_TRY(out_op.describe({wide, rows, layer(3)}, {call.output, call.output}));
-  return start<mlp_out>(out_op);
+  return start<mlp_out>(call, out_op);
 }
 
 }  // namespace gpt2::leetgpu

@@ -57,7 +57,9 @@ inline cudaError_t run(Solve call) {
 
 extern "C" void solve(const float* x, float* output, const float* weights, int seq_len) {
   if (seq_len <= 0) return;
-  if (const cudaError_t status = gpt2::leetgpu::run({x, output, weights, seq_len})) {
+  gpt2::leetgpu::Solve call = {x, output, seq_len};
+  call.take_weights(weights);
+  if (const cudaError_t status = gpt2::leetgpu::run(call)) {
     std::fprintf(stderr, "solve failed: %s\n", cudaGetErrorString(status));
   }
 }

@@ -8,6 +8,7 @@ import pytest
 from gpt2block.core import registry
 from gpt2block.core.family import STAGES
 from gpt2block.core.spec import ForwardContext
+from gpt2block.impls.fused import converting
 from gpt2block.impls.ladder.rungs import RUNGS
 from gpt2block.native import nvcc, toolchain, tools
 from gpt2block.tasks.build.survey import parts_of, survey
@@ -74,7 +75,7 @@ def test_the_fp32_kernels_fit_a_t4():
 
 def test_every_cuda_file_is_compiled_by_those_cases_the_export_or_a_rung():
     """leetgpu/test_cuda_export.py compiles the export, and the ladder's tests compile the rungs."""
-    sources = {CUDA_ENTRY, *(IMPLS / "ladder" / rung.source for rung in RUNGS if rung.source)}
+    sources = {CUDA_ENTRY, converting.UNIT.source, *(IMPLS / "ladder" / rung.source for rung in RUNGS if rung.source)}
     for (arch, dtype), impl, stage in itertools.product([*CASES, (H100, "bf16-fp8")], DEFAULTS, STAGES):
         parts = parts_of(registry.load(impl), stage, gpt2(arch, dtype), ForwardContext(1, 1024), cut=False)
         sources.update(unit.source for part in parts for unit in part.units)
