@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from gpt2block.core.errors import Unsupported, UsageError, require_choice
 from gpt2block.core.family import BLOCK
@@ -39,7 +39,7 @@ class Precision(NamedTuple):
     def is_quantised(self) -> bool:
         return self.operand == FP8
 
-    def of(self, names: Iterable[str]) -> Precision:
+    def of(self, names: Iterable[str]) -> Self:
         """That of some steps, stages or fusions. Only linear layers are quantised."""
         if self.is_quantised and not any(part in WITH_LINEAR_LAYERS for name in names for part in name.split("+")):
             return self._replace(operand=self.storage)

@@ -55,6 +55,12 @@ def test_addmm_activation_is_a_gemm_and_a_gelu_on_a_gpu():
     torch.testing.assert_close(got.double(), want, atol=5e-3, rtol=5e-3)
 
 
+def test_scaled_mm_multiplies_codes_and_both_scales():
+    x, weight = (normal(16, 32, seed=seed).to(torch.float8_e4m3fn) for seed in range(2))
+    got = torch_private.scaled_mm(x, weight.T, torch.tensor(0.5), torch.tensor(4.0), out_dtype=torch.float32)
+    torch.testing.assert_close(got, 2 * x.float() @ weight.float().T)
+
+
 @pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], ids=lambda backend: backend.name)
 def test_choose_attention_backend_follows_sdpa_kernel(backend):
     q = normal(1, 1, 8, 64)

@@ -80,10 +80,11 @@ def test_errors_of_tf32s_size_name_it_and_larger_ones_do_not(verdict_on):
     assert "TF32" not in verdict_on("qkv", QKV.format("out -= bias"), "no_bias.py").reason
 
 
+@pytest.mark.gpu
 def test_a_stage_that_reuses_its_output_is_told_so_by_the_timed_calls(verdict_on):
     text = "import torch\nkept = {}\ndef proj(x, w, bias, residual):\n"
     text += "    return kept.setdefault(x.shape, torch.empty_like(x)).copy_(x @ w + bias + residual)\n"
-    run = verdict_on("proj", text, timed=True)
+    run = verdict_on("proj", text, timed=True, gpu=True)
     assert run.verdict == "fail" and "timed calls of proj" in run.reason and "must return a new tensor" in run.reason
 
 

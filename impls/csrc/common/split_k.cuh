@@ -27,8 +27,10 @@ struct SplitKReduction {
   // `round` counts this cluster's tiles, and `more` says whether another follows.
   __device__ __forceinline__ void reduce(Accumulator<Tile>& acc, const Fragment<Tile>& fragment, uint32_t round,
                                          bool more) {
-    const int thread = threadIdx.x - kWarpgroup;
-    const int rank = fragment.rank;
+    int thread = threadIdx.x - kWarpgroup;
+    int rank = fragment.rank;
+    // Or the slots' addresses are computed once for all tiles, in registers that the initial values need.
+    if constexpr (Tile::kInitOverlapsMainloop) ptx::materialise(thread, rank);
     empty.wait((round ^ 1) & 1);
     acc.for_each_vec([&](int row, int group, float (&v)[8]) {
       if (fragment.owns(row, group)) return;
