@@ -15,6 +15,7 @@ from gpt2block.core.kv_cache import cache_in
 from gpt2block.core.masking import check_counts
 from gpt2block.core.plan_keeper import PlanKeeper
 from gpt2block.core.planner import Plan
+from gpt2block.core.positions import check_positions
 from gpt2block.core.spec import AttentionMetadata, ForwardContext, ran_by
 from gpt2block.native import torch_private
 
@@ -53,6 +54,7 @@ class Block(torch_private.LeanModule):
         past: Tensor | None = None,
         start: Tensor | None = None,
         length: Tensor | None = None,
+        positions: Tensor | None = None,
         **cached: Any,  # the keywords of other cache layouts
     ) -> Tensor:
         """`past`, `start` and `length` are int32 `(batch,)` tensors on the device, and are left as they are.
@@ -60,23 +62,28 @@ class Block(torch_private.LeanModule):
         `kv` is a cache of two `(batch, kv_heads, capacity, head_dim)` tensors, of which each row has filled `past`
         positions. The new tokens are written behind those; a row without room for them writes nothing and gives NaN.
         Only the keys from `start` up to `length`, counted from position 0, are attended to.
+
+        RoPE counts on from `past`, unless `positions`, an int32 `(batch, seq)` tensor, gives each token's.
         """
         keeper, shape, tracing = self.keeper, x.shape, is_dynamo_compiling()
         on_its_card = tracing or keeper.prepare_call()
         plan = keeper.plan
         if tracing and not plan.traceable:
-            return call_as_operator(self._handle, x, dict(kv=kv, past=past, start=start, length=length, **cached))
+            counts = {"past": past, "start": start, "length": length, "positions": positions}
+            return call_as_operator(self._handle, x, dict(kv=kv, **counts, **cached))
         fits = len(shape) == 3 and shape[2] == plan.spec.width and x.dtype is plan.dtype and x.device == plan.device
         if not fits or 0 in shape or not on_its_card:
-            return self._edge_case(x, fits, kv=kv, past=past, start=start, length=length, **cached)
+            return self._edge_case(x, fits, kv=kv, past=past, start=start, length=length, positions=positions, **cached)
         unmasked = kv is None and past is None and start is None and length is None and not cached
-        if unmasked and (whole_block := plan.spans[0].plain_call):
+        if positions is not None:
+            check_positions(positions, x, plan.spec)
+        elif unmasked and (whole_block := plan.spans[0].plain_call):
             return whole_block(x)
         metadata = None if unmasked else self._metadata(x, start, length, kv=kv, past=past, **cached)
         if metadata is not None and metadata.cache is not None and shape[1] > metadata.cache.capacity:
             return torch.full_like(x, torch.nan)  # no row has room, whatever its past
         run = plan.steps
-        context = ForwardContext(shape[0], shape[1], metadata)
+        context = ForwardContext(shape[0], shape[1], metadata, positions)
         residual = (x.detach() if x.requires_grad else x).flatten(0, 1)
 
         hidden, residual = run.ln_1(residual, residual, context)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpt2block.core.handles import NAMESPACE, TAGS, owner_of
 
-COUNTS = ("past", "start", "length")  # a call may write to any other keyword's tensors
+COUNTS = ("past", "start", "length", "positions")  # a call may write to any other keyword's tensors
 
 
 def call_as_operator(handle: Tensor, x: Tensor, arguments: dict[str, Any]) -> Tensor:

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 
@@ -11,10 +12,10 @@ class AccumulateInFp32(TorchFunctionMode):
     """The same arithmetic: operands and result are rounded to fp16, and the accumulators are fp32."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (torch.addmm, torch.matmul) or kwargs:
+        if func not in (torch.addmm, torch.matmul, F.linear) or kwargs:
             return func(*args, **kwargs or {})
         with torch.autocast("cpu", enabled=False):
-            return func(*(tensor.half().float() for tensor in args)).half()
+            return func(*(None if tensor is None else tensor.half().float() for tensor in args)).half()
 
 
 def fp16_gemms(device: torch.device, wanted: bool) -> AbstractContextManager[Any]:

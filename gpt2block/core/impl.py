@@ -29,6 +29,8 @@ class StageFunction:
     pack: Callable[..., Any] | None = None  # gets the weights and the keywords once. `call` gets its result as packed=
     tunables: Sequence[str] | None = ()  # None for any
     takes_matmul: bool = True
+    takes_spec: bool = False
+    reads_matrices: bool = True  # as in `Span`
     takes_lengths: bool = False  # attention's start= and length=, which serve padding and caches
     # An attention that also appends to the cache. It gets `AttentionMetadata` in place of the lengths, and gives None
     # unless that has a cache which it can work on.
@@ -38,8 +40,8 @@ class StageFunction:
         """Refuses a tunable that the function would ignore."""
         if self.tunables is not None:
             require_tunables(stage, spec.tunables(stage), self.tunables)
-        matmul = spec.precision.of([stage]).operand.name
-        return {"matmul": matmul, **spec.tunables(stage)} if self.takes_matmul else dict(spec.tunables(stage))
+        matmul = {"matmul": spec.precision.of([stage]).operand.name} if self.takes_matmul else {}
+        return {**matmul, **({"spec": spec} if self.takes_spec else {}), **spec.tunables(stage)}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,7 +55,7 @@ class Impl:
     functions: Mapping[str, StageFunction] = field(default_factory=dict)  # by `Signature.function`
     fallback: Impl | None = None
 
-    families: Sequence[str] = ("gpt2",)
+    families: Sequence[str] | None = ("gpt2",)  # None for any. For another, the registry may have a port
     precisions: Sequence[Precision] = FLOAT_PRECISIONS
     caches: Sequence[str] = ("dense",)
     single_launch: bool = False  # `fuse` serves launch=single

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 import torch
 
+from gpt2block.core.errors import UsageError
 from gpt2block.core.planner import Plan
 from gpt2block.native import torch_private
 
@@ -15,6 +16,7 @@ OUTDATED_GRAPHS = (
     "A CUDA graph has captured this gpt2block block, and its parameters have since been replaced or converted. "
     "If the graph is still in use, capture it again."
 )
+DROPPED = "This needs the block's original weights, which keep_weights=False has freed. Load the model again."
 
 with torch.inference_mode(False):
     UNCHANGING = torch.empty(0, device="cpu")  # stands in for a parameter that counts no writes
@@ -26,11 +28,14 @@ class PlanKeeper:
     def __init__(self, make_plan: Callable[[], Plan]) -> None:
         self._make_plan = make_plan
         self.captured: Plan | None = None  # the last that a graph has captured
+        self.is_final = False  # the parameters have been freed, so there can be no other plan
         self._graphs_are_right = True
         self._copied: Plan | None = None  # a user's packed weights may hold addresses, which then lie in this
         self.refresh()
 
     def refresh(self) -> None:
+        if self.is_final:
+            raise UsageError(DROPPED)
         self._version = STALE
         try:
             fresh = plan = self._make_plan()

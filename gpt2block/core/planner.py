@@ -2,20 +2,21 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpt2block.core import nvtx
+from gpt2block.core import nvtx, registry
 from gpt2block.core.errors import Unsupported, UsageError
 from gpt2block.core.family import ACTIVATIONS, BLOCK, FUSIONS, STEPS, Hyperparameters, Signature, stage_of
 from gpt2block.core.fusions import keys_by_step, require_tuned
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.masking import attend
 from gpt2block.core.packed import PackedWeights
+from gpt2block.core.positions import Positions
 from gpt2block.core.spec import ForwardContext, Span, SpanFn, Spec, Weights
 
 
@@ -85,10 +86,12 @@ def assign(choices: Mapping[str, Impl], spec: Spec) -> dict[str, Impl]:
 
 def owner(impl: Impl, stage: str, spec: Spec) -> Impl:
     """`impl`, or the backend that it dispatches to. Raises Unsupported if that does not cover the case."""
+    if impl.families is not None and (family := spec.family.name) not in impl.families:
+        if not (port := registry.port(impl.name, family)):
+            raise Unsupported(f"{impl.name} has no kernels for {family} blocks. Use another for {stage}.")
+        return owner(port, stage, spec)
     if backend := impl.dispatch(stage, spec):
         return owner(backend, stage, spec)
-    if spec.family.name not in impl.families:
-        raise Unsupported(f"{impl.name} has no kernels for {spec.family.name} blocks. Use another for {stage}.")
     if (spec := impl.sees([stage], spec)).precision not in impl.precisions:
         raise Unsupported(f"{impl.name} does not run in {spec.precision}. Use another for {stage}.")
     impl.check(stage, spec)
@@ -147,7 +150,8 @@ def on_function(impl: Impl, name: str, weights: Weights, spec: Spec) -> tuple[Im
     key, steps = stage_of(name), FUSIONS.get(name, (name,))
     if function := impl.functions.get(spec.family.signature(key).function):
         run = bind(name, function, weights, spec)
-        return impl, Span(steps, impl.name, run, takes_metadata=function.takes_lengths, from_file=impl.from_file)
+        span = Span(steps, impl.name, run, takes_metadata=function.takes_lengths, from_file=impl.from_file)
+        return impl, replace(span, reads_matrices=function.reads_matrices)
     if impl.fallback is None:
         raise Unsupported(f"{impl.name} has no kernel for {key}. Name another, as in {key}=eager.")
     return widest(owner(impl.fallback, key, spec), steps, weights, spec)
@@ -169,6 +173,9 @@ def bind(name: str, function: StageFunction, weights: Weights, spec: Spec) -> Sp
     def transform(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         out = call(value, *before)
         return out, out if ends_on_residual else residual
+
+    def with_positions(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        return call(value, *before, positions.of(context), *after), residual
 
     def add_to_residual(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         out = call(value, *before, residual, *after)
@@ -193,16 +200,19 @@ def bind(name: str, function: StageFunction, weights: Weights, spec: Spec) -> Sp
 
     if steps[0] == "attention":
         return attention_to_residual if signature.adds_residual else attention
+    if "positions" in signature.tensors:
+        positions = Positions(weights)
+        return with_positions
     return add_to_residual if signature.adds_residual else transform
 
 
 def fixed_arguments(signature: Signature, weights: list[Tensor], spec: Spec) -> tuple[list[Any], list[Any]]:
-    """The weights and scalars that come before the residual, or all if there is none, and those that come after it."""
+    """The weights and scalars that come before the residual or the positions, if any, and those that come after."""
     unused = iter(weights)
     sides: tuple[list[Any], list[Any]] = [], []
     side = sides[0]
     for name in signature.arguments:
-        if name == "residual":
+        if name in ("residual", "positions"):
             side = sides[1]
         elif name not in ACTIVATIONS:
             side.append(getattr(spec, name) if name in signature.scalars else next(unused))

@@ -36,6 +36,19 @@ IMPLS = {
     "cuda_fp32": Registration("cuda's exact fp32 kernels", backend=True),
     "fused_triton": Registration("fused's fusions in Triton", quantises=True, backend=True, triton_on_cpu=True),
 }
+PORTS = {  # by family and name: the implementation for that family's blocks, within `impls/_FAMILY/`
+    "llama": {
+        "eager": "eager.IMPL",
+        "libs": "libs.IMPL",
+        "compile": "compile.IMPL",
+        "triton": "triton.IMPL",
+        "cuda": "cuda.IMPL",
+        "fused": "fused.IMPL",
+        "cuda_mma": "cuda.MMA",
+        "cuda_fp32": "cuda.FP32",
+        "fused_triton": "triton.IMPL",
+    },
+}
 GROUPS = ("ladder",)  # each exports an ImplGroup as `GROUP`
 
 
@@ -66,6 +79,11 @@ def load(name: str) -> Impl | None:
     if member:
         return group(prefix).load(member)
     return module_of(name).IMPL if name in IMPLS else None
+
+
+def port(name: str, family: str) -> Impl | None:
+    module, _, attribute = PORTS.get(family, {}).get(name, "").partition(".")
+    return getattr(module_of(f"_{family}.{module}"), attribute) if module else None
 
 
 def group(name: str) -> ImplGroup:

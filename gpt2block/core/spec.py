@@ -57,15 +57,27 @@ class Weights:
     """A Hugging Face block's parameters. `weights[step]` has them in the order that the stage function takes them."""
 
     source: HFBlock
-    by_step: Mapping[str, tuple[Tensor, ...]]
+    by_step: Mapping[str, tuple[Any, ...]]  # tensors, and None for each optional one that the block lacks
     kept: list[Any] = field(default_factory=list)
 
-    def __getitem__(self, step: str) -> tuple[Tensor, ...]:
+    @classmethod
+    def made_up(cls, spec: Spec, make: Callable[[tuple[int, ...], str], Tensor]) -> Weights:
+        """Without a Hugging Face block. `make` gets a shape and the name of a type."""
+        family, by_step = spec.family, {}
+        for step, keys in family.parameters.items():
+            shapes = family.weight_shapes(step, spec).items()
+            made = {key: make(shape, "fp32" if family.is_shared(key) else spec.dtype) for key, shape in shapes}
+            by_step[step] = tuple(map(made.get, keys))
+        return cls(None, by_step)
+
+    def __getitem__(self, step: str) -> tuple[Any, ...]:
         return self.by_step[step]
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [tensor for tensors in self.by_step.values() for tensor in tensors]
+        """Those that lie where the block's own do."""
+        others = {id(None), *map(id, self.kept)}
+        return [tensor for tensors in self.by_step.values() for tensor in tensors if id(tensor) not in others]
 
     def keep(self, packed: T) -> T:
         """Every copy that is made of the parameters goes through here, so that it can be renewed at its address."""
@@ -87,6 +99,7 @@ class ForwardContext(NamedTuple):
     batch: int
     seq: int
     metadata: AttentionMetadata | None = None  # None without padding and without a cache
+    positions: Tensor | None = None  # RoPE's, int32 (batch, seq). None counts on from each row's `past`, or from 0
 
 
 # (value, residual, context) → (value, residual). Both are (rows, features). They are one tensor at the start of the
@@ -115,6 +128,7 @@ class Span:
     takes_metadata: bool = False  # its attention serves padding and caches
     from_file: bool = False  # a user's kernel, which the verifier puts guards around
     reads_parameters: bool = True  # False if its calls read packed weights alone
+    reads_matrices: bool = True  # False if they read no more of the parameters than the vectors
     parts: tuple[Span, ...] = ()  # the same kernels in narrower spans, where they can also run apart
     plain_call: Callable[[Tensor], Tensor] | None = None  # a whole block's `run` on (batch, seq, width), with no mask
     kernel_stages: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for profiles, by a kernel's bare name

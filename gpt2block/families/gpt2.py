@@ -1,12 +1,24 @@
 """GPT-2: LayerNorm, multi-head attention and a tanh GELU MLP, with biases and `(in, out)` weights."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from gpt2block.core.errors import Unsupported
-from gpt2block.core.family import BLOCK, Family, HFBlock, HFClasses, Hyperparameters, Signature, fusion
+import msgspec
+
+from gpt2block.core.errors import Unsupported, UsageError
+from gpt2block.core.family import (
+    BLOCK,
+    Family,
+    HFBlock,
+    HFClasses,
+    HFStep,
+    Hyperparameters,
+    ModelLayout,
+    Signature,
+    Sizes,
+    fusion,
+)
 
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")  # one formula
 QKV_GAIN = 1.5  # gives random scores a standard deviation above 2, so that attention is peaked and a wrong scale shows
@@ -38,7 +50,7 @@ SIGNATURES = {
 }
 SIGNATURES |= {
     "layernorm+qkv": fusion("layernorm_qkv", SIGNATURES["layernorm"], SIGNATURES["qkv"], prefixes=("norm_", "")),
-    "attention+proj": fusion("attention_proj", SIGNATURES["attention"], SIGNATURES["proj"], prefixes=("", "")),
+    "attention+proj": fusion("attention_proj", SIGNATURES["attention"], SIGNATURES["proj"]),
     "proj+layernorm": fusion("proj_layernorm", SIGNATURES["proj"], SIGNATURES["layernorm"], prefixes=("", "norm_")),
     "layernorm+mlp": fusion("layernorm_mlp", SIGNATURES["layernorm"], SIGNATURES["mlp"], prefixes=("norm_", "")),
 }
@@ -55,6 +67,7 @@ PARAMETERS = {
 @dataclass(frozen=True)
 class GPT2Architecture:
     family: ClassVar[str] = "gpt2"
+    model_type: ClassVar[str] = "gpt2"
     n_embd: int = 768
     n_head: int = 12
     n_inner: int | None = None
@@ -78,13 +91,25 @@ class GPT2Architecture:
         )
 
 
-def hf_classes() -> HFClasses:
+def sized(model_type: str, sizes: Sizes) -> GPT2Architecture:
+    width, heads, kv_heads, head_dim, inner = sizes
+    if width % heads:
+        raise UsageError(f"heads={heads} does not divide width={width}. Choose a divisor, or leave heads out.")
+    for key, given, own in (("kv_heads", kv_heads, heads), ("head_dim", head_dim, width // heads)):
+        if given not in (None, own):
+            raise UsageError(f"{key}={given} does not fit a GPT-2 block, where it is {own} here. Add family=llama.")
+    return GPT2Architecture(width, heads, inner)
+
+
+def hf_classes(model_type: str) -> HFClasses:
     from torch.nn import LayerNorm
     from transformers.models.gpt2 import modeling_gpt2 as hf
 
     layers = {"ln_1": LayerNorm, "attn": hf.GPT2Attention, "ln_2": LayerNorm, "mlp": hf.GPT2MLP}
     layers |= dict.fromkeys(("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"), hf.Conv1D)
-    return HFClasses(hf.GPT2Config, hf.GPT2Model, hf.GPT2Block, layers, hf.eager_attention_forward)
+    return HFClasses(
+        hf.GPT2Config, hf.GPT2Model, hf.GPT2LMHeadModel, hf.GPT2Block, LayerNorm, layers, hf.eager_attention_forward
+    )
 
 
 def read_hparams(block: HFBlock) -> Hyperparameters:
@@ -110,32 +135,41 @@ def randomise(block: HFBlock, generator: Any, output_gain: float) -> None:
         layer.bias.normal_(0, gain * 0.5, generator=generator)
 
 
-def reference(block: HFBlock) -> dict[str, Callable[[Any, Any], Any]]:
+def stock(block: HFBlock) -> HFStep:
     """The cache goes by position, since its keyword differs between Hugging Face's versions."""
+    forward = hf_classes("gpt2").block.forward
+    return lambda x, call: forward(block, x, call.cache, call.mask)
+
+
+def reference(block: HFBlock) -> dict[str, HFStep]:
     from torch.nn import Identity
 
     attention = copy.deepcopy(block.attn, {id(parameter): parameter for parameter in block.parameters()})
     attention.c_attn = attention.c_proj = Identity()
     return {
-        "ln_1": lambda x, cache: block.ln_1(x),
-        "qkv": lambda x, cache: block.attn.c_attn(x),
-        "attention": lambda qkv, cache: attention(qkv, cache)[0],
-        "proj": lambda x, cache: block.attn.c_proj(x),
-        "ln_2": lambda x, cache: block.ln_2(x),
-        "mlp": lambda x, cache: block.mlp(x),
-        BLOCK: block,
+        "ln_1": lambda x, call: block.ln_1(x),
+        "qkv": lambda x, call: block.attn.c_attn(x),
+        "attention": lambda qkv, call: attention(qkv, call.cache)[0],
+        "proj": lambda x, call: block.attn.c_proj(x),
+        "ln_2": lambda x, call: block.ln_2(x),
+        "mlp": lambda x, call: block.mlp(x),
     }
 
 
 FAMILY = Family(
     name="gpt2",
+    model_types=("gpt2",),
     architecture=GPT2Architecture,
+    sized=sized,
+    read_config=lambda config: msgspec.convert(config, GPT2Architecture),
     signatures=SIGNATURES,
     parameters=PARAMETERS,
     attention="attn",
-    blocks="h",
+    activation="GELU",
+    layout=ModelLayout(body="transformer", embeddings="wte", positions="wpe", dropout="drop", blocks="h", norm="ln_f"),
     hf_classes=hf_classes,
     read_hparams=read_hparams,
-    randomise=randomise,
+    stock=stock,
     reference=reference,
+    randomise=randomise,
 )

@@ -5,17 +5,19 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from torch import Tensor
 
 from gpt2block.core.errors import UsageError
-from gpt2block.core.family import HFBlock
+from gpt2block.core.family import BlockCall, HFBlock
 from gpt2block.families import family_of
 from gpt2block.models.checkpoints.files import BPE_FILES, TOKENIZER, folder_of
 from gpt2block.models.checkpoints.hub import pretrained_tokenizer
-from gpt2block.models.checkpoints.reader import EMBEDDINGS, CheckpointReader
+from gpt2block.models.checkpoints.locate import open_checkpoint
+from gpt2block.models.checkpoints.tensors import TensorReader
 from gpt2block.results.job import Model
 from gpt2block.results.result import Input
 
@@ -88,12 +90,22 @@ def read_vocabulary(name: str, files: list[Path], size: int) -> Vocabulary:
     return Vocabulary(encode, lambda ids: tokenizer.decode(list(ids), skip_special_tokens=False))
 
 
+def new_config(model: Model, **settings: Any) -> Any:
+    architecture = model.architecture
+    own = {key: value for key, value in asdict(architecture).items() if key != "model_type"}
+    settings = {"num_hidden_layers": max(model.depth, model.layer + 1)} | own | settings
+    try:
+        return model.family.hf_classes(architecture.model_type).config(**settings, attn_implementation="sdpa")
+    except Exception as error:  # its checks raise several types, which differ by version
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise UsageError(f"transformers refuses the config of model={model.name} ({cause}). Correct it.") from error
+
+
 def new_block(model: Model, layer: int, device: torch.device) -> HFBlock:
-    classes = model.family.hf_classes()
-    config = classes.config(**asdict(model.architecture), attn_implementation="sdpa")
+    block_class = model.family.hf_classes(model.architecture.model_type).block
     try:
         with device:
-            return classes.block(config, layer_idx=layer).eval().requires_grad_(False)
+            return block_class(new_config(model), layer_idx=layer).eval().requires_grad_(False)
     except KeyError as error:
         unknown = f"activation_function={error.args[0]}"
         raise UsageError(f"model={model.name} has an unknown {unknown}. Correct its config.") from error
@@ -106,12 +118,13 @@ def random_block(model: Model, generator: torch.Generator, output_gain: float) -
 
 
 def random_input(model: Model, batch: int, seq: int, generator: torch.Generator) -> Tensor:
-    return torch.randn(batch, seq, model.hparams.width, generator=generator, device=generator.device)
+    noise = torch.randn(batch, seq, model.hparams.width, generator=generator, device=generator.device)
+    return noise.add_(model.family.random_mean)
 
 
 def duplicate(block: HFBlock) -> HFBlock:
     """The same block with its weights at new addresses."""
-    config = block.get_submodule(family_of(block).attention).config
+    config = family_of(block).config_of(block)
     return copy.deepcopy(block, {id(config): config})
 
 
@@ -125,7 +138,7 @@ def load(model: Model, batch: int, seq: int, generator: torch.Generator) -> tupl
     """Both in fp32 on the generator's device, and what the input was made from. Reads no later layer."""
     if model.folder is None:
         return random_block(model, generator, output_gain=0.5), random_input(model, batch, seq, generator), "random"
-    checkpoint = CheckpointReader(model.name, model.folder)
+    checkpoint, layout = open_checkpoint(model), model.family.layout
     device = generator.device
     width = model.hparams.width
     chosen = read_block(checkpoint, model, model.layer, device)
@@ -134,24 +147,28 @@ def load(model: Model, batch: int, seq: int, generator: torch.Generator) -> tupl
     if not checkpoint.has_embeddings:
         log.warning("%s has no embeddings, so the input is random normal values, not a hidden state.", model.name)
         return chosen, random_input(model, batch, seq, generator), "random"
-    words, positions = (checkpoint.tensor(key, (None, width)) for key in EMBEDDINGS)
-    window = min(seq, WINDOW, len(positions))
+    words = checkpoint.tensor(f"{layout.embeddings}.weight", (None, width))
+    positions = checkpoint.tensor(f"{layout.positions}.weight", (None, width))[:WINDOW] if layout.positions else None
+    window = min(seq, WINDOW if positions is None else len(positions))
     tokens, origin = input_tokens(model, len(words), generator)
     starts = STRIDE * torch.arange(batch * -(-seq // window))
-    windows = tokens[(starts[:, None] + torch.arange(window)) % len(tokens)]
-    hidden = words[windows].to(device).float() + positions[:window].to(device).float()
+    hidden = words[tokens[(starts[:, None] + torch.arange(window)) % len(tokens)]].to(device).float()
+    if positions is not None:
+        hidden += positions[:window].to(device)
     mask = attention_mask(hidden, causal=True)
     for layer in range(model.layer):
-        block = read_block(checkpoint, model, layer, device)
-        hidden = torch.cat([block(part, attention_mask=mask) for part in hidden.split(TOKENS_AT_ONCE // window)])
+        forward = model.family.stock(read_block(checkpoint, model, layer, device))
+        hidden = torch.cat([forward(part, BlockCall(mask=mask)) for part in hidden.split(TOKENS_AT_ONCE // window)])
     return chosen, hidden.view(batch, -1, width)[:, :seq].contiguous(), origin
 
 
-def read_block(checkpoint: CheckpointReader, model: Model, layer: int, device: torch.device) -> HFBlock:
+def read_block(checkpoint: TensorReader, model: Model, layer: int, device: torch.device) -> HFBlock:
     block = new_block(model, layer, device)
+    prefix = f"{model.family.layout.blocks}.{layer}."
+    checkpoint.require_no_others(prefix, block.state_dict())
     for name, parameter in block.named_parameters():
         if name.endswith(".bias") and not checkpoint.has_biases:
             parameter.zero_()
         else:
-            parameter.copy_(checkpoint.tensor(f"h.{layer}.{name}", tuple(parameter.shape)))
+            parameter.copy_(checkpoint.tensor(prefix + name, tuple(parameter.shape)))
     return block

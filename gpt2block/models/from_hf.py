@@ -17,6 +17,7 @@ from gpt2block.core.precision import dtype_name, find_precision
 from gpt2block.core.registry import default_impl
 from gpt2block.core.spec import LAUNCHES, OpenRange, Spec, Weights
 from gpt2block.families import family_of
+from gpt2block.models.dropping import drop_weights, require_weights
 from gpt2block.native import nvcc
 from gpt2block.native.stages import arch_of
 from gpt2block.results.job import Case, Variant
@@ -36,14 +37,17 @@ def from_hf(
     matmul: str | None = None,
     launch: str = "auto",
     params: Mapping[str, Mapping[str, Any]] | None = None,
+    keep_weights: bool = True,
     **stages: str | None,
 ) -> Block:
-    """An inference-only block that shares the parameters of a Hugging Face `GPT2Block`.
+    """An inference-only block that shares the parameters of a Hugging Face block: GPT-2's, Llama's or Qwen's.
 
     `impl` runs every stage that is not named as a keyword, as in `attention="cuda"`. Left out, it is `fused` on a
     GPU from sm_80 up and `eager` elsewhere. `matmul` is the operand type, the parameters' own unless set. `params`
     holds tunables by stage. A file that fuses two steps is named as `layernorm_qkv="mine.py"`, or under the command
-    line's `layernorm+qkv`. Raises ValueError for a wrong argument or a case that a kernel does not cover.
+    line's `layernorm+qkv`. `keep_weights=False` frees the original matrices for good, once they are packed.
+
+    Raises ValueError for a wrong argument or a case that a kernel does not cover.
     """
     named = by_key(stages, SWAPS)
     tunables = by_key(params or {}, (*SWAPS, BLOCK))
@@ -51,7 +55,10 @@ def from_hf(
     chosen = "" if impl is None else choose("impl", impl)
     swaps = {key: choose(key, name) for key, name in named.items() if name is not None}
     require_disjoint(swaps)
-    return build_block(block, Variant("", chosen, swaps, launch=launch, params=tunables), matmul, causal=causal)
+    built = build_block(block, Variant("", chosen, swaps, launch=launch, params=tunables), matmul, causal=causal)
+    if not keep_weights:
+        drop_weights(built)
+    return built
 
 
 def by_key(given: Mapping[str, T], known: Sequence[str]) -> dict[str, T]:
@@ -92,11 +99,22 @@ def make_plan(source: HFBlock, variant: Variant, matmul: str | None, settings: M
 
 
 def read_weights(source: HFBlock, family: Family) -> Weights:
+    for child in family.children:
+        require_weights(getattr(source, child))
     kinds = {f"{p.dtype} on {p.device}" for child in family.children for p in getattr(source, child).parameters()}
     if len(kinds) > 1:
         raise Unsupported(f"The block's parameters mix {' and '.join(sorted(kinds))}. Convert it with .to() first.")
-    steps = family.parameters.items()
-    return Weights(source, {step: tuple(attrgetter(key)(source).detach() for key in keys) for step, keys in steps})
+    lacks, kept = family.read_hparams(source).lacks, []
+    device = attrgetter(family.parameters["qkv"][0])(source).device
+
+    def read(key: str) -> torch.Tensor | None:
+        if not family.is_shared(key):
+            return None if key in lacks else attrgetter(key)(source).detach()
+        module, _, name = key.partition(".")
+        kept.append(getattr(family.shared[module](source), name).to(device, torch.float32, copy=True))
+        return kept[-1]
+
+    return Weights(source, {step: tuple(map(read, keys)) for step, keys in family.parameters.items()}, kept)
 
 
 def read_spec(weights: Weights, matmul: str | None, open_range: OpenRange | None = None, **settings: Any) -> Spec:

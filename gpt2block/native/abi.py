@@ -92,3 +92,16 @@ class WholeBlockArgs(Args):
         + fields(c_int32, "causal")
         + fields(c_float, "eps scale")
     )
+
+
+class LlamaArgs(Args):
+    _fields_ = (
+        fields(c_void_p, "x residual positions")
+        + fields(HeadsView, "q k v")
+        + fields(c_void_p, "start length norm_weight mlp_norm_weight")
+        + fields(c_void_p, "q_weight k_weight v_weight q_bias k_bias v_bias q_norm k_norm inv_freq")
+        + fields(c_void_p, "o_weight o_bias gate_weight up_weight down_weight out new_residual")
+        + fields(c_int64, "rows batch seq keys width heads kv_heads head_dim inner")
+        + fields(c_int32, "causal")
+        + fields(c_float, "eps rope_scale scale")
+    )

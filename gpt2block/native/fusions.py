@@ -54,7 +54,7 @@ class NativeFusions:
         **options: Any,
     ) -> Tensor:
         function = self._function("attention+proj", q, options)
-        require_lengths(function, self._source, q, k, start, length)
+        require_lengths(function, self._source.files[0], q, k, start, length)
         residual, *weights = map(dense, (residual, weight, bias))
         args = weight_args("attention+proj", weights)
         with attention_args(q, k, v, causal, scale, start, length) as (attention, heads):

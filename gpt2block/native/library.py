@@ -40,6 +40,10 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
 def has_vector_strides(view: Tensor) -> bool:
     """Whether every row is contiguous from an aligned address, as vector loads and TMA need."""
     *outer, inner = view.stride()

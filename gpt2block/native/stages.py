@@ -15,7 +15,7 @@ from gpt2block.core.impl import CudaUnit, StageFunction, require_tunables
 from gpt2block.core.precision import Precision, dtype_name, find_precision
 from gpt2block.core.spec import Spec
 from gpt2block.native import abi
-from gpt2block.native.library import CFunction, defines, dense, has_vector_strides, pointers
+from gpt2block.native.library import CFunction, contiguous, defines, dense, has_vector_strides, pointers
 
 Tensors = Sequence[Tensor]
 
@@ -32,7 +32,7 @@ class NativeStages:
     """Each stage is built on its first use with a given precision, card and set of tunables."""
 
     def __init__(self, sources: Mapping[str, StageSource], macros: tuple[str, ...] = ()) -> None:
-        self._sources = sources
+        self.sources = sources
         self._macros = macros
         self._built: dict[tuple[Any, ...], CFunction] = {}
 
@@ -45,7 +45,7 @@ class NativeStages:
             "proj": StageFunction(self.proj, functools.partial(self.pack, "proj")),
             "mlp": StageFunction(self.mlp, functools.partial(self.pack, "mlp")),
         }
-        return {stage: replace(every[stage], tunables=source.tunables) for stage, source in self._sources.items()}
+        return {stage: replace(every[stage], tunables=source.tunables) for stage, source in self.sources.items()}
 
     def units(self, stage: str, spec: Spec, precision: Precision | None = None) -> list[CudaUnit]:
         """What has to be compiled to run `stage`, in its own precision unless one is given. Needs no GPU."""
@@ -75,7 +75,7 @@ class NativeStages:
         **options: Any,
     ) -> Tensor:
         function = self.function("attention", q, **options)
-        require_lengths(function, self._sources["attention"], q, k, start, length)
+        require_lengths(function, self.sources["attention"].files[0], q, k, start, length)
         with attention_args(q, k, v, causal, scale, start, length) as (args, out):
             function(args, q.device, options.get("packed"))
         return out
@@ -122,18 +122,18 @@ class NativeStages:
     def _units(self, stage: str, arch: int | None, precision: Precision, params: Mapping[str, Any]) -> list[CudaUnit]:
         if arch is None:
             raise Unsupported(f"A CUDA kernel for {stage} needs an NVIDIA GPU, and this is a CPU.")
-        source = self._sources[stage]
+        source = self.sources[stage]
         require_tunables(stage, params, source.tunables)
         return [CudaUnit(file, arch, (*defines(precision, params), *self._macros)) for file in source.files]
 
 
 def require_lengths(
-    function: CFunction, source: StageSource, q: Tensor, k: Tensor, start: Tensor | None, length: Tensor | None
+    function: CFunction, source: Path, q: Tensor, k: Tensor, start: Tensor | None, length: Tensor | None
 ) -> None:
     """Refuses a call with padding or a cache, unless the function has declared that it takes them."""
     if (start is not None or length is not None or k.shape[1] != q.shape[1]) and not function.takes_lengths:
         raise Unsupported(
-            f"{source.files[0].name} takes no sequence lengths, so it cannot run with padding or a cache. Honour keys, "
+            f"{source.name} takes no sequence lengths, so it cannot run with padding or a cache. Honour keys, "
             f'start and length, and export extern "C" int {function.name}_takes_bounds() {{ return 1; }}, '
             "or use attention=eager in its place."
         )
@@ -153,7 +153,7 @@ def attention_args(
     """With a new tensor for the result. The copies that they point to last as long as the context."""
     out = q.new_empty(q.shape, dtype=out_dtype)
     views = [t if has_vector_strides(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v)]
-    counts = [None if tensor is None else tensor.contiguous() for tensor in (start, length)]
+    counts = contiguous(start, length)
     args = abi.AttentionArgs(out=out.data_ptr(), causal=causal, scale=scale, keys=k.shape[1])
     args.q, args.k, args.v = [abi.HeadsView(view.data_ptr(), *view.stride()[:3]) for view in views]
     args.batch, args.seq, args.heads, args.head_dim = q.shape

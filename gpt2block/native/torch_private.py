@@ -5,7 +5,7 @@ It imports nothing of the project, so every layer may use it. Its test shows wha
 
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import torch
@@ -91,9 +91,17 @@ def submodules(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def parameter_versions(modules: list[nn.Module]) -> list[tuple[int, int]]:
-    """Each parameter's address, and how often it has been written to. One made in inference mode keeps no count."""
-    parameters = (p for module in modules for p in module._parameters.values() if p is not None)
-    return [(p.data_ptr(), p.is_inference() or p._version) for p in parameters]
+    return versions(p for module in modules for p in module._parameters.values() if p is not None)
+
+
+def versions(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
+    """Each one's address, and how often it has been written to. One made in inference mode keeps no count."""
+    return [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in tensors]
+
+
+def own_buffers(module: nn.Module) -> list[Tensor]:
+    """`buffers(recurse=False)` in a fraction of the time."""
+    return [buffer for buffer in module._buffers.values() if buffer is not None]
 
 
 def has_hooks(module: nn.Module, *ignored_sources: str) -> bool:

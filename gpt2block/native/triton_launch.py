@@ -19,7 +19,7 @@ from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gpt2block.core.arch import find_arch
-from gpt2block.core.family import FUSIONS, STEPS, first_step
+from gpt2block.core.family import FUSIONS, first_step
 from gpt2block.core.impl import StageFunction
 from gpt2block.core.planner import bind
 from gpt2block.core.precision import torch_dtype
@@ -101,8 +101,7 @@ def meta_tensor(spec: Spec, *shape: int) -> Tensor:
 
 def meta_weights(spec: Spec) -> Weights:
     """A block's parameters with shapes and types, and no data."""
-    shapes = {step: spec.family.weight_shapes(step, spec) for step in STEPS}
-    return Weights(None, {step: tuple(meta_tensor(spec, *shape) for shape in shapes[step]) for step in STEPS})
+    return Weights.made_up(spec, lambda shape, dtype: torch.empty(shape, dtype=torch_dtype(dtype), device="meta"))
 
 
 @functools.cache

@@ -4,5 +4,5 @@ from gpt2block.families import gpt2
 from gpt2block.models.patching.blocks import patched_class
 from gpt2block.models.patching.kernels import PatchCall
 
-PatchedBlock = patched_class(gpt2.FAMILY)
+PatchedBlock = patched_class(gpt2.hf_classes("gpt2").block)
 Request = PatchCall

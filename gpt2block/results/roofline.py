@@ -73,7 +73,7 @@ def work(steps: Sequence[str], case: Case, model: Model) -> Work:
     family, hparams, precision = model.family, model.hparams, case.precision
     tokens = real_tokens(case)
     rows = sum(count * new for (_, new), count in tokens.items())
-    shapes = [shape for step in steps for shape in family.weight_shapes(step, hparams)]
+    shapes = [shape for step in steps for shape in family.weight_shapes(step, hparams).values()]
     flops = 2 * rows * sum(math.prod(shape) for shape in shapes if len(shape) == 2)
     cached = 0
     if "attention" in steps:

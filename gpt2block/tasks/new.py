@@ -10,9 +10,11 @@ from gpt2block.core import registry
 from gpt2block.core.errors import UsageError, require_choice
 from gpt2block.core.family import BLOCK, FUSIONS, SWAPS
 from gpt2block.core.fusions import canonical, identifier
+from gpt2block.families import gpt2
 from gpt2block.report.terminal.console import Terminal
 from gpt2block.results import folders
 from gpt2block.results.result import CORRECT
+from gpt2block.tasks.common.jobs import model_of
 from gpt2block.tasks.common.task import Config, Outcome, Task, key, program, value_of
 from gpt2block.tasks.leetgpu.challenge import STARTERS
 from gpt2block.user_kernels import starters
@@ -35,6 +37,9 @@ def starter_of(config: NewConfig) -> tuple[str, str, str]:
         raise UsageError(f"task=new needs stage=, as in stage=attention lang=triton. Choose from {', '.join(CHOICES)}.")
     stage = canonical(config.stage)
     require_choice("stage", stage, CHOICES)
+    family = model_of(config, needs_weights=False).family
+    if family is not gpt2.FAMILY and (stage == SOLVE or any(value_of(config, name) for name in SWAPS)):
+        raise UsageError(f"The ladder and LeetGPU's challenge have no {family.name} blocks. Start from a plain stage=.")
     given = {name: str(choice) for name in (*SWAPS, BLOCK) if (choice := value_of(config, name))}
     for name, choice in given.items():
         if name != stage or name in FUSIONS or choice.partition(".")[0] not in registry.GROUPS:
@@ -51,7 +56,7 @@ def starter_of(config: NewConfig) -> tuple[str, str, str]:
         return stage, lang, registry.group(group).starter(member, stage)
     if stage == SOLVE and (entry := STARTERS / SOURCES[lang]).exists():
         return stage, lang, entry.read_text(encoding="utf-8")
-    return stage, lang, starters.starter(stage, lang)
+    return stage, lang, starters.starter(stage, lang, family.name)
 
 
 def run(config: NewConfig, folder: Path, terminal: Terminal) -> Outcome:
@@ -71,15 +76,19 @@ def run(config: NewConfig, folder: Path, terminal: Terminal) -> Outcome:
                 file.unlink()  # or a part of it would stand in the next try's way
         raise folders.unwritable(file, error) from error
     terminal.wrote(file)
-    terminal.line(advice(stage, lang, file))
+    terminal.line(advice(stage, lang, file, config))
     return Outcome(CORRECT)
 
 
-def advice(stage: str, lang: str, file: Path) -> str:
+def advice(stage: str, lang: str, file: Path, config: NewConfig) -> str:
     """With a command that works on this machine."""
     if stage == SOLVE:
         return f"Judge it with:\n  {program()} task=judge solution={shlex.quote(str(file))}"
     command = f"\n  {program()} {stage}={shlex.quote(str(file))}"
+    if (model_type := model_of(config, needs_weights=False).architecture.model_type) != config.workload.family:
+        command += f" family={model_type}"
+    if config.workload.family != gpt2.FAMILY.name:
+        command += f" workload={config.workload.name}"
     if lang == "torch" or devices.visible():
         return f"Verify and time it with:{command}"
     if lang == "cuda":

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from gpt2block.core.errors import UsageError
+from gpt2block.core.errors import Unsupported, UsageError
 from gpt2block.core.family import BLOCK, STEPS
 from gpt2block.core.spec import ForwardContext, Span, Spec, Weights
 
@@ -27,10 +27,12 @@ def whole_block(
     if stage := next((stage for stage, given in spec.params.items() if given and stage != BLOCK), None):
         raise UsageError(f"{name} runs the whole block, so its tunables are params.block.NAME, not params.{stage}.")
     pairs = (pair for step in STEPS for pair in zip(spec.family.parameters[step], weights[step], strict=True))
-    forward, packed = prepare(dict(pairs), spec)
+    forward, packed = prepare({key: tensor for key, tensor in pairs if tensor is not None}, spec)
     weights.keep(packed)
 
     def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        if context.positions is not None:
+            raise Unsupported(f"{name} runs the whole block, so it takes no positions. Swap stages in, as in qkv=FILE.")
         out = forward(value.contiguous().view(context.batch, context.seq, -1)).flatten(0, 1)
         return out, out
 

@@ -13,9 +13,11 @@ from gpt2block.core.family import BLOCK, STAGES
 from gpt2block.core.impl import CudaUnit, Impl
 from gpt2block.core.precision import PRECISIONS
 from gpt2block.core.spec import Spec
+from gpt2block.families import FAMILIES
 from gpt2block.native import abi, nvcc
 from gpt2block.native.fusions import NativeFusions
 from gpt2block.native.library import ERRORS, CFunction, defines, dense, pointers
+from gpt2block.native.named_args import NamedFunctions
 from gpt2block.native.stages import NativeStages, StageSource
 from gpt2block.user_kernels.block import Forward, whole_block
 from gpt2block.user_kernels.files import KernelFile
@@ -46,6 +48,8 @@ def from_file(file: KernelFile) -> Impl:
         return [CudaUnit(file.path, spec.arch, macros), CudaUnit(ERRORS, spec.arch)]
 
     def prepare(weights: dict[str, Tensor], spec: Spec) -> tuple[Forward, object]:
+        if spec.family.c_args:
+            return named.block(weights, spec)
         function = block_function(units(BLOCK, spec)[0])
         tensors = [dense(tensor) for tensor in weights.values()]
         settings = {name: getattr(spec, name) for name in ("width", "heads", "inner", "causal", "eps", "scale")}
@@ -60,12 +64,16 @@ def from_file(file: KernelFile) -> Impl:
 
         return forward, (tensors, packed)
 
-    impl = Impl(name=file.name, check=check, cuda_units=units, precisions=PRECISIONS, from_file=True)
+    named = NamedFunctions(file.path, units)
+    impl = Impl(name=file.name, check=check, cuda_units=units, families=None, precisions=PRECISIONS, from_file=True)
     if file.whole_block:
         return replace(impl, fuse=functools.partial(whole_block, file.name, prepare), whole_block=True)
     source = StageSource([file.path], known)
     stages, fusions = NativeStages(dict.fromkeys(STAGES, source)), NativeFusions(source)
-    return replace(impl, functions=stages.functions() | fusions.functions())
+    functions = stages.functions() | fusions.functions()  # GPT-2's, which have a struct each
+    for family in FAMILIES.values():
+        functions |= named.functions(family) if family.c_args else {}
+    return replace(impl, functions=functions)
 
 
 def tunables(source: Path) -> list[str]:

@@ -75,9 +75,7 @@ def from_namespace(name: str, namespace: Namespace, in_triton: bool, caller: Cal
 
         return compile_stage(stage, function, spec, context)
 
-    return Impl(
-        name=name, functions=functions, families=tuple(FAMILIES), precisions=PRECISIONS, triton_kernels=triton_kernels
-    )
+    return Impl(name=name, functions=functions, families=None, precisions=PRECISIONS, triton_kernels=triton_kernels)
 
 
 def stage_function(signature: Signature, namespace: Namespace, caller: Caller) -> StageFunction:
@@ -141,6 +139,9 @@ def require_function(file: KernelFile, namespace: Namespace, family: Family, key
     if not callable(function):
         others = [f"{k}={file}" for k, other in signatures.items() if inspect.isfunction(namespace.get(other.function))]
         hint = f" As it is, it can be used in {' or '.join(others)}." if others else ""
+        for other in FAMILIES.values():
+            if key in other.signatures and inspect.isfunction(namespace.get(theirs := other.signatures[key].function)):
+                hint += f" Its {theirs} serves {other.name} blocks, and this is a {family.name} block."
         raise UsageError(f"{file} has no function {name}. Add `{wanted}`.{hint}")
     if is_triton(function):
         raise UsageError(f"{file}'s {name} is a Triton kernel. Rename it, and launch it from a plain `{wanted}`.")

@@ -69,9 +69,9 @@ def hparams_of(source: HFBlock) -> Hyperparameters:
     return family_of(source).read_hparams(source)
 
 
-def projected(source: HFBlock, hidden: Tensor) -> tuple[Tensor, ...]:
+def projected(source: HFBlock, hidden: Tensor, pasts: Sequence[int] = ()) -> tuple[Tensor, ...]:
     """The queries, keys and values of a hidden state, each `(batch, tokens, heads, head_dim)` in fp32."""
-    qkv, _ = Reference(source, torch.float32, causal=True).run(("ln_1", "qkv"), hidden, hidden)
+    qkv, _ = Reference(source, torch.float32, causal=True).run(("ln_1", "qkv"), hidden, hidden, pasts=pasts)
     return split_heads(qkv, len(hidden), hidden.shape[1], hparams_of(source))
 
 
@@ -95,9 +95,9 @@ def sensitive_cache(
     `starts`, unless those are NaN.
     """
     hparams = hparams_of(source)
-    query, own_key, _ = (tensor[:, -1:] for tensor in projected(source, x))
+    query, own_key, _ = (tensor[:, -1:] for tensor in projected(source, x, past))
     _, k, v = projected(source, filler)
-    query = query[:, :, :: hparams.heads // hparams.kv_heads] * hparams.scale  # the first of each KV head's group
+    query = query[:, :, :: hparams.group] * hparams.scale  # the first of each KV head's group
     scores = (k * query).sum(3, keepdim=True)
     target = (own_key * query).sum(3, keepdim=True)
     positions = torch.arange(k.shape[1], device=k.device)[:, None, None]

@@ -1,4 +1,4 @@
-"""A trial with attention scores and GELU inputs beyond real GPT-2's, which rounding does not upset.
+"""A trial with attention scores and activations beyond real GPT-2's, which rounding does not upset.
 
 Among large random scores some nearly tie, and then a softmax magnifies any rounding. So here the first real token
 is an attention sink: every query scores it far above all other keys, whether its scores are all high or all low.
@@ -7,7 +7,7 @@ is an attention sink: every query scores it far above all other keys, whether it
 import torch
 from torch import Tensor
 
-from gpt2block.core.family import HFBlock, Hyperparameters
+from gpt2block.core.family import BlockCall, HFBlock, Hyperparameters
 from gpt2block.families import family_of
 from gpt2block.models.blocks import duplicate
 from gpt2block.verify import tolerance
@@ -15,10 +15,9 @@ from gpt2block.verify.kv_cases import hparams_of, recorded_cache
 from gpt2block.verify.trials import Sampler, Trial
 
 LOWEST, HIGHEST = 104, 124  # a query's scores, or their negatives. GPT-2's reach 103, and exp overflows fp32 at 89
-FC_GAIN = 64  # about the deviation of the GELU's inputs
+FC_GAIN = 64  # about the deviation of the activation function's inputs
 TOKENS = 3  # different ones: the sink, and two that alternate
 DISTINCT = 0.1  # singular values below this share of the largest are rounding, as in a block of width 2
-NAME = "probe with large scores and GELU inputs"
 
 
 def large_values(probe: Trial, sampler: Sampler) -> Trial:
@@ -28,14 +27,17 @@ def large_values(probe: Trial, sampler: Sampler) -> Trial:
     context = probe.cached.past[0] if probe.cached else 0
     tokens = sampler.hidden(1, TOKENS)[0]
     source = duplicate(probe.source).double()
-    set_scores(source, tokens.double())
-    source.get_parameter(family_of(source).parameters["mlp"][0]).mul_(FC_GAIN)
+    family = family_of(source)
+    family.linearise(source)
+    set_scores(source, tokens.double()[None])
+    source.get_parameter(family.parameters["mlp"][0]).mul_(FC_GAIN)
     source = source.to(dtype)
     kinds = 1 + (torch.arange(batch)[:, None] + torch.arange(context + seq)) % 2
     kinds[torch.arange(batch), list(probe.starts) or 0] = 0
     hidden = tokens[kinds]
     x = hidden[:, context:].contiguous()
-    return Trial(NAME, source, x, tolerance.ACTIVATIONS, case, recorded_cache(source, hidden, context), probe.starts)
+    name = f"probe with large scores and {family.activation} inputs"
+    return Trial(name, source, x, tolerance.ACTIVATIONS, case, recorded_cache(source, hidden, context), probe.starts)
 
 
 def set_scores(source: HFBlock, tokens: Tensor) -> None:
@@ -45,17 +47,18 @@ def set_scores(source: HFBlock, tokens: Tensor) -> None:
     """
     family = family_of(source)
     steps = family.reference(source)
-    normalised = steps["ln_1"](tokens, None)
+    normalised = steps["ln_1"](tokens, BlockCall())
     wanted = queries_and_keys(hparams_of(source)).to(tokens)
-    present = steps["qkv"](normalised, None)
+    present = steps["qkv"](normalised, BlockCall())[0]
     change = torch.zeros_like(present)
     change[:, : wanted.shape[1]] = wanted - present[:, : wanted.shape[1]]
-    dual = torch.linalg.pinv(normalised.cpu(), rtol=DISTINCT).T.to(tokens)  # on a GPU it would load cuSOLVER
-    matrices = [weight for key in family.parameters["qkv"] if (weight := source.get_parameter(key)).dim() == 2]
+    dual = torch.linalg.pinv(normalised.cpu(), rtol=DISTINCT).mT.to(tokens)  # on a GPU it would load cuSOLVER
+    parameters = source.named_parameters()
+    matrices = [weight for key, weight in parameters if key in family.parameters["qkv"] and weight.dim() == 2]
     for matrix in matrices:
         matrix.requires_grad_(True)
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-        updates = torch.autograd.grad((steps["qkv"](dual, None) * change).sum(), matrices)
+        updates = torch.autograd.grad((steps["qkv"](dual, BlockCall()) * change).sum(), matrices)
     for matrix, update in zip(matrices, updates, strict=True):
         matrix.requires_grad_(False).add_(update)
 

@@ -14,7 +14,7 @@ from gpt2block.core.family import STEPS
 from gpt2block.core.precision import Precision, torch_dtype
 from gpt2block.models.from_hf import arguments_of, build_block
 from gpt2block.models.patching import patch
-from gpt2block.models.whole_model import HFModel, load_model, load_vocabulary
+from gpt2block.models.whole_model import HFModel, blocks_of, converted, load_model, load_vocabulary
 from gpt2block.results.job import Announce, Job, Variant
 from gpt2block.results.run import Check, Closeness, ModelCheck, Run
 from gpt2block.verify import tolerance
@@ -34,8 +34,9 @@ def check_model(variant: Variant, job: Job, device: torch.device, announce: Anno
     """
     model, case = job.model, job.case
     announce("Loading every block", None)
-    whole = load_model(model, torch.Generator(device).manual_seed(job.seed)).to(torch_dtype(case.dtype))
-    text = load_vocabulary(model, whole.config.vocab_size).bundled_text()[: min(case.seq, whole.config.n_positions)]
+    whole = load_model(model, torch.Generator(device).manual_seed(job.seed), torch_dtype(case.dtype))
+    length = min(case.seq, whole.config.max_position_embeddings)
+    text = load_vocabulary(model, whole.config.vocab_size).bundled_text()[:length]
     if len(text) < 2 or not case.causal:
         raise UsageError("A whole model predicts each token from those before it. Use causal=true, and seq=2 or more.")
     tokens = torch.tensor([text], device=device)
@@ -43,7 +44,7 @@ def check_model(variant: Variant, job: Job, device: torch.device, announce: Anno
     exact, stock, hidden = reference_logits(whole, tokens, case.precision)
     unquantised = centred(whole(tokens, use_cache=False).logits) if case.precision.is_quantised else None
     blocks = []
-    for source, state in zip(whole.transformer.h, hidden, strict=False):
+    for source, state in zip(blocks_of(whole), hidden, strict=False):
         announce("Computing the float64 reference", None)
         trial = Trial(TRIAL, source, state.to(whole.dtype), ACTIVATIONS, case)
         wanted = trial.expect(STEPS).value_out
@@ -103,8 +104,8 @@ def reference_logits(whole: HFModel, tokens: Tensor, precision: Precision) -> tu
 
 def changed(whole: HFModel, dtype: torch.dtype, changes: Sequence[Change]) -> HFModel:
     """A copy. Only its blocks are quantised."""
-    model = copy.deepcopy(whole).to(dtype)
-    for block, change in itertools.product(model.transformer.h, changes):
+    model = converted(copy.deepcopy(whole), dtype)
+    for block, change in itertools.product(blocks_of(model), changes):
         change(block)
     return model
 

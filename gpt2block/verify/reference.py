@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface, DynamicCache
 
 from gpt2block.core.cpu_fp16 import fp16_gemms
-from gpt2block.core.family import BLOCK, STEPS, HFBlock
+from gpt2block.core.family import BLOCK, STEPS, BlockCall, HFBlock
 from gpt2block.families import family_of
 from gpt2block.verify.quantised import Change
 
@@ -29,13 +29,14 @@ def attend_in_bands(
     """Hugging Face's written-out attention under an explicit mask, for as many queries at a time as fit."""
     (batch, heads, seq, _), keys = query.shape, key.shape[2]
     band = max(1, SCORES_AT_ONCE // (batch * heads * keys))
+    masked = max(torch.finfo(dtype).min for dtype in (query.dtype, torch.float32))  # some softmaxes run in fp32
     outputs = []
     for first in range(0, seq, band):
         queries = query[:, :, first : first + band]
-        hidden = torch.finfo(query.dtype).min if module.is_causal else 0
+        hidden = masked if module.is_causal else 0
         mask = query.new_full((queries.shape[2], keys), hidden).triu_(keys - seq + first + 1)[None, None]
         if (padded := PADDED_KEYS.get()) is not None:
-            mask = torch.where(padded[:, None, None], torch.finfo(query.dtype).min, mask)
+            mask = torch.where(padded[:, None, None], masked, mask)
         outputs.append(module.eager_attention(module, queries, key, value, mask, **options)[0])
     return torch.cat(outputs, dim=1), None
 
@@ -54,9 +55,9 @@ class Reference:
         attention = block.get_submodule(family.attention)
         attention.config._attn_implementation = IN_BANDS
         attention.is_causal = causal
-        attention.eager_attention = family.hf_classes().eager_attention
+        attention.eager_attention = family.classes_of(block).eager_attention
         self.block = block
-        self._modules = family.reference(block)
+        self._modules = {**family.reference(block), BLOCK: family.stock(block)}
         self._layer = attention.layer_idx
         self._dtype = dtype
 
@@ -72,6 +73,7 @@ class Reference:
         """Takes and gives `(batch, seq, features)`, a few rows at a time so that large batches fit.
 
         `kv` has `(batch, capacity, kv_heads, head_dim)` keys and values, of which each row has filled its `pasts`.
+        RoPE's positions count on from those, with or without `kv`.
         The keys before a row's `starts` are masked, and the results at those positions mean nothing.
         The results are fp32, whose rounding is far below the smallest unit of the verdict.
         """
@@ -79,26 +81,27 @@ class Reference:
         for rows, past in groups(pasts or [0] * len(value), value.shape[1]):
             cache = None
             padded = left_padding(starts[rows], past + value.shape[1], value.device) if starts else None
-            if past:
+            if past and kv:
                 cache = DynamicCache()
                 k, v = (tensor[rows, :past].transpose(1, 2).to(self._dtype) for tensor in kv)
                 if padded is not None:  # a probability of zero does not cancel a NaN
                     k, v = (tensor.masked_fill(padded[:, None, :past, None], 0) for tensor in (k, v))
                 cache.update(k, v, self._layer)
             inputs = value[rows].to(self._dtype), residual[rows].to(self._dtype)
+            call = BlockCall(cache, positions=torch.arange(past, past + value.shape[1], device=value.device)[None])
             with fp16_gemms(value.device, self._dtype == torch.float16), masking(padded):
-                part_value, part_residual = self._steps(steps, *inputs, cache)
+                part_value, part_residual = self._steps(steps, *inputs, call)
             values.append(part_value.float())
             residuals.append(part_residual.float())
         value = torch.cat(values)
         return value, value if ends_on_residual(steps) else torch.cat(residuals)
 
-    def _steps(self, steps: Sequence[str], value: Tensor, residual: Tensor, cache: Any) -> tuple[Tensor, Tensor]:
+    def _steps(self, steps: Sequence[str], value: Tensor, residual: Tensor, call: BlockCall) -> tuple[Tensor, Tensor]:
         if tuple(steps) == STEPS:
-            value = self._modules[BLOCK](value, cache)
+            value = self._modules[BLOCK](value, call)
             return value, value
         for step in steps:
-            value = self._modules[step](value, cache)
+            value = self._modules[step](value, call)
             if ends_on_residual([step]):
                 value = residual = value + residual
         return value, residual

@@ -177,7 +177,11 @@ def context_of(trial: Trial, cache: KVCache | None) -> ForwardContext:
     x = trial.x
     start = torch.tensor(trial.starts, dtype=torch.int32, device=x.device) if trial.starts else None
     metadata = None if cache is None and start is None else AttentionMetadata(cache, start)
-    return ForwardContext(x.shape[0], x.shape[1], metadata)
+    positions = None
+    if trial.cached and cache is None:  # steps before attention are given no cache to count on from
+        pasts = torch.tensor(trial.cached.past, dtype=torch.int32, device=x.device)
+        positions = pasts[:, None] + torch.arange(x.shape[1], dtype=torch.int32, device=x.device)
+    return ForwardContext(x.shape[0], x.shape[1], metadata, positions)
 
 
 def starts_in(context: ForwardContext) -> tuple[int, ...]:

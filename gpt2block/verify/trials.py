@@ -105,8 +105,8 @@ class Trial:
         self, reference: Reference, steps: tuple[str, ...], value: Tensor, residual: Tensor
     ) -> tuple[Tensor, Tensor]:
         cached = self.cached_for(steps)
-        kv, pasts = ((cached.k, cached.v), cached.past) if cached else ((), ())
-        return reference.run(steps, value, residual, kv, pasts, self.starts)
+        kv = (cached.k, cached.v) if cached else ()
+        return reference.run(steps, value, residual, kv, self.cached.past if self.cached else (), self.starts)
 
     def tensors(self) -> Iterator[Tensor]:
         """All that a verdict rests on, with the answers that have been worked out so far."""
@@ -301,7 +301,7 @@ def huge_values(probe: Trial, sampler: Sampler) -> Trial:
     for step, gain in (("qkv", QKV_GAIN), ("mlp", FC_GAIN)):
         source.get_parameter(family_of(source).parameters[step][0]).mul_(gain)
     x = sampler.as_in_case(sampler.normal(*sampler.small)).to(probe.x.dtype)
-    name = "probe with huge scores and GELU inputs"
+    name = f"probe with huge scores and {family_of(source).activation} inputs"
     starts = sampler.starts(x)
     cached = sampler.cache(source, x, starts)
     return Trial(name, source, x, tolerance.ACTIVATIONS, probe.case, cached, starts, change=excused)

@@ -23,7 +23,7 @@ GPU_CALLS = 32  # on one input: a race between threads needs many to show
 CPU_CALLS, THOROUGH_CPU_CALLS = 2, 4
 LARGE_VALUES = (
     f"Its scores reach ±{large_values.HIGHEST} and real GPT-2's 103, so a softmax must subtract each row's maximum, "
-    "and neither its input nor the GELU's may be clamped."
+    "and neither its input nor the MLP activation's may be clamped."
 )
 LIKE_TF32 = (
     "TF32 gives errors of this size, and it is what Triton's tl.dot makes of fp32 by default. "

@@ -83,7 +83,7 @@ def import_libraries(family: Family, send: Callable[[Any], None]) -> None:
     send(Progress("Importing transformers"))
     hidden = [name for name in UNUSED if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    family.hf_classes()
+    family.hf_classes(family.model_types[0])
     for name in hidden:
         del sys.modules[name]
     gc.freeze()

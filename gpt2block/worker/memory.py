@@ -27,7 +27,7 @@ CACHE_MAKING = 8  # widths a cached token, in fp32
 
 def weights_of(model: Model) -> int:
     """The elements of one block's matrices."""
-    shapes = (shape for step in STEPS for shape in model.family.weight_shapes(step, model.hparams))
+    shapes = (shape for step in STEPS for shape in model.family.weight_shapes(step, model.hparams).values())
     return sum(math.prod(shape) for shape in shapes if len(shape) == 2)
 
 

@@ -59,7 +59,7 @@ def passing(job):
         ("width=100", "heads="),
         ("width=128 heads=3", "divide"),
         ("model=no/such/lr=0.1", "neither a folder nor a hub name"),
-        ("model=. width=64", "Leave them out"),
+        ("model=. width=64", "Leave width out"),
         ("gpu=h100", "task=build gpu=h100"),
         ("task=build", "gpu=h100"),
         ("out=/dev/null/x", "out="),

@@ -101,8 +101,8 @@ def test_a_pickle_is_downloaded_only_if_there_are_no_safetensors(save_model, ser
 
 def test_another_kind_of_model_is_refused_before_its_weights_arrive(save_model, serve):
     folder, _ = save_model()
-    (folder / "config.json").write_text('{"model_type": "llama"}')
+    (folder / "config.json").write_text('{"model_type": "mistral"}')
     cache = serve(folder)
-    with pytest.raises(UsageError, match="llama"):
+    with pytest.raises(UsageError, match="mistral"):
         locate.named("some/model", None)
     assert [file.name for file in cache.iterdir()] == ["config.json"]

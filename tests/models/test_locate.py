@@ -81,7 +81,8 @@ def test_a_setting_that_changes_only_rounding_is_said(save_model, caplog):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ('{"model_type": "llama"}', "llama"),
+        ('{"model_type": "mistral"}', "mistral"),
+        ('{"model_type": "llama"}', "hidden_size"),
         ('{"n_embd": "wide"}', "n_embd"),
         ('{"n_layer": 1, "n_embd": 32, "n_head": 5}', "n_head=5"),
         ('{"n_head": true}', "n_head=True in its config.json. Make that a whole number above 0"),

@@ -32,7 +32,7 @@ def new_head(vocabulary, width, batch, device, dtype=torch.float32):
     shapes = (vocabulary, width), (6, width), (width,), (width,), (vocabulary, width), (batch, width)
     *weights, hidden = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
     weights[-1] *= width**-0.5
-    return Head(*weights, 1e-5), hidden
+    return Head(*weights, 1e-5, len(weights[1])), hidden
 
 
 def logits_of(hidden, head):
@@ -139,7 +139,7 @@ def test_gpt2s_vocabulary(batch, width, sampling):
 @pytest.mark.parametrize(("batch", "candidates"), [(1, sampler.GREEDY), (8, sampler.SHORTLIST)])
 def test_the_kernels_compile_for_hopper_with_wide_loads(batch, candidates):
     words, row = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((50257, 768), (768,)))
-    head, model = Head(words, words, row, row, words, 1e-5), locate.random_model(768, None)
+    head, model = Head(words, words, row, row, words, 1e-5, len(words)), locate.random_model(768, None)
     spec = Spec(**vars(model.hparams), family=model.family, precision=find_precision("bf16"), causal=True, arch=90)
     with cross_compile(spec) as kernels:
         with_kernels(words[:batch], head, State.allocate(head, batch, 64), candidates)

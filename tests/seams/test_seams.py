@@ -1,5 +1,6 @@
 """A new family, precision, cache, card or implementation takes one file and one line, and no other edit."""
 
+import ast
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,18 +14,11 @@ from gpt2block.core import arch, kv_cache, precision, registry
 from gpt2block.core.dense_cache import DenseCache
 from gpt2block.core.family import STAGES, STEPS
 from gpt2block.core.impl import StageFunction
-from gpt2block.families import FAMILIES
 from gpt2block.impls import eager
-from gpt2block.report.load import load as load_results
+from gpt2block.models.checkpoints.locate import random_model
 from gpt2block.results import roofline
-from gpt2block.results.job import Model, Variant
-from gpt2block.results.result import Machine, Result
-from gpt2block.user_kernels.files import choose
 from gpt2block.user_kernels.load import load
 from tests.impls.reference import new_hf_block
-from tests.seams import gated_family
-
-KERNELS = Path(__file__).with_name("gated_kernels.py")
 
 
 @pytest.fixture
@@ -41,35 +35,21 @@ def register(monkeypatch):
     load.cache_clear()
 
 
-@pytest.fixture
-def gated_job(monkeypatch, make_job):
-    monkeypatch.setitem(FAMILIES, "gated", gated_family.FAMILY)
-    files = {stage: choose(stage, KERNELS) for stage in STAGES}
-    variants = Variant("right", "eager", files), Variant("wrong", "eager", files, params={"mlp": {"swap": 1}}), "eager"
-    yield make_job(*variants, seq=9, model=Model("random", gated_family.GatedArchitecture()))
-    load.cache_clear()
+def test_the_harness_names_no_second_family():
+    root = Path(gpt2block.__file__).parent
+    folders = "cli", "models", "profiling", "report", "results", "tasks", "timing", "verify", "worker"
+    trees = (ast.parse(file.read_bytes()) for folder in folders for file in (root / folder).rglob("*.py"))
+    words = {getattr(node, field, "") for tree in trees for node in ast.walk(tree) for field in ("id", "name", "value")}
+    assert not words & {"llama", "qwen2", "qwen3"}
 
 
-@pytest.mark.parametrize("context", [0, 20])
-def test_a_new_family_is_verified_by_its_own_reference(gated_job, run_here, context):
-    runs = run_here(replace(gated_job, case=replace(gated_job.case, context=context), thorough=True))
-    assert runs["right"].verdict == "pass", runs["right"].reason
-    assert (runs["wrong"].verdict, runs["wrong"].failed_stage) == ("fail", "mlp")
-    assert (runs["eager"].verdict, "no kernels for gated blocks" in runs["eager"].reason) == ("unsupported", True)
-
-
-def test_a_new_family_is_timed_costed_and_stored(gated_job, run_here, tmp_path):
-    job = replace(gated_job, timed=True)
-    runs = run_here(job)
-    assert [span.steps for span in runs["right"].spans if span.time] == [(step,) for step in STEPS]
-
+def test_a_family_is_costed_by_its_signatures_and_refused_without_kernels(register, make_job, run_here):
+    register(replace(eager.IMPL, name="new"))
+    job = make_job("new", seq=9, model=random_model(48, 4, "llama", kv_heads=2, head_dim=16, inner=80))
+    assert "no kernels for llama blocks" in run_here(job)["new"].reason
     matrices = 48 * (64 + 32 + 32) + 64 * 48 + 3 * 48 * 80
     work = roofline.work(STEPS, job.case, job.model)
-    assert (work.flops, work.weight_bytes) == (2 * 9 * matrices + 4 * 45 * 64, 4 * (matrices + 2 * 48))
-
-    result = Result.of(job, [runs[variant.name] for variant in job.variants], Machine("CPU", {}), {})
-    (tmp_path / "result.json").write_text(result.to_json())
-    assert load_results([tmp_path])[0].hparams == job.model.hparams
+    assert (work.flops, work.weight_bytes) == (2 * 9 * matrices + 4 * 45 * 64, 4 * (matrices + 2 * 48 + 8))
 
 
 def test_a_new_precision_runs_where_it_is_declared(register, make_job, run_here):

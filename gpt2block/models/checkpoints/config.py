@@ -6,11 +6,14 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gpt2block.core.errors import UsageError
+from gpt2block.core.errors import Unsupported, UsageError
+from gpt2block.core.family import Architecture, Family
+from gpt2block.families import by_model_type
 from gpt2block.models.checkpoints.files import CONFIG
 from gpt2block.results import documents
 from gpt2block.results.job import Positive
 
+LENIENT = "gpt2"  # the model type whose checkpoints need no config, and the one that is assumed
 MOST_LAYERS, MOST_FEATURES = 10_000, 10**7
 Layers = Annotated[int, msgspec.Meta(gt=0, le=MOST_LAYERS)]
 Features = Annotated[int, msgspec.Meta(gt=0, le=MOST_FEATURES)]
@@ -45,13 +48,29 @@ def read_config(name: str, folder: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         start = '{"model_type": "gpt2", ...'
         raise UsageError(f"model={name} has a {CONFIG} that is no JSON object. Start it with {start}")
-    if (kind := config.get("model_type", "gpt2")) != "gpt2":
-        raise UsageError(f"model={name} has model_type {kind} in its {CONFIG}, and gpt2 is needed. Give a GPT-2.")
+    if (kind := config.get("model_type", LENIENT)) not in (known := list(by_model_type())):
+        raise UsageError(f"model={name} has model_type {kind} in its {CONFIG}. Give one of {', '.join(known)}.")
     for key, reason in REFUSED.items():
         if config.get(key):
-            raise UsageError(f"model={name} sets {key} in its {CONFIG}, and {reason}. Give a plain GPT-2.")
+            raise UsageError(f"model={name} sets {key} in its {CONFIG}, and {reason}. Give a plain {kind} model.")
+    if kind != LENIENT:
+        architecture_in(name, config)
+        return config | checked(name, config, CONFIG, {"num_hidden_layers": TYPES["n_layer"]})
     config |= {key: config[alias] for alias, key in ALIASES.items() if alias in config}
     return config | checked(name, config, CONFIG)
+
+
+def family_in(config: Mapping[str, Any]) -> Family:
+    return by_model_type()[config.get("model_type", LENIENT)]
+
+
+def architecture_in(name: str, config: Mapping[str, Any]) -> Architecture:
+    try:
+        return family_in(config).read_config(config)
+    except Unsupported as error:
+        raise Unsupported(f"In model={name}, {error}") from None
+    except (msgspec.ValidationError, TypeError) as error:
+        raise UsageError(f"model={name} has a {CONFIG} with a wrong entry ({error}). Correct it.") from None
 
 
 def with_model_args(name: str, config: Mapping[str, Any], model_args: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,10 +89,12 @@ def with_model_args(name: str, config: Mapping[str, Any], model_args: Mapping[st
     return {**config, **sizes}
 
 
-def checked(name: str, settings: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """Those that `TYPES` lists, each in its type."""
+def checked(
+    name: str, settings: Mapping[str, Any], source: str, types: Mapping[str, tuple[Any, str]] = TYPES
+) -> dict[str, Any]:
+    """Those that `types` lists, each in its type."""
     known = {}
-    for key, (kind, words) in TYPES.items():
+    for key, (kind, words) in types.items():
         try:
             if key in settings:
                 known[key] = msgspec.convert(settings[key], kind)

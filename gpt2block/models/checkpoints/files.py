@@ -68,15 +68,19 @@ def chosen_file(name: str, path: Path) -> Path:
     return path / firsts[0]
 
 
-def shards(file: Path) -> list[Path]:
-    """All the files of the checkpoint that `file` is, lists or belongs to, whether they exist or not."""
+def weight_map(index: Path) -> dict[str, Path]:
+    """Each tensor's shard."""
+    try:
+        listed = documents.parse(documents.read(index))["weight_map"]
+        return {key: index.with_name(shard) for key, shard in listed.items()}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{index.name} has no readable weight_map ({error}). Download or save it again.") from error
+
+
+def shards(file: Path, is_needed: Callable[[str], bool] = lambda key: True) -> list[Path]:
+    """The files of the checkpoint that `file` is, lists or belongs to, whether they exist or not."""
     if file.name.endswith(INDEX):
-        try:
-            weight_map = documents.parse(documents.read(file))["weight_map"]
-            listed = {file.with_name(shard) for shard in set(weight_map.values())}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise UsageError(f"{file.name} has no readable weight_map ({error}). Download or save it again.") from error
-        return sorted(listed)
+        return sorted({shard for key, shard in weight_map(file).items() if is_needed(key)})
     if match := re.fullmatch(SHARD, file.name):
         stem, number, count, suffix = match.groups()
         names = [f"{stem}-{n:0{len(number)}}-of-{count}{suffix}" for n in range(1, int(count) + 1)]

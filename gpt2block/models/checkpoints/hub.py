@@ -7,8 +7,9 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from gpt2block.core.errors import UsageError
-from gpt2block.models.checkpoints.config import read_config
+from gpt2block.models.checkpoints.config import LENIENT, family_in, read_config
 from gpt2block.models.checkpoints.files import BPE_FILES, CONFIG, STANDARD, TOKENIZER, shards, standard_file
+from gpt2block.models.checkpoints.tensors import needed_for
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +26,19 @@ class Unavailable(UsageError):
         self.cause = cause
 
 
-def fetch(name: str) -> Path:
-    """The model's folder in Hugging Face's cache. A model that is already there costs no network call."""
+def fetch(name: str, layer: int | None = None) -> Path:
+    """The model's folder in Hugging Face's cache, with all its shards or those that one `layer` needs.
+
+    A model that is already there costs no network call.
+    """
     folder = None
     try:
-        folder = cached_weights(name)
+        folder = cached_weights(name, layer)
         # The cache also remembers a file that the hub does not have.
         if folder and hub.try_to_load_from_cache(name, TOKENIZER) is not None:
             return folder
         if (problem := unreachable(name)) is None:
-            return download(name)
+            return download(name, layer)
     except UsageError:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's errors, which differ by version
@@ -57,14 +61,20 @@ def pretrained_tokenizer() -> Path | None:
     return None
 
 
-def cached_weights(name: str) -> Path | None:
+def needed_shards(name: str, weights: Path, layer: int | None) -> list[Path]:
+    if layer is None or (config := read_config(name, weights.parent)).get("model_type", LENIENT) == LENIENT:
+        return shards(weights)
+    return shards(weights, needed_for(layer, family_in(config).layout))
+
+
+def cached_weights(name: str, layer: int | None = None) -> Path | None:
     if not isinstance(config := hub.try_to_load_from_cache(name, CONFIG), str):
         return None
     weights = standard_file(Path(config).parent)
-    return weights.parent if weights and all(file.is_file() for file in shards(weights)) else None
+    return weights.parent if weights and all(file.is_file() for file in needed_shards(name, weights, layer)) else None
 
 
-def download(name: str) -> Path:
+def download(name: str, layer: int | None) -> Path:
     log.info("Downloading %s", name)
     folder = Path(hub.hf_hub_download(name, CONFIG)).parent
     read_config(name, folder)  # before gigabytes of some other kind of model
@@ -73,7 +83,7 @@ def download(name: str) -> Path:
         raise UsageError(
             f"model={name} has none of {', '.join(STANDARD)} on the hub. Download its weights, and give that file."
         )
-    for shard in shards(weights):
+    for shard in needed_shards(name, weights, layer):
         if not shard.is_file():
             hub.hf_hub_download(name, shard.name)
     if not download_if_there(name, TOKENIZER):

@@ -10,12 +10,15 @@ from typing import Any
 
 import msgspec
 
-from gpt2block.core.errors import UsageError
+from gpt2block.core.errors import UsageError, require_choice
+from gpt2block.core.family import Sizes
+from gpt2block.families import by_model_type
 from gpt2block.families.gpt2 import GPT2Architecture
-from gpt2block.models.checkpoints.config import SIZES, read_config, with_model_args
+from gpt2block.models.checkpoints.config import LENIENT, SIZES, architecture_in, family_in, read_config, with_model_args
 from gpt2block.models.checkpoints.files import CONFIG, STANDARD, SUFFIXES, chosen_file, folder_of
 from gpt2block.models.checkpoints.hub import PRETRAINED, Unavailable, fetch
 from gpt2block.models.checkpoints.reader import CheckpointReader
+from gpt2block.models.checkpoints.tensors import PretrainedReader, TensorReader
 from gpt2block.results.job import Model
 
 log = logging.getLogger(__name__)
@@ -25,13 +28,22 @@ HEAD_SIZE = 64  # in every GPT-2 that OpenAI released
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
-def random_model(width: int, heads: int | None) -> Model:
-    if heads is None and width % HEAD_SIZE:
-        raise UsageError(f"width={width} is not a multiple of {HEAD_SIZE}, the default head size. Give heads= as well.")
-    heads = heads or width // HEAD_SIZE
-    if width % heads:
-        raise UsageError(f"heads={heads} does not divide width={width}. Choose a divisor, or leave heads out.")
-    return Model("random", GPT2Architecture(width, heads))
+def random_model(width: int, heads: int | None, model_type: str = LENIENT, **sizes: int | None) -> Model:
+    """`sizes` are the other fields of `Sizes`."""
+    require_choice("family", model_type, by_model_type())
+    head_dim = sizes.get("head_dim") or HEAD_SIZE
+    if heads is None and width % head_dim:
+        which = "the head size" if sizes.get("head_dim") else "the default head size"
+        raise UsageError(f"width={width} is not a multiple of {head_dim}, {which}. Give heads= as well.")
+    family = by_model_type()[model_type]
+    return Model("random", family.sized(model_type, Sizes(width, heads or width // head_dim, **sizes)))
+
+
+def open_checkpoint(model: Model) -> TensorReader:
+    assert model.folder
+    if model.architecture.model_type == LENIENT:
+        return CheckpointReader(model.name, model.folder)
+    return PretrainedReader(model.name, model.folder, model.family.layout)
 
 
 def pretrained_or_random(layer: int | None) -> Model:
@@ -49,8 +61,11 @@ def pretrained_folder() -> Path | None:
         return None
 
 
-def named(name: str, layer: int | None) -> Model:
-    """A folder, a weights file or a hub name. It never falls back to another model."""
+def named(name: str, layer: int | None, whole: bool = True) -> Model:
+    """A folder, a weights file or a hub name. It never falls back to another model.
+
+    Unless it is wanted `whole`, the shards of later layers need not be downloaded.
+    """
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     try:
         if path.is_dir() or (path.name == CONFIG and path.is_file()):
@@ -65,12 +80,19 @@ def named(name: str, layer: int | None) -> Model:
         raise UsageError(f"model={name} does not exist. Check the path, which starts from {Path.cwd()} if relative.")
     if not HUB_NAME.fullmatch(name):
         raise UsageError(f"model={name} is neither a folder nor a hub name. Try model={PRETRAINED} or model=random.")
-    return describe(name, fetch(name), layer)
+    return describe(name, fetch(name, None if whole else DEFAULT_LAYER if layer is None else layer), layer)
 
 
 def describe(name: str, path: Path, layer: int | None) -> Model:
-    """Leaves the weights unopened if they have a standard name and a full config."""
     config = read_config(name, folder_of(path))
+    if config.get("model_type", LENIENT) == LENIENT:
+        return describe_leniently(name, path, config, layer)
+    layers = PretrainedReader(name, path, family_in(config).layout).layers
+    return Model(name, architecture_in(name, config), chosen_layer(name, layers, layer), folder=path, depth=len(layers))
+
+
+def describe_leniently(name: str, path: Path, config: dict[str, Any], layer: int | None) -> Model:
+    """A GPT-2. Leaves the weights unopened if they have a standard name and a full config."""
     substituted = False
     if chosen_file(name, path).name in STANDARD and config.keys() >= set(SIZES):
         layers: Sequence[int] = range(config["n_layer"])

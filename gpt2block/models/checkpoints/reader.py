@@ -1,17 +1,12 @@
-"""Reads a checkpoint's tensors on demand, with the names and the layout that `GPT2Model` gives them."""
-
-from __future__ import annotations
+"""Reads GPT-2 checkpoints, which come in many forms: under any prefix, transposed, without biases, or as one block."""
 
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from gpt2block.core.errors import UsageError
 from gpt2block.models.checkpoints.files import Stored, open_file, some, weight_files
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from gpt2block.models.checkpoints.tensors import TensorReader
 
 WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # anywhere in a key
 LINEAR = r"(?:attn\.c_attn|attn\.c_proj|mlp\.c_fc|mlp\.c_proj)"
@@ -21,7 +16,9 @@ BLOCK_KEY = re.compile(rf"((?:[^.]*\.)*?)(h\.\d+\.)?{PARAMETER}")
 EMBEDDINGS = ("wte.weight", "wpe.weight")
 
 
-class CheckpointReader:
+class CheckpointReader(TensorReader):
+    ties_head = True
+
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         contents = [open_file(file) for file in weight_files(name, path)]
@@ -51,36 +48,8 @@ class CheckpointReader:
     def inner(self) -> int:
         return self._checked(f"h.{self.layers[0]}.mlp.c_fc.weight", (self.width, None))[1]
 
-    def tensor(self, key: str, shape: tuple[int | None, ...]) -> Tensor:
-        """None in `shape` stands for any size."""
-        self._checked(key, shape)
-        tensor = self._stored(key).read()
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise UsageError(
-                f"model={self.name} has {key} in {tensor.dtype}, and floats of 16 bits or more are needed. "
-                "Give the checkpoint from before it was quantised."
-            )
-        return tensor.T if self._is_transposed(key) else tensor
-
     def _is_transposed(self, key: str) -> bool:
         return self._out_in and re.search(rf"{LINEAR}\.weight$", key) is not None
-
-    def _stored(self, key: str) -> Stored:
-        if key not in self._tensors:
-            raise UsageError(f"model={self.name} has no tensor {key}. Give a whole GPT-2 checkpoint.")
-        return self._tensors[key]
-
-    def _checked(self, key: str, shape: tuple[int | None, ...]) -> tuple[int, ...]:
-        """The tensor's shape as Hugging Face has it, if that is `shape`."""
-        order = -1 if self._is_transposed(key) else 1
-        found, wanted = self._stored(key).shape, shape[::order]
-        if len(found) != len(wanted) or any(want not in (None, got) for got, want in zip(found, wanted, strict=True)):
-            expected = str(wanted).replace("None", "any")
-            raise UsageError(
-                f"model={self.name} has {key} of shape {found}, and its architecture calls for {expected}. "
-                "Check that the weights, and any config.json beside them, belong together."
-            )
-        return found[::order]
 
     def _refuse_foreign_tensors(self) -> None:
         """Task heads are harmless, but without wte and wpe an unknown tensor may be another model's embeddings."""

@@ -39,7 +39,7 @@ class Decoder:
             self._state = State.allocate(head, batch, capacity)
             self._caches = [DenseCache.allocate(head.words, batch, capacity, plan.spec) for plan in self._plans]
             self._on_host = torch.empty(capacity, batch, dtype=torch.int64, device="cpu", pin_memory=head.words.is_cuda)
-        self._run_block(0, self._state.x, capacity, is_padded=True)
+        self._run_blocks(self._state.x, capacity, is_padded=True, count=1)
         self._graphs = Graphs(blocks) if head.words.is_cuda else None
         self._advance: Callable[[Tensor, Head, State, int], None] = sampler.advance
         if runs_triton(head.words.device):
@@ -133,15 +133,13 @@ class Decoder:
         state = self._state
         x = self._embedded_prompt(shape.seq) if shape.seq > 1 else state.x
         keys = shape.seq if shape.seq > 1 else state.tokens.shape[1]
-        if not graphs.can_capture(lambda x: self._run_block(0, x, keys, shape.is_padded), x):
+        if not graphs.can_capture(lambda x: self._run_blocks(x, keys, shape.is_padded, count=1), x):
             torch.cuda.current_stream().synchronize()
             self._graphs = None
 
     def _prefill(self, seq: int, shape: Shape) -> None:
         """The prompt fills the part of the cache that the blocks are shown, so their attention needs no lengths."""
-        x = self._embedded_prompt(seq)
-        for layer in range(len(self._blocks)):
-            x = self._run_block(layer, x, seq, shape.is_padded)
+        x = self._run_blocks(self._embedded_prompt(seq), seq, shape.is_padded)
         newest = self._state.past.long().view(-1, 1, 1).expand(-1, 1, x.shape[2])
         self._advance(x.gather(1, newest)[:, 0], self._head, self._state, shape.candidates)
 
@@ -149,20 +147,26 @@ class Decoder:
         """PyTorch's attention reads all the cache that it is shown. A graph or a user's kernel gets one size only."""
         x = self._state.x
         keys = self._state.tokens.shape[1] if x.is_cuda or self._runs_files else end
-        for layer in range(len(self._blocks)):
-            x = self._run_block(layer, x, keys, shape.is_padded)
+        x = self._run_blocks(x, keys, shape.is_padded)
         self._advance(x[:, 0], self._head, self._state, shape.candidates)
 
     def _embedded_prompt(self, seq: int) -> Tensor:
-        state = self._state
-        positions = torch.arange(seq, device=state.x.device) - state.start[:, None]
-        return sampler.embed(state.tokens[:, :seq], positions.clamp_min_(0), self._head)
+        return sampler.embed(self._state.tokens[:, :seq], self._prompt_positions(seq), self._head)
 
-    def _run_block(self, layer: int, x: Tensor, keys: int, is_padded: bool) -> Tensor:
-        cache, state = self._caches[layer], self._state
-        past = state.past if x.shape[1] == 1 else cache.past  # which stays zero
-        kv = cache.k[:, :, :keys], cache.v[:, :, :keys]
-        return self._blocks[layer](x, kv=kv, past=past, start=state.start if is_padded else None)
+    def _prompt_positions(self, seq: int) -> Tensor:
+        start = self._state.start
+        return (torch.arange(seq, dtype=start.dtype, device=start.device) - start[:, None]).clamp_min_(0)
+
+    def _run_blocks(self, x: Tensor, keys: int, is_padded: bool, count: int | None = None) -> Tensor:
+        """The first `count`, or all."""
+        state, seq = self._state, x.shape[1]
+        past = state.past if seq == 1 else self._caches[0].past  # which stays zero
+        padding = {"start": state.start} if is_padded else {}
+        if is_padded and self._plans[0].spec.family.takes_positions:
+            padding["positions"] = (past - state.start)[:, None] if seq == 1 else self._prompt_positions(seq)
+        for block, cache in zip(self._blocks[:count], self._caches, strict=False):
+            x = block(x, kv=(cache.k[:, :, :keys], cache.v[:, :, :keys]), past=past, **padding)
+        return x
 
 
 def identity(head: Head) -> list[object]:

@@ -25,7 +25,7 @@ class DecoderPool:
     @contextmanager
     def lend(self, blocks: Sequence[Block], head: Head, request: Request) -> Iterator[Decoder]:
         """No other thread has it meanwhile. After an error it is dropped."""
-        capacity = min(max(1 << (request.max_length - 1).bit_length(), LEAST_CAPACITY), len(head.positions))
+        capacity = min(max(1 << (request.max_length - 1).bit_length(), LEAST_CAPACITY), head.most_positions)
         size = len(request.prompt), capacity
         with self._lock:
             self._idle = {size: decoder for size, decoder in self._idle.items() if decoder.serves(blocks, head)}

@@ -18,11 +18,12 @@ UNDRAWABLE = -1  # in place of a token, where the scores are no distribution
 
 class Head(NamedTuple):
     embeddings: Tensor  # (vocabulary, width)
-    positions: Tensor  # (at least capacity, width)
+    positions: Tensor | None  # learned ones: (most_positions, width)
     norm_weight: Tensor
-    norm_bias: Tensor
+    norm_bias: Tensor | None  # None for an RMSNorm
     words: Tensor  # (vocabulary, width): the output layer
     eps: float
+    most_positions: int
 
 
 class State(NamedTuple):
@@ -95,6 +96,8 @@ def advance(hidden: Tensor, head: Head, state: State, candidates: int) -> None:
 
 
 def normalised(hidden: Tensor, head: Head) -> Tensor:
+    if head.norm_bias is None:
+        return F.rms_norm(hidden, hidden.shape[1:], head.norm_weight, head.eps)
     return F.layer_norm(hidden, hidden.shape[1:], head.norm_weight, head.norm_bias, head.eps)
 
 
@@ -121,4 +124,5 @@ def append(chosen: Tensor, head: Head, state: State) -> None:
 
 
 def embed(tokens: Tensor, positions: Tensor, head: Head) -> Tensor:
-    return F.embedding(tokens, head.embeddings) + F.embedding(positions, head.positions)
+    embedded = F.embedding(tokens, head.embeddings)
+    return embedded if head.positions is None else embedded + F.embedding(positions, head.positions)

@@ -20,6 +20,7 @@ from gpt2block.native.triton_launch import card_of
 
 GEMV_TILE = 16384  # weights of a program: 64 for each thread, all in flight at once
 LARGEST_GROUP = 64  # words. One program selects among those of all the best groups
+MOST_GROUPS = 8192  # and it holds all the groups' scores in registers
 GEMM_DEPTH, GEMM_ROWS = 64, (16, 64)  # of a tile, with the fewest and the most rows
 WARPS = 8
 INT32_MAX = tl.constexpr(2**31 - 1)
@@ -31,13 +32,15 @@ def advance(
 ) -> None:
     (vocabulary, width), batch, device = head.words.shape, len(hidden), hidden.device
     block = triton.next_power_of_2(width)
-    group = min(max(1, GEMV_TILE // block), LARGEST_GROUP) if batch == 1 else LARGEST_GROUP
+    group = min(max(1, GEMV_TILE // block), LARGEST_GROUP)
+    by_gemv = batch == 1 and vocabulary <= MOST_GROUPS * group
+    group = group if by_gemv else LARGEST_GROUP
     groups = triton.cdiv(vocabulary, group)
     scores, maxima = (hidden.new_empty(batch, count, dtype=torch.float32) for count in (vocabulary, groups))
     pdl = card_of(device).has_dependent_launch
     common = {"VOCABULARY": vocabulary, "WIDTH": width, "GROUP": group, "PDL": pdl, "launch_pdl": pdl}
     scoring = head.words, state.seen, state.earliest, state.past, state.factors, scores, maxima
-    if batch == 1:
+    if by_gemv:
         norm = hidden.contiguous(), head.norm_weight, head.norm_bias, head.eps
         launch(score_by_gemv, (groups,), device, *norm, *scoring, BLOCK=block, num_warps=WARPS, **common)
     else:
@@ -105,9 +108,11 @@ def score_by_gemv(
     is_allowed = tl.load(earliest + tokens, is_word, INT32_MAX) <= tl.load(past) + 1
 
     x = tl.load(hidden + columns, inside, 0.0).to(tl.float32)
-    centred = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    unit = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
-    normalised = unit * tl.load(norm_weight + columns, inside, 0.0) + tl.load(norm_bias + columns, inside, 0.0)
+    if norm_bias is not None:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    normalised = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(norm_weight + columns, inside, 0.0)
+    if norm_bias is not None:
+        normalised += tl.load(norm_bias + columns, inside, 0.0)
 
     result = processed(tl.sum(weights.to(tl.float32) * normalised[None, :], 1), is_seen, penalty, is_allowed)
     tl.store(scores + tokens, result, is_word)
@@ -225,7 +230,8 @@ def append_token(
     row, features = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     wait_for_input(PDL)
     column, has_ended, pad = tl.load(past + row) + 1, tl.load(ended + row) != 0, tl.load(counts + 1)
-    place = tl.load(positions + (column - tl.load(start + row)) * WIDTH + features, features < WIDTH)
+    if positions is not None:
+        place = tl.load(positions + (column - tl.load(start + row)) * WIDTH + features, features < WIDTH)
 
     scores += row * VOCABULARY
     selected += row * 2 * CANDIDATES
@@ -242,8 +248,10 @@ def append_token(
     token = tl.where(has_ended, pad, chosen.to(tl.int64))
     word = tl.maximum(token, 0)
     ends = tl.load(is_eos + word) != 0
-    embedding = tl.load(embeddings + word * WIDTH + features, features < WIDTH)
-    tl.store(x + row * WIDTH + features, embedding.to(tl.float32) + place.to(tl.float32), features < WIDTH)
+    embedding = tl.load(embeddings + word * WIDTH + features, features < WIDTH).to(tl.float32)
+    if positions is not None:
+        embedding += place.to(tl.float32)
+    tl.store(x + row * WIDTH + features, embedding, features < WIDTH)
     tl.store(tokens + row * capacity + column, token)
     tl.store(seen + row * VOCABULARY + word, 1)
     tl.debug_barrier()  # every thread has read `past` and `ended`

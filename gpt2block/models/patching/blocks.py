@@ -1,6 +1,7 @@
 """The class that a block of a patched model takes on. `torch.compile` traces its `forward`."""
 
 import functools
+import inspect
 import warnings
 from typing import Any, ClassVar
 
@@ -8,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from gpt2block.core.family import Family
-from gpt2block.families import FAMILIES
+from gpt2block.core.family import SHARED
+from gpt2block.families import by_model_type, every_class
 from gpt2block.models.patching.kernels import FALLING_BACK, Kernels, PatchCall, operator, run_block
-from gpt2block.models.patching.passes import KEYWORD, RECORDER, Pass
+from gpt2block.models.patching.passes import CACHE_KEYS, KEYWORD, RECORDER, Pass
 from gpt2block.native.torch_private import WatchedModule, has_hooks, submodules
 
 
@@ -19,26 +20,31 @@ class PatchedBlock(WatchedModule):
     """Comes before a family's own block among the bases of `patched_class`. Pickles hold `_request`."""
 
     _attention_name: ClassVar[str]
+    _argument_names: ClassVar[tuple[str, ...]]  # of the stock forward
+    _takes_positions: ClassVar[bool]
     _request: PatchCall
     _kernels: Kernels
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """The model passes the hidden state, the cache, the mask and the encoder's state by position."""
         call: Pass | None = kwargs.pop(KEYWORD, None)
-        if call is None or len(args) != 4:
+        if call is None:
             refusal = "A block was called from outside model(...). For one block, use gpt2block.from_hf."
         else:
-            x, cache, mask, encoded = args
-            call.reach_block(x, cache, mask)
-            if not (refusal := self.refusal(call, x, encoded)):
+            given = {**dict(zip(self._argument_names, args, strict=False)), **kwargs}
+            x, mask = given["hidden_states"], given.get("attention_mask")
+            cache = given.get(CACHE_KEYS[0], given.get(CACHE_KEYS[1]))
+            call.reach_block(x, cache, mask, given.get("position_ids") if self._takes_positions else None)
+            if not (refusal := self.refusal(call, x, given.get("encoder_hidden_states"))):
                 kv = [] if cache is None else self._make_room(cache, x)
                 unmasked = call.unmasked and not has_hooks(self, RECORDER)
                 run = operator if is_dynamo_compiling() else run_block
                 mask, padding = (mask, None) if call.padding is None else (None, call.padding.mask)
-                out, call.reading = run(self._kernels.handle, x, kv, call.past, mask, padding, unmasked, call.reading)
+                handle = self._kernels.handle
+                out, call.reading = run(handle, x, kv, call.past, mask, padding, call.positions, unmasked, call.reading)
                 return out
             if call.padding is not None:
-                args = x, cache, call.padding.expanded(getattr(self, self._attention_name), x, cache), encoded
+                mask = call.padding.expanded(getattr(self, self._attention_name), x, cache)
+                args, kwargs = (), {**given, "attention_mask": mask}
         if is_dynamo_compiling():
             warn_while_tracing(refusal)
         else:
@@ -56,7 +62,8 @@ class PatchedBlock(WatchedModule):
         if torch.is_autocast_enabled(x.device.type):
             return "The kernels do not follow autocast. Convert the model with .to(dtype) instead."
         for module in submodules(self):
-            if module.training and isinstance(module, nn.Dropout) and module.p:
+            dropout = module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout")
+            if module.training and dropout:
                 return "The kernels have no dropout. For inference, call model.eval()."
             if has_hooks(module, RECORDER):
                 return "A layer inside a block has a hook, which the kernels would not call."
@@ -87,7 +94,7 @@ class PatchedBlock(WatchedModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state.pop("_built", None)  # format 1 has it
         super().__setstate__(state)
-        self._kernels = Kernels(self, self._request)
+        self._kernels = Kernels(self, self._request, state.get(SHARED, {}))
 
 
 @torch.compiler.assume_constant_result
@@ -96,13 +103,19 @@ def warn_while_tracing(reason: str) -> None:
 
 
 @functools.cache
-def patched_class(family: Family) -> type:
-    namespace = {"__module__": __name__, "_attention_name": family.attention}
-    return type(f"Patched_{family.name}", (PatchedBlock, family.hf_classes().block), namespace)
+def patched_class(stock: Any) -> type:
+    family, classes = next(known for known in every_class() if known[1].block is stock)
+    namespace = {
+        "__module__": __name__,
+        "_attention_name": family.attention,
+        "_argument_names": tuple(inspect.signature(stock.forward).parameters)[1:],
+        "_takes_positions": family.takes_positions,
+    }
+    return type(f"Patched_{classes.config.model_type}", (PatchedBlock, stock), namespace)
 
 
 def __getattr__(name: str) -> type:
     """How pickle finds a patched class."""
-    if family := FAMILIES.get(name.removeprefix("Patched_")):
-        return patched_class(family)
+    if family := by_model_type().get(model_type := name.removeprefix("Patched_")):
+        return patched_class(family.hf_classes(model_type).block)
     raise AttributeError(name)

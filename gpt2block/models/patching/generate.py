@@ -6,11 +6,12 @@ from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from transformers import GPT2LMHeadModel, GPT2Model
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
 from gpt2block.core.block import Block, on_device
 from gpt2block.core.errors import Unsupported
+from gpt2block.core.family import Family, HFClasses
+from gpt2block.families import every_class
 from gpt2block.models.generation.decoder import Decoder
 from gpt2block.models.generation.pool import DecoderPool
 from gpt2block.models.generation.request import Request
@@ -18,7 +19,7 @@ from gpt2block.models.generation.sampler import Head
 from gpt2block.models.patching import passes
 from gpt2block.models.patching.blocks import RECORDER, PatchedBlock
 from gpt2block.models.patching.kernels import PatchCall
-from gpt2block.models.patching.requests import CACHE_KEYS, cache_in, read_request
+from gpt2block.models.patching.requests import cache_in, read_request
 from gpt2block.native.torch_private import WatchedModule, has_global_hooks, has_hooks
 
 SLOW_LOOP = "The patched model generates with Hugging Face's own loop, which is slower. "
@@ -33,6 +34,7 @@ class PatchedModel(WatchedModule):
     """Comes before the model's own class among the bases of `patched_model_class`."""
 
     stock_class: ClassVar[Any]
+    _gpt2block_kind: ClassVar[tuple[Family, HFClasses]]
 
     def _validate_generation_mode(self, mode: Any, *args: Any, **kwargs: Any) -> None:
         self.stock_class._validate_generation_mode(self, mode, *args, **kwargs)
@@ -87,7 +89,8 @@ class PatchedModel(WatchedModule):
 def patched_model_class(stock: type) -> Any:
     """It keeps the name, which checkpoints and pipelines go by."""
     namespace = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    return type(stock.__name__, (PatchedModel, stock), namespace | {"stock_class": stock})
+    kind = next(known for known in every_class() if issubclass(stock, known[1].language_model))
+    return type(stock.__name__, (PatchedModel, stock), namespace | {"stock_class": stock, "_gpt2block_kind": kind})
 
 
 def empty_model(stock: type) -> Any:
@@ -96,8 +99,9 @@ def empty_model(stock: type) -> Any:
 
 
 def install_loop(model: nn.Module) -> None:
+    known = tuple(classes.language_model for _, classes in every_class())
     for module in model.modules():
-        if isinstance(module, GPT2LMHeadModel):
+        if isinstance(module, known):
             stock: type = type(module)
             module.__class__ = patched_model_class(stock)
 
@@ -110,20 +114,26 @@ def remove_loop(model: nn.Module) -> None:
             module.__class__ = module.stock_class
 
 
+def body_and_blocks(model: Any) -> tuple[Any, Any]:
+    layout = model._gpt2block_kind[0].layout
+    body = getattr(model, layout.body)
+    return body, getattr(body, layout.blocks)
+
+
 def patch_call_of(model: Any) -> PatchCall | None:
-    blocks = model.transformer.h
+    _, blocks = body_and_blocks(model)
     return blocks[0]._request if len(blocks) and all(isinstance(block, PatchedBlock) for block in blocks) else None
 
 
 def running_blocks(model: Any) -> list[Block]:
     """None at all where one would run Hugging Face's code, which it then says itself."""
-    body = model.transformer
+    body, blocks = body_and_blocks(model)
     call = passes.new_pass(body, (), {})
-    like = next(body.h[0].parameters())
-    if any(block.refusal(call, like, None) for block in body.h):
+    like = next(blocks[0].parameters())
+    if any(block.refusal(call, like, None) for block in blocks):
         return []
     try:
-        return [block._kernels.current() for block in body.h]
+        return [block._kernels.current() for block in blocks]
     except Unsupported:
         return []
 
@@ -131,26 +141,40 @@ def running_blocks(model: Any) -> list[Block]:
 def read_head(model: Any, first: Block) -> Head:
     """Raises Unsupported unless the model around the blocks is a stock one, since the loop calls none of it."""
     first.plan.require_metadata("dense")
-    body = model.transformer
-    layers = {body: GPT2Model, body.wte: nn.Embedding, body.wpe: nn.Embedding, body.drop: nn.Dropout}
-    layers |= {body.ln_f: nn.LayerNorm, model.lm_head: nn.Linear}
-    is_stock = model.stock_class is GPT2LMHeadModel and all(type(layer) is kind for layer, kind in layers.items())
-    modules = model, *layers, *body.h
+    (family, classes), (body, blocks) = model._gpt2block_kind, body_and_blocks(model)
+    layout = family.layout
+    names = layout.embeddings, layout.positions, layout.dropout, layout.norm
+    embeddings, positions, dropout, norm = (name and getattr(body, name) for name in names)
+    layers = {body: classes.model, embeddings: nn.Embedding, positions: nn.Embedding, dropout: nn.Dropout}
+    layers |= {norm: classes.norm, model.lm_head: nn.Linear}
+    layers.pop(None, None)
+    is_stock = model.stock_class is classes.language_model and all(type(one) is kind for one, kind in layers.items())
+    modules = model, *layers, *blocks, *(getattr(body, name) for name in family.shared)
     replaced = any("forward" in vars(module) for module in modules) or "prepare_inputs_for_generation" in vars(model)
     if not is_stock or replaced or model.lm_head.bias is not None:
         raise Unsupported(
-            "The fast loop stands for a stock GPT2LMHeadModel, and this one has layers or code of its own."
+            f"The fast loop stands for a stock {classes.language_model.__name__}, and this one has layers or code of "
+            "its own."
         )
     if has_global_hooks() or any(has_hooks(module, RECORDER, passes.__name__) for module in modules):
         raise Unsupported("The model has a hook, which the fast loop would not call.")
-    if body.drop.training and body.drop.p:
+    if dropout and dropout.training and dropout.p:
         raise Unsupported("The fast loop has no dropout. For inference, call model.eval().")
-    tensors = body.wte.weight, body.wpe.weight, body.ln_f.weight, body.ln_f.bias, model.lm_head.weight
-    alike = all(t.dtype is first.plan.dtype and t.device == first.plan.device and t.is_contiguous() for t in tensors)
-    if not alike or body.wte.weight.shape != model.lm_head.weight.shape:
+    parameters = (
+        embeddings.weight,
+        positions and positions.weight,
+        norm.weight,
+        getattr(norm, "bias", None),
+        model.lm_head.weight,
+    )
+    tensors: list[Any] = [None if parameter is None else parameter.detach() for parameter in parameters]
+    kind = first.plan.dtype, first.plan.device, True
+    alike = all(tensor is None or (tensor.dtype, tensor.device, tensor.is_contiguous()) == kind for tensor in tensors)
+    if not alike or embeddings.weight.shape != model.lm_head.weight.shape:
         raise Unsupported("The embeddings and the head must be contiguous, alike in size, and of the blocks' type.")
-    embeddings, positions, norm_weight, norm_bias, words = (tensor.detach() for tensor in tensors)
-    return Head(embeddings, positions, norm_weight, norm_bias, words, body.ln_f.eps)
+    eps = norm.eps if isinstance(norm, nn.LayerNorm) else norm.variance_epsilon
+    most_positions = len(positions.weight) if positions else body.config.max_position_embeddings
+    return Head._make((*tensors, eps, most_positions))
 
 
 def finish(decoder: Decoder, request: Request, config: Any, streamer: Any, inputs: Mapping[str, Any]) -> Any:
@@ -168,5 +192,5 @@ def finish(decoder: Decoder, request: Request, config: Any, streamer: Any, input
             cache.update(k.clone(), v.clone(), layer)
     if not config.return_dict_in_generate:
         return decoder.texts(length)
-    cache_key = next(key for key in CACHE_KEYS if key in GenerateDecoderOnlyOutput.__dataclass_fields__)
+    cache_key = next(key for key in passes.CACHE_KEYS if key in GenerateDecoderOnlyOutput.__dataclass_fields__)
     return GenerateDecoderOnlyOutput(sequences=decoder.texts(length), **{cache_key: cache})

@@ -11,17 +11,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpt2block.core.block import Block
 from gpt2block.core.errors import Unsupported
+from gpt2block.core.family import SHARED, BlockCall
 from gpt2block.core.handles import NAMESPACE, TAGS, handle_of, owner_of
 from gpt2block.core.masking import fill_nan
 from gpt2block.core.plan_keeper import is_capturing
 from gpt2block.families import family_of
+from gpt2block.models.dropping import drop_weights, require_weights
 from gpt2block.models.from_hf import from_hf
 from gpt2block.models.patching.masks import OTHER_MASK, Layout, Padding, read_on_device, read_on_host
-from gpt2block.native.torch_private import parameter_versions, submodules
+from gpt2block.native.torch_private import own_buffers, parameter_versions, submodules, versions
 
 FALLING_BACK = "gpt2block is running Hugging Face's own blocks. "
 
@@ -50,8 +52,9 @@ class MaskReading:
 class Kernels:
     """They are built at the first call, and repacked whenever the parameters have been replaced, moved or written."""
 
-    def __init__(self, source: Any, request: PatchCall) -> None:
+    def __init__(self, source: Any, request: PatchCall, shared: Mapping[str, nn.Module]) -> None:
         self._source = weakref.ref(source)  # which holds this
+        self._shared = shared
         self._request = request
         self.handle = handle_of(self)
         self.block: Block | None = None
@@ -64,33 +67,57 @@ class Kernels:
     def source(self) -> Any:
         return self._source()
 
-    def build(self) -> None:
-        """Raises Unsupported for parameters that the kernels do not cover."""
+    def check(self) -> None:
+        """Raises Unsupported for a block that no kernels stand for."""
         source = self.source
-        for name, kind in family_of(source).hf_classes().layers.items():
+        require_weights(source)
+        family = family_of(source)
+        for name, kind in family.classes_of(source).layers.items():
             if type(layer := source.get_submodule(name)) is not kind:
                 raise Unsupported(
                     f"The blocks' {name} is a {type(layer).__name__}, and the kernels stand for a {kind.__name__}. "
                     "Merge adapters into the weights, and leave the model unquantised."
                 )
+        family.read_hparams(source)
+
+    def build(self) -> None:
+        """Raises Unsupported for parameters that the kernels do not cover."""
+        self.check()
         if self.block:
             self.block.refresh()
-        else:  # a shallow copy, or the two would keep each other alive
-            self.block = from_hf(copy.copy(source), **self._request.arguments)
-        self.state, self._refusal = state_of(source), None
-        self._kept = [parameter.detach() for parameter in source.parameters()]
+        else:
+            twin = copy.copy(self.source)  # or the two would keep each other alive
+            setattr(twin, SHARED, self._shared)
+            self.block = from_hf(twin, **self._request.arguments)
+        self._note_state()
+
+    def drop_weights(self) -> None:
+        assert self.block
+        drop_weights(self.block)
+        self._note_state()
+
+    def _note_state(self) -> None:
+        self.state, self._refusal = self._state_now(), None
+        self._kept = [tensor.detach() for tensor in (*self.source.parameters(), *self._shared_buffers())]
+
+    def _shared_buffers(self) -> list[Tensor]:
+        return [buffer for module in self._shared.values() for buffer in own_buffers(module)]
+
+    def _state_now(self) -> list[Any]:
+        modules = list(submodules(self.source))
+        return [*map(type, modules), *parameter_versions(modules), *versions(self._shared_buffers())]
 
     def renew(self) -> None:
         try:
             self.build()
         except Unsupported as reason:
-            self.state, self._refusal = state_of(self.source), str(reason)
+            self.state, self._refusal = self._state_now(), str(reason)
             if self.block:
                 self.block.keeper.outdate_graphs()
 
     def current(self) -> Block:
         """For the parameters as they are now. Raises Unsupported if the kernels do not cover those."""
-        if self.state != state_of(self.source):
+        if self.state != self._state_now():
             self.renew()
         if self._refusal or not self.block:
             raise Unsupported(self._refusal)
@@ -113,12 +140,19 @@ class Kernels:
             weakref.finalize(self.source, id, captured.packed)
 
     def run(
-        self, x: Tensor, kv: list[Tensor], past: Tensor | None, mask: Tensor | None, reading: MaskReading
+        self,
+        x: Tensor,
+        kv: list[Tensor],
+        past: Tensor | None,
+        mask: Tensor | None,
+        positions: Tensor | None,
+        reading: MaskReading,
     ) -> Tensor:
         """`kv` is empty, or already has room for the new tokens."""
         try:
+            block = self.current()  # first, since the card is idle once the mask has been read
             layout = self._layout(x, kv, past, mask, reading)
-            out = in_order(self.current(), x, kv, past, layout)
+            out = in_order(block, x, kv, past, positions, layout)
         except Unsupported as reason:
             self._request.warn(str(reason))
         else:
@@ -127,7 +161,7 @@ class Kernels:
         cache = None if past is None else GrownCache(*kv, past=past)
         if reading.padding:
             mask = reading.padding.expanded(getattr(self.source, family.attention), x, cache)
-        return family.hf_classes().block.forward(self.source, x, cache, mask)
+        return family.stock(self.source)(x, BlockCall(cache, mask, positions))
 
     def _layout(
         self, x: Tensor, kv: list[Tensor], past: Tensor | None, mask: Tensor | None, reading: MaskReading
@@ -153,8 +187,10 @@ class Kernels:
         return reading.found
 
 
-def in_order(block: Block, x: Tensor, kv: list[Tensor], past: Tensor | None, layout: Layout) -> Tensor:
-    lengths = {"start": layout.start, "length": layout.length}
+def in_order(
+    block: Block, x: Tensor, kv: list[Tensor], past: Tensor | None, positions: Tensor | None, layout: Layout
+) -> Tensor:
+    lengths = {"start": layout.start, "length": layout.length, "positions": positions}
     if layout.order is None:
         return block(x, kv=tuple(kv) or None, past=past, **lengths)
     index = layout.order[:, None, :, None].expand_as(kv[0])
@@ -163,11 +199,6 @@ def in_order(block: Block, x: Tensor, kv: list[Tensor], past: Tensor | None, lay
     for tensor, written in zip(kv, ordered, strict=True):
         tensor.scatter_(2, index, written)
     return out
-
-
-def state_of(source: Any) -> list[Any]:
-    modules = list(submodules(source))
-    return [*map(type, modules), *parameter_versions(modules)]
 
 
 @dataclass
@@ -196,6 +227,7 @@ def run_block(
     past: Tensor | None,
     mask: Tensor | None,
     padding: Tensor | None,
+    positions: Tensor | None,
     unmasked: bool,
     earlier: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
@@ -207,7 +239,7 @@ def run_block(
         found=Layout() if unmasked else None, padding=None if padding is None else Padding(padding)
     )
     with torch.no_grad():
-        out = owner_of(handle).run(x, kv, past, mask, reading)
+        out = owner_of(handle).run(x, kv, past, mask, positions, reading)
     token = torch.empty(1, device="cpu")
     token.reading = reading  # type: ignore[attr-defined]
     return out.contiguous(), token

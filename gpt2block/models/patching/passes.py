@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache, StaticLayer
 
-from gpt2block.families import FAMILIES
+from gpt2block.families import by_model_type
 from gpt2block.models.patching.masks import OTHER_MASK, Padding
 from gpt2block.native.torch_private import has_global_hooks, has_hooks
 
 KEYWORD = "gpt2block_pass"  # the model hands the keywords that it does not know to every block
+CACHE_KEYS = ("cache", "past_key_values")  # the name depends on the version of transformers
 RECORDER = "transformers.utils.output_capturing"  # leaves hooks on every attention, idle unless its maps are wanted
 
 
@@ -22,10 +23,17 @@ class Pass:
         self.past: Tensor | None = None
         self.mask: Tensor | None = None
         self.reading: Tensor | None = None  # the token of the last block that was given `mask`
+        self.positions: Tensor | None = None  # as a block takes them
+        self._position_ids: Tensor | None = None
         self._has_begun = False
 
-    def reach_block(self, x: Tensor, cache: Any, mask: Tensor | None) -> None:
+    def reach_block(self, x: Tensor, cache: Any, mask: Tensor | None, position_ids: Tensor | None) -> None:
         """The first block comes before the cache grows."""
+        if position_ids is not None and position_ids is not self._position_ids:
+            self._position_ids = position_ids
+            self.positions = position_ids.to(x.device, torch.int32).expand(x.shape[:2]).contiguous()
+            if position_ids.is_floating_point():
+                self.refusal = "The kernels take whole numbers as position_ids."
         if mask is not self.mask:  # a hook can give each block its own
             self.mask, self.reading = mask, None
         if self._has_begun:
@@ -64,7 +72,7 @@ def new_pass(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
     elif kwargs.get("is_causal") is False or getattr(config, "is_causal", None) is False:
         refusal = OTHER_MASK
     # Positions that start again pack several texts, and a subclass may make any mask.
-    given = len(args) > 2 or kwargs.get("attention_mask") is not None or kwargs.get("position_ids") is not None
+    given = len(args) > 1 or kwargs.get("attention_mask") is not None or kwargs.get("position_ids") is not None
     return Pass(refusal, unmasked=not given and is_stock(model))
 
 
@@ -74,10 +82,10 @@ def is_stock(model: Any) -> bool:
 
 def only_our_blocks_see_the_mask(model: Any) -> bool:
     """In training, gradient checkpointing sees it too."""
-    family = FAMILIES.get(model.config.model_type)
+    family = by_model_type().get(model.config.model_type)
     if family is None or not is_stock(model) or model.training or has_global_hooks():
         return False
-    blocks = getattr(model, family.blocks)
+    blocks = getattr(model, family.layout.blocks)
     for module in (model, *blocks):
         if has_hooks(module, RECORDER, __name__) or "forward" in module.__dict__:
             return False

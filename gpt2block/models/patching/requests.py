@@ -14,9 +14,8 @@ from torch import Tensor
 from gpt2block.core.errors import Unsupported
 from gpt2block.models.generation.request import Request, Sampling
 from gpt2block.models.generation.sampler import Head
-from gpt2block.models.patching.passes import refusal_of
+from gpt2block.models.patching.passes import CACHE_KEYS, refusal_of
 
-CACHE_KEYS = ("cache", "past_key_values")  # the name depends on the version of transformers
 KNOWN_KEYS = {*CACHE_KEYS, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 OUTPUTS = ("output_scores", "output_logits", "output_hidden_states", "output_attentions")
 NEVER = 2**31 - 1  # a column
@@ -35,7 +34,7 @@ def read_request(
     prompt: Tensor, processors: list[Any], criteria: list[Any], config: Any, inputs: Mapping[str, Any], head: Head
 ) -> Request:
     """`inputs` are the keywords for the model's forward."""
-    vocabulary, positions = len(head.words), len(head.positions)
+    vocabulary, positions = len(head.words), head.most_positions
     if others := [key for key, value in inputs.items() if key not in KNOWN_KEYS and is_given(value)]:
         raise Unsupported(f"The fast loop takes no {others[0]}.")
     if config.return_dict_in_generate and (wanted := [name for name in OUTPUTS if getattr(config, name)]):

@@ -76,7 +76,7 @@ def weights_and_device(result: Result) -> str:
     if isinstance(layer, int):
         name += f", block {layer}"
     elif name == "random":
-        name += f" weights, seed {result.seed}"
+        name = " ".join(filter(None, [name, result.model.get("model_type"), f"weights, seed {result.seed}"]))
     return f"{name}, on {result.device.name}"
 
 

@@ -23,7 +23,8 @@ from gpt2block.worker.under_tool import ProfileRequest, profile, sanitize, timed
 
 log = logging.getLogger(__name__)
 
-PRETRAINED_WIDTH = 768
+PRETRAINED = "gpt2", 768  # the family and the width
+RANDOM_KEYS = ("family", "width", "heads", "kv_heads", "head_dim", "inner")
 QUICK_TOKENS = 128  # in Triton's interpreter
 # After a model's name, these tell its form or its memory. Any other word, such as D, Laptop or MIG, is another card.
 PACKAGING = re.compile(r"sxm\d*|pcie|hbm\de?|\d+gb?|ac")
@@ -71,18 +72,30 @@ def case_of(config: Config, on_gpu: bool) -> Case:
     )
 
 
-def model_of(config: Config, needs_weights: bool = True) -> Model:
-    layer = config.layer if isinstance(config.layer, int) else None
-    sized = config.width is not None or config.heads is not None
-    is_checkpoint = config.model.lower() not in ("auto", "random")
-    if is_checkpoint and sized:
-        raise UsageError(f"width and heads size a random model, and model={config.model} has its own. Leave them out.")
-    if is_checkpoint:
-        return locate.named(config.model, layer)
-    width = config.width or config.workload.width
-    if config.model.lower() == "auto" and needs_weights and not sized and width == PRETRAINED_WIDTH:
+def model_of(config: Config, needs_weights: bool = True, whole: bool = False) -> Model:
+    layer, workload = config.layer if isinstance(config.layer, int) else None, config.workload
+    given = [key for key in RANDOM_KEYS if getattr(config, key) is not None]
+    if config.model.lower() not in ("auto", "random"):
+        if sizes := [key for key in given if key != "family"]:
+            advice = f"Leave {' and '.join(sizes)} out."
+            raise UsageError(f"{sizes[0]} sizes a random model, and model={config.model} has its own. {advice}")
+        model = locate.named(config.model, layer, whole or config.layer == "all")
+        if config.family not in (None, model.family.name, kind := model.architecture.model_type):
+            raise UsageError(f"model={config.model} is a {kind} model, and family={config.family}. Leave family out.")
+        return model
+    width, family = config.width or workload.width, config.family or workload.family
+    is_pretrained = (family, width) == PRETRAINED and given in ([], ["family"])
+    if config.model.lower() == "auto" and needs_weights and is_pretrained:
         return locate.pretrained_or_random(layer)
-    return locate.random_model(width, config.heads)
+    head_dim, inner = (None, None) if config.width else (None if config.heads else workload.head_dim, workload.inner)
+    return locate.random_model(
+        width,
+        config.heads,
+        family,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim or head_dim,
+        inner=config.inner or inner,
+    )
 
 
 def profile_of(config: Config, device: Device | None, traceable: bool = False) -> str:

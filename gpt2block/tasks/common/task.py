@@ -77,6 +77,9 @@ class Workload:
     context: int = 0
     matmul: str | None = None  # where it goes with the storage type
     repack: bool = False
+    family: str = "gpt2"
+    head_dim: int | None = None  # these two hold at its own width
+    inner: int | None = None
 
 
 @dataclass
@@ -111,8 +114,12 @@ class Config:
     )
     model: str = key(MISSING, "auto, random, a hub name, a folder or a weights file", "text")
     layer: int | str | None = key(None, "which block, or all with task=verify", "name", least=0)
+    family: str | None = key(None, "of a random model: gpt2, llama, or Llama's variants qwen2 and qwen3", "name")
     width: int | None = key(None, "of a random model", least=1)
     heads: int | None = key(None, "of a random model", least=1)
+    kv_heads: int | None = key(None, "of a random model", least=1)
+    head_dim: int | None = key(None, "of a random model", least=1)
+    inner: int | None = key(None, "of a random model: the MLP's width", least=1)
 
     task: Option = key(MISSING, "default: bench", "name", section="How")
     profile: Option = key(MISSING, "runs after the timing; default: none", "name")

@@ -77,7 +77,7 @@ def prepare(config: GenerateConfig) -> GenerateRequest:
     job = Job(
         variants=variants_of(config, device),
         case=replace(case_of(config, on_gpu=device is not None), batch=1, seq=config.seq or PROMPT_TOKENS, causal=True),
-        model=model_of(config),
+        model=model_of(config, whole=True),
         device=device,
         seed=config.seed,
         timeout=config.timeout,

@@ -18,7 +18,7 @@ from gpt2block.models.from_hf import arguments_of
 from gpt2block.models.patching import patch
 from gpt2block.models.patching.generate import SLOW_LOOP
 from gpt2block.models.patching.kernels import FALLING_BACK
-from gpt2block.models.whole_model import HFModel, load_model, load_vocabulary
+from gpt2block.models.whole_model import HFModel, blocks_of, load_model, load_vocabulary
 from gpt2block.results import roofline
 from gpt2block.results.job import Job
 from gpt2block.tasks.generate import GenerateRequest, Generation, Speed
@@ -58,10 +58,10 @@ def generate(request: GenerateRequest, session: Session) -> Generation:
     owner = variant.name if job.device else None  # Triton's interpreter can outlast any timeout
     session.announce(f"Loading {job.model.name}")
     generator = torch.Generator(session.device).manual_seed(job.seed)
-    model = load_model(job.model, generator).to(torch_dtype(job.case.dtype))
+    model = load_model(job.model, generator, torch_dtype(job.case.dtype))
     vocabulary = load_vocabulary(job.model, model.config.vocab_size)
     prompt = vocabulary.bundled_text()[: job.case.seq] if request.prompt is None else vocabulary.encode(request.prompt)
-    require_positions(len(prompt), count, model.config.n_positions)
+    require_positions(len(prompt), count, model.config.max_position_embeddings)
 
     # Each round and the warm-up have a prompt of their own, so that no kernel can answer from memory.
     rounds = ROUNDS[session.device.type]
@@ -96,10 +96,10 @@ def generate(request: GenerateRequest, session: Session) -> Generation:
     )
     check = max(checks, key=lambda check: check.share)
     if check.share <= 1:
-        require_possible(our_timer.median_us / len(model.transformer.h), job)
+        require_possible(our_timer.median_us / len(blocks_of(model)), job)
     tokens = ours[0].tokens
     return Generation(
-        stages=patched.transformer.h[0]._kernels.current().stages,
+        stages=blocks_of(patched)[0]._kernels.current().stages,
         prompt_tokens=len(prompt),
         tokens=tuple(tokens),
         text=vocabulary.decode(tokens),

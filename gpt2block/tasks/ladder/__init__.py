@@ -76,6 +76,8 @@ def prepare(config: LadderConfig) -> dict[str, Job]:
             f"\n  {program()} task=build gpu=h100 impl=eager qkv=ladder.naive"
         )
     by_dtype = {dtype: job_of(replace(config, dtype=dtype, matmul=dtype), device, ()) for dtype in set(dtypes.values())}
+    if (family := next(iter(by_dtype.values())).model.family.name) != "gpt2":
+        raise UsageError(f"The rungs are GPT-2's kernels, and this is a {family} block. Leave the model's keys out.")
     return {name: replace(by_dtype[dtype], variants=LADDERS[name].variants) for name, dtype in dtypes.items()}
 
 

@@ -1,8 +1,8 @@
 """The kernels that `task=new` hands out.
 
-Each language has one file, which is a working block. A `--- STAGE ...` comment starts a section that goes into the
-files for those stages, `--- *` one that goes into all. A fusion or the block gets the sections of its stages, and
-its own. `solve` makes the block an entry for LeetGPU.
+Each family has a folder, with one file for each language, which is a working block. A `--- STAGE ...` comment starts a
+section that goes into the files for those stages, `--- *` one that goes into all. A fusion or the block gets the
+sections of its stages, and its own. `solve` makes the block an entry for LeetGPU.
 """
 
 import re
@@ -15,8 +15,8 @@ SOURCES = {"triton": "triton.py", "cuda": "cuda.cu", "torch": "torch.py"}
 MARKER = re.compile(r"^(?:#|//) --- (.*)\n", re.MULTILINE)
 
 
-def starter(stage: str, lang: str) -> str:
-    _, *pieces = MARKER.split(Path(__file__).with_name(SOURCES[lang]).read_text(encoding="utf-8"))
+def starter(stage: str, lang: str, family: str = "gpt2") -> str:
+    _, *pieces = MARKER.split((Path(__file__).with_name(family) / SOURCES[lang]).read_text(encoding="utf-8"))
     sections = zip(pieces[::2], pieces[1::2], strict=True)
     own = {"*", stage, *stage.split("+")}
     wanted = {BLOCK: {"*", *STAGES, BLOCK}, SOLVE: {"*", *STAGES, BLOCK, SOLVE}}.get(stage, own)

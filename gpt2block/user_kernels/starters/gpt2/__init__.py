@@ -1,0 +1,1 @@
+"""The starters for GPT-2 blocks."""

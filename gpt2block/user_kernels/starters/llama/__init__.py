@@ -1,0 +1,1 @@
+"""The starters for Llama blocks."""
