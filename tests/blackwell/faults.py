@@ -37,7 +37,7 @@ FAULTS = {
     "never frees": Fault("kernel.cuh", "control.core.deallocate();", ""),
     "wrong stride": Fault("descriptors.cuh", "uint64_t(1024 >> 4) << 32", "uint64_t(0) << 32"),
     "P is not waited for": Fault("attention.cuh", "core.wait_for_stores();", ""),
-    "V is K-major": Fault("attention.cuh", "kHeadDim, Major::kMn)", "kHeadDim, Major::kK)"),
+    "V is K-major": Fault("attention.cuh", "kSliceDim, Major::kMn)", "kSliceDim, Major::kK)"),
     "P from the wrong buffer": Fault("attention.cuh", "p_buffer.probabilities()", "s_buffer.probabilities()"),
     "attention traps": Fault("attention.cuh", "    ptx::pdl_wait();\n", "__trap();\n"),
     "attention hangs": Fault("attention.cuh", "    ptx::pdl_wait();\n", "while (clock64()) __nanosleep(1000);\n"),

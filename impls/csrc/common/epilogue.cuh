@@ -16,10 +16,11 @@
 //   finish(...)        turns a vector of accumulators into outputs, and stores them
 //   after_tile(...)    runs after the last vector
 //
-// For the skinny GEMM it also has a `Pair`, one thread's state for two neighbouring outputs at index `at` of `out`:
+// For the GEMMs of few_rows/ it also has a `Pair`, one thread's state for two neighbouring accumulators of one row:
 //   constructor        may read weights
 //   fetch(wanted)      runs after pdl_wait
-//   finish(...)        gives the outputs from their accumulators, and from the row's moments if kNeedsMoments
+//   finish(...)        stores the outputs, which it makes from the accumulators, and from the row's moments if
+//   kNeedsMoments
 #pragma once
 
 #include "epilogue_math.cuh"
@@ -50,6 +51,19 @@ __device__ __forceinline__ void activate_and_store(Operand* out, const Fragment<
   fragment.store(out, row, group, Vec8<Operand>::pack(values));
 }
 
+// Where a `Pair` lies in a matrix that has a column for each accumulator. The address is ready before the PDL wait.
+template <class Element>
+struct PairAddress {
+  Element* at;
+
+  __device__ __forceinline__ PairAddress(Element* matrix, const PackedLinear& layer, int row, int column)
+      : at(matrix + (row * layer.out + column)) {
+    ptx::materialise(at);
+  }
+
+  __device__ __forceinline__ void store(float2 pair) const { ptx::store_word(at, pack_pair<Element>(pair.x, pair.y)); }
+};
+
 // out = x W + b, through GELU or not.
 template <bool kGelu>
 struct Bias {
@@ -77,14 +91,15 @@ struct Bias {
   struct Pair {
     static constexpr bool kNeedsMoments = false;
     float2 bias;
+    PairAddress<Operand> out;
 
-    __device__ __forceinline__ Pair(const Bias& args, const PackedLinear&, int column, int)
-        : bias(*reinterpret_cast<const float2*>(args.bias + column)) {}
+    __device__ __forceinline__ Pair(const Bias& args, const PackedLinear& layer, int row, int column)
+        : bias(*reinterpret_cast<const float2*>(args.bias + column)), out(args.out, layer, row, column) {}
 
     __device__ __forceinline__ void fetch(bool) {}
 
-    __device__ __forceinline__ float2 finish(float2 acc, Moments) const {
-      return activated<kGelu>({acc.x + bias.x, acc.y + bias.y});
+    __device__ __forceinline__ void finish(float2 acc, Moments) const {
+      out.store(activated<kGelu>({acc.x + bias.x, acc.y + bias.y}));
     }
   };
 };
@@ -172,19 +187,20 @@ struct Residual {
   struct Pair {
     static constexpr bool kNeedsMoments = false;
     float2 bias;
-    const Element* residual;
+    PairAddress<const Element> residual;
+    PairAddress<Element> out;
     uint32_t fetched = 0;
 
-    __device__ __forceinline__ Pair(const Residual& args, const PackedLinear& layer, int column, int at)
-        : bias(*reinterpret_cast<const float2*>(layer.bias() + column)), residual(args.residual + at) {
-      ptx::materialise(residual);
-    }
+    __device__ __forceinline__ Pair(const Residual& args, const PackedLinear& layer, int row, int column)
+        : bias(*reinterpret_cast<const float2*>(layer.bias() + column)),
+          residual(args.residual, layer, row, column),
+          out(args.out, layer, row, column) {}
 
-    __device__ __forceinline__ void fetch(bool wanted) { ptx::load_word_if(wanted, fetched, residual); }
+    __device__ __forceinline__ void fetch(bool wanted) { ptx::load_word_if(wanted, fetched, residual.at); }
 
-    __device__ __forceinline__ float2 finish(float2 acc, Moments) const {
+    __device__ __forceinline__ void finish(float2 acc, Moments) const {
       const float2 added = unpack_pair<Element>(fetched);
-      return {acc.x + (bias.x + added.x), acc.y + (bias.y + added.y)};
+      out.store({acc.x + (bias.x + added.x), acc.y + (bias.y + added.y)});
     }
   };
 };

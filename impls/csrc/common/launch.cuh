@@ -69,6 +69,8 @@ struct Launch {
   cudaStream_t stream;
   int cluster = 1;        // CTAs along x
   bool dependent = true;  // use PDL, so the kernel must call pdl_wait
+  bool shares_sm =
+      false;  // has the SM set aside all the shared memory that it can, for the kernels that start beside it
 };
 
 // `used` keeps the symbol in the object file even where the call is inlined.
@@ -77,6 +79,9 @@ __attribute__((used)) cudaError_t launch(const Launch& how, const Args&... args)
   static std::atomic<bool> prepared[kMaxDevices];
   if (const int device = current_device(); kSharedBytes && !prepared[device]) {
     GPT2_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+    if (how.shares_sm)
+      GPT2_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                    cudaSharedmemCarveoutMaxShared));
     prepared[device] = true;
   }
   cudaLaunchAttribute attributes[2] = {};

@@ -140,6 +140,10 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return y;
 }
 
+__device__ __forceinline__ float swiglu(float gate, float up) {
+  return __fdividef(gate, 1 + fast_exp2(-kLog2e * gate)) * up;
+}
+
 // GPT-2's tanh GELU. The hardware's tanh is good to 2^-11, which a 16-bit result hides and fp32 does not.
 template <bool kExact = false>
 __device__ __forceinline__ float gelu(float x) {

@@ -104,6 +104,10 @@ __device__ __forceinline__ void store_word(void* to, uint32_t word) {
   asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
 }
 
+__device__ __forceinline__ void store_half_word(void* to, uint32_t word) {
+  asm volatile("st.global.b16 [%0], %1;" ::"l"(to), "h"(uint16_t(word)) : "memory");
+}
+
 // Relaxed accesses at GPU scope, for words that one CTA writes while another may be reading them.
 __device__ __forceinline__ void store_relaxed(void* to, uint32_t word) {
   asm volatile("st.relaxed.gpu.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");

@@ -36,23 +36,37 @@ __device__ __forceinline__ void tma_load(uint32_t to, Mbarrier& full, const CUte
   }
 }
 
-// Rows of one head, from a map over (64, seq, heads, batch).
+// The same from a map of four dimensions. The coordinates run from the innermost out.
 template <int kCtas = 1>
-__device__ __forceinline__ void tma_load_head(uint32_t to, Mbarrier& full, const CUtensorMap& map, int batch, int head,
-                                              int row) {
+__device__ __forceinline__ void tma_load(uint32_t to, Mbarrier& full, const CUtensorMap& map, int4 at) {
   if constexpr (kCtas == 1) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {0, %3, %4, %5}], [%2];" ::"r"(to),
-        "l"(&map), "r"(full.address()), "r"(row), "r"(head), "r"(batch)
+        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
+        "l"(&map), "r"(full.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
         : "memory");
   } else {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        " [%0], [%1, {0, %3, %4, %5}], [%2], %6;" ::"r"(to),
-        "l"(&map), "r"(full.address()), "r"(row), "r"(head), "r"(batch), "h"(uint16_t((1 << kCtas) - 1))
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
+        "l"(&map), "r"(full.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(uint16_t((1 << kCtas) - 1))
         : "memory");
   }
+}
+
+// From a map of three dimensions, of whose innermost a box takes all.
+__device__ __forceinline__ void tma_load_rows(uint32_t to, Mbarrier& full, const CUtensorMap& map, int2 at,
+                                              Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, %3, %4}], [%2], %5;" ::"r"(to),
+      "l"(&map), "r"(full.address()), "r"(at.x), "r"(at.y), "l"(uint64_t(eviction))
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_rows_to_l2(const CUtensorMap& map, int2 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {0, %1, %2}];" ::"l"(&map), "r"(at.x), "r"(at.y)
+               : "memory");
 }
 
 }  // namespace gpt2::ptx

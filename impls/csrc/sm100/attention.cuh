@@ -1,9 +1,9 @@
-// Blackwell flash attention at head size 64, with the scores S, the probabilities P and the output O in tensor memory.
+// Blackwell flash attention, with the scores S, the probabilities P and the output O in tensor memory.
 //
 //   MMA warp    S0 = Q K0   S1 = Q K1   O = P0 V0   S0 = Q K2   O += P1 V1   ...
 //   consumers               P0 = softmax(S0)        P1 = softmax(S1)         ...
 //
-// A CTA takes 128 queries at a time. At this head size a block's exponentials take twice as long as its products, so
+// A CTA takes 128 queries at a time. At head size 64 a block's exponentials take twice as long as its products, so
 // S and P have two buffers each and Q K runs a block ahead, across tiles too. The consumers then wait only for a tile's
 // last P V. Their softmax is Hopper's, which rescales so seldom that O needs no warps of its own.
 #pragma once
@@ -14,7 +14,7 @@
 
 namespace gpt2::sm100 {
 
-constexpr int kQueryBytes = kTmemLanes * kBoxRowBytes;
+constexpr int kQueryBytes = kTmemLanes * kHeadDim * sizeof(Operand);
 
 // One of the two buffers of S and of P, and where everything lies in tensor memory.
 struct ScoreBuffer : PipelineState<2> {
@@ -30,7 +30,7 @@ struct ScoreBuffer : PipelineState<2> {
 // consumers that its P V is done.
 template <int kBufferBytes>
 struct AttentionControl {
-  using QueryPipeline = Pipeline<2, kQueryBytes>;
+  using QueryPipeline = Pipeline<kQueryStages, kQueryBytes>;
   static constexpr int kStages = std::min(6, (kBufferBytes - QueryPipeline::kEnd) / (2 * kKeyBytes));
   using MainPipeline = Pipeline<kStages, 2 * kKeyBytes, QueryPipeline::kEnd>;
 
@@ -72,7 +72,7 @@ struct Attention : AttentionProblem<1, Keys> {
       const auto blocks = keys.blocks(params, tile);
       if (blocks.last < 0) return;
       ptx::Mbarrier& full = control.queries.producer_acquire(q_state, kQueryBytes);
-      ptx::tma_load_head(control.queries.address(q_state), full, params.q, tile.batch, tile.head, tile.row);
+      load_head(control.queries.address(q_state), full, params.q, tile.batch, tile.head, tile.row);
       q_state.advance();
       load_keys<1>(control.pipeline, kv_state, keys, blocks, tile, 0);
     });
@@ -83,7 +83,7 @@ struct Attention : AttentionProblem<1, Keys> {
   template <class Control>
   __device__ __forceinline__ void multiply(Control& control, WorkerId worker) const {
     constexpr uint32_t kQk = instruction_descriptor(kTmemLanes, kKeyBlock);
-    constexpr uint32_t kPv = instruction_descriptor(kTmemLanes, kHeadDim, Major::kMn);
+    constexpr uint32_t kPv = instruction_descriptor(kTmemLanes, kSliceDim, Major::kMn);
     auto& core = control.core;
     typename Control::QueryPipeline::State q_state;
     typename Control::MainPipeline::State k_state, v_state;
@@ -95,8 +95,11 @@ struct Attention : AttentionProblem<1, Keys> {
       core.acquire(control.exponentiated[p_buffer.stage], p_buffer.phase);
 #pragma unroll
       for (int step = 0; step < kKeyBlock / kMmaK; ++step) {
-        core.mma(ScoreBuffer::kOutput, p_buffer.probabilities() + step * kTmemStep,
-                 SmemDescriptor(values, step * kMnMajorStep), kPv, step || !starts_tile);
+#pragma unroll
+        for (int slice = 0; slice < kHeadSlices; ++slice) {
+          core.mma(ScoreBuffer::kOutput + slice * kSliceDim, p_buffer.probabilities() + step * kTmemStep,
+                   SmemDescriptor(values, slice * kSliceBytes + step * kMnMajorStep), kPv, step || !starts_tile);
+        }
       }
       core.commit(control.pipeline.empty[v_state.stage]);
       v_state.advance();
@@ -110,7 +113,8 @@ struct Attention : AttentionProblem<1, Keys> {
       for (int block = last; block >= 0; --block) {
         core.acquire(control.pipeline.full[k_state.stage], k_state.phase);
 #pragma unroll
-        for (int k = 0; k < kBoxRowBytes; k += kKMajorStep) {
+        for (int feature = 0; feature < kHeadDim; feature += kMmaK) {
+          const int k = feature_offset(feature);
           core.mma(s_buffer.scores(), SmemDescriptor(control.queries.address(q_state), k),
                    SmemDescriptor(control.pipeline.address(k_state), k), kQk, k);
         }

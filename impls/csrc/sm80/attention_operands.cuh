@@ -1,5 +1,5 @@
 // Rounds fp32 queries, keys and values into the workspace, since `cp.async` cannot convert on the way. They lie there
-// one behind the other, each a dense (batch, tokens, heads, head_dim).
+// one behind the other, each a dense (batch, tokens, heads, head_dim), in which keys and values fill their first heads.
 #pragma once
 
 #include "../common/portable/attention.cuh"
@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(kRoundingThreads)
   const HeadsTensor<float> from = which == 0 ? params.q : which == 1 ? params.k : params.v;
   const int64_t head = at / params.head_dim;  // this and `token` count through the whole batch
   const int64_t token = head / params.heads;
+  if (which && kKvGroup > 1 && head % params.heads >= kv_head_of(params.heads)) return;
   const float* row = from.data + token / tokens * from.batch_stride + token % tokens * from.seq_stride;
   float vec[kRoundingVec];
   load(row + head % params.heads * from.head_stride + at % params.head_dim, vec);

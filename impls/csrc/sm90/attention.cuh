@@ -19,19 +19,19 @@ struct AttentionTile {
   static constexpr int kCluster = kCtas;
   static constexpr int kKvSplits = kCtas;
   static constexpr int kQueryBlocks = kConsumers / kKvSplits;
-  static_assert(kCtas == 1 || kCtas == 2);
+  static constexpr int kTileBytes = kQueryBlocks * kQueryBytes * kHeadSlices;
 };
 
 template <class Tile, int kBufferBytes>
 struct AttentionControl {
-  using QueryPipeline = Pipeline<2, Tile::kQueryBlocks * kQueryBytes>;
+  using QueryPipeline = Pipeline<kQueryStages, Tile::kTileBytes>;
   // Each KV split holds two stages and wants a third in flight. With a multiple of kKvSplits, a stage stays with one
   // split throughout a tile.
   static constexpr int kStages =
       std::min(6, (kBufferBytes - QueryPipeline::kEnd) / (2 * kKeyBytes) / Tile::kKvSplits * Tile::kKvSplits);
   using MainPipeline = Pipeline<kStages, 2 * kKeyBytes, QueryPipeline::kEnd>;
 
-  SplitKvCombine combine;
+  std::conditional_t<(Tile::kKvSplits > 1), SplitKvCombine, char> combine;
   QueryPipeline queries;
   MainPipeline pipeline;
 
@@ -58,10 +58,10 @@ struct Attention : AttentionProblem<TileShape::kCluster, Keys> {
     typename Control::MainPipeline::State kv_state;
     typename Control::QueryPipeline::State q_state;
     for_each_tile(dependency.template worker_id<Tile::kCluster>(), [&](QueryTile tile, int rank) {
-      ptx::Mbarrier& full = control.queries.producer_acquire(q_state, Tile::kQueryBlocks * kQueryBytes);
+      ptx::Mbarrier& full = control.queries.producer_acquire(q_state, Tile::kTileBytes);
       const int first = tile.batch * params.seq;
       dependency.wait_for_rows(first, first + min(params.seq, (params.last_block(tile) + 1) * kKeyBlock));
-      ptx::tma_load_head(control.queries.address(q_state), full, params.q, tile.batch, tile.head, tile.row);
+      load_head(control.queries.address(q_state), full, params.q, tile.batch, tile.head, tile.row);
       q_state.advance();
       load_keys<Tile::kCluster>(control.pipeline, kv_state, keys, keys.blocks(params, tile), tile, rank);
     });
@@ -98,12 +98,14 @@ struct Attention : AttentionProblem<TileShape::kCluster, Keys> {
       }
       control.queries.consumer_release(q_state);
       q_state.advance();
-      if (kv_split) {
-        control.combine.send(output);
-        timer.stop(first + tile.row, tile.head * kHeadDim);
-        return;
+      if constexpr (Tile::kKvSplits > 1) {
+        if (kv_split) {
+          control.combine.send(output);
+          timer.stop(first + tile.row, tile.head * kHeadDim);
+          return;
+        }
+        control.combine.receive(output);
       }
-      if constexpr (Tile::kKvSplits > 1) control.combine.receive(output);
       store_output<ConsumerLayout>(output.acc, output.softmax.row_sum, params, tile, blocks);
       dependency.signal_rows(first + tile.row, first + min(tile.row + kWgmmaM, params.seq));
       timer.stop(first + tile.row, tile.head * kHeadDim);

@@ -1,8 +1,8 @@
-// Flash attention's main loop at head size 64: 64 queries a warpgroup, against blocks of 128 keys.
+// Flash attention's main loop: 64 queries a warpgroup, against blocks of 128 keys.
 //
-// Blocks run from the last to the first, so only a
-// warpgroup's first can need the causal mask. At this head size the exponentials take as long as the wgmmas, so the two
-// overlap: one warpgroup's softmax runs while the tensor cores work for the other.
+// Blocks run from the last to the first, so only a warpgroup's first can need the causal mask. At head size 64 the
+// exponentials take as long as the wgmmas, so the two overlap: one warpgroup's softmax runs while the tensor cores work
+// for the other.
 #pragma once
 
 #include "../common/attention/problem.cuh"
@@ -11,7 +11,7 @@
 
 namespace gpt2::sm90 {
 
-constexpr int kQueryBytes = kWgmmaM * kBoxRowBytes;
+constexpr int kQueryBytes = kWgmmaM * kBoxRowBytes;  // of one slice
 
 // A warpgroup has 64 queries to itself. Two that are on the same block both clear its invalid values.
 struct ConsumerLayout {
@@ -48,7 +48,8 @@ struct AttentionAccumulator {
       wgmma_fence();
       wgmma<false>(scores, SmemDescriptor(queries), SmemDescriptor(keys));
 #pragma unroll
-      for (int k = kKMajorStep; k < kBoxRowBytes; k += kKMajorStep) {
+      for (int step = 1; step < kHeadDim / kWgmmaK; ++step) {
+        const int k = feature_offset(step * kWgmmaK);
         wgmma(scores, SmemDescriptor(queries, k), SmemDescriptor(keys, k));
       }
       wgmma_commit();
@@ -57,7 +58,11 @@ struct AttentionAccumulator {
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kKeyBlock / kWgmmaK; ++step) {
-        wgmma_from_registers(acc, &p[4 * step], SmemDescriptor(keys, kKeyBytes + step * kMnMajorStep));
+#pragma unroll
+        for (int slice = 0; slice < kHeadSlices; ++slice) {
+          wgmma_from_registers(acc + slice * kSliceDim / 2, &p[4 * step],
+                               SmemDescriptor(keys, kKeyBytes + slice * kSliceBytes + step * kMnMajorStep));
+        }
       }
       wgmma_commit();
     };

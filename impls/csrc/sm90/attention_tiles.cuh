@@ -28,9 +28,11 @@ cudaError_t launch_attention(const typename Keys::Args& args) {
 #ifdef CLUSTER
   return launch_attention_op<Kernel, Attention<AttentionTile<CLUSTER>, Keys>>(args);
 #else
-  return pairs_are_faster(Keys::attention_of(args))
-             ? launch_attention_op<Kernel, Attention<AttentionTile<2>, Keys>>(args)
-             : launch_attention_op<Kernel, Attention<AttentionTile<1>, Keys>>(args);
+#if GPT2_HEAD_DIM == 64
+  if (pairs_are_faster(Keys::attention_of(args)))
+    return launch_attention_op<Kernel, Attention<AttentionTile<2>, Keys>>(args);
+#endif
+  return launch_attention_op<Kernel, Attention<AttentionTile<1>, Keys>>(args);
 #endif
 }
 

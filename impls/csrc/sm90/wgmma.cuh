@@ -84,7 +84,7 @@ GPT2_DEFINE_WGMMA(224, "%114")
 GPT2_DEFINE_WGMMA(256, "%130")
 
 // d += a * b, 64 columns wide, with `a` in registers and `b` MN-major in shared memory.
-__device__ __forceinline__ void wgmma_from_registers(float (&d)[32], const uint32_t* a, SmemDescriptor b) {
+__device__ __forceinline__ void wgmma_from_registers(float* d, const uint32_t* a, SmemDescriptor b) {
   uint64_t unused = 0;  // keeps the accumulators' numbers
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16." GPT2_TYPES
                " {" GPT2_NAMES_64 "}, {%34, %35, %36, %37}, %0, 1, 1, 1, 1;"

@@ -3,7 +3,7 @@
 
 #include <gpt2block.h>
 
-// A dense cache, as (batch, capacity, heads, head_dim) views. `past` is null where there is none.
+// A dense cache, as (batch, capacity, kv_heads, head_dim) views. `past` is null where there is none.
 struct CacheArgs {
   HeadsView k, v;
   const int32_t* past;

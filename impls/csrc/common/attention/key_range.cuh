@@ -5,11 +5,11 @@
 #pragma once
 
 #include "../../ptx/tma.cuh"
+#include "../head_dim.cuh"
+#include "../kv_group.cuh"
 #include "args.h"
 
 namespace gpt2 {
-
-constexpr int kHeadDim = 64;
 
 // What the device holds about a row.
 struct RowCounts {
@@ -81,8 +81,8 @@ struct KeySource {
     ptx::prefetch_to_l2(token_of(earlier_v, row, head, top), count * kHeadDim * sizeof(Operand));
   }
 
-  // Copies one head's new tokens from `top` up to `end` into the cache, if there is one with room. `thread` is one of
-  // kThreads, each of which has kInFlight loads in flight.
+  // Copies one KV head's new tokens from `top` up to `end` into the cache, if there is one with room. `thread` is one
+  // of kThreads, each of which has kInFlight loads in flight.
   template <int kThreads, int kInFlight>
   __device__ __forceinline__ void append(int row, int head, KeyRange range, int top, int end, unsigned thread) const {
     constexpr int kLanes = 2 * kHeadDim / 8;  // of a token: half for its key, and half for its value

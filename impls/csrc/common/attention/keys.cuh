@@ -15,7 +15,13 @@
 namespace gpt2 {
 
 constexpr int kKeyBlock = 128;
-constexpr int kKeyBytes = kKeyBlock * kBoxRowBytes;
+// In shared memory a block of keys or values is one box for each slice of the head, and so are 128 queries.
+constexpr int kSliceBytes = kKeyBlock * kBoxRowBytes;
+constexpr int kKeyBytes = kHeadSlices * kSliceBytes;
+
+__host__ __device__ constexpr int feature_offset(int feature) {
+  return feature / kSliceDim * kSliceBytes + feature % kSliceDim * sizeof(Operand);
+}
 
 struct QueryTile {
   int batch, head, row;
@@ -41,21 +47,31 @@ struct AttentionParams {
   }
 };
 
-inline cudaError_t heads_map(CUtensorMap& map, const AttentionArgs& args, const HeadsView& view, int64_t tokens,
-                             cuuint32_t box_rows) {
+inline cudaError_t heads_map(CUtensorMap& map, const AttentionArgs& args, const HeadsView& view, int heads,
+                             int64_t tokens, cuuint32_t box_rows) {
   using Size = cuuint64_t;
   constexpr Size kBytes = sizeof(Operand);
-  return encode_map(map, view.data, {kHeadDim, Size(tokens), Size(args.heads), Size(args.batch)},
+  return encode_map(map, view.data, {kHeadDim, Size(tokens), Size(heads), Size(args.batch)},
                     {view.seq_stride * kBytes, view.head_stride * kBytes, view.batch_stride * kBytes},
-                    {kHeadDim, box_rows, 1, 1});
+                    {kSliceDim, box_rows, 1, 1});
+}
+
+// A block's rows of one head, through such a map.
+template <int kMulticast = 1>
+__device__ __forceinline__ void load_head(uint32_t to, ptx::Mbarrier& full, const CUtensorMap& map, int batch, int head,
+                                          int row) {
+#pragma unroll
+  for (int slice = 0; slice < kHeadSlices; ++slice) {
+    ptx::tma_load<kMulticast>(to + slice * kSliceBytes, full, map, {slice * kSliceDim, row, head, batch});
+  }
 }
 
 struct KvMaps {
   CUtensorMap k, v;
 
   cudaError_t describe(const AttentionArgs& args, const HeadsView& keys, const HeadsView& values, int64_t tokens) {
-    GPT2_TRY(heads_map(k, args, keys, tokens, kKeyBlock));
-    return heads_map(v, args, values, tokens, kKeyBlock);
+    GPT2_TRY(heads_map(k, args, keys, kv_head_of(args.heads), tokens, kKeyBlock));
+    return heads_map(v, args, values, kv_head_of(args.heads), tokens, kKeyBlock);
   }
 
   __device__ __forceinline__ void prefetch() const {
@@ -180,7 +196,10 @@ struct BoundedKeys {
       for (int i = 0; i < kKeyBlock * kVecsPerRow / Layout::kBlockThreads; ++i) {
         const int vec = i * Layout::kBlockThreads + threadIdx.x % Layout::kBlockThreads;
         const int key = vec / kVecsPerRow;
-        if (key < valid.first || key >= valid.end) ptx::store_shared(values + vec * kVecBytes, float4{});
+#pragma unroll
+        for (int slice = 0; slice < kKeyBytes; slice += kSliceBytes) {
+          if (key < valid.first || key >= valid.end) ptx::store_shared(values + slice + vec * kVecBytes, float4{});
+        }
       }
       ptx::fence_proxy_async_shared();
       Layout::values_cleared();
@@ -203,7 +222,7 @@ struct BoundedKeys {
     return {blocks.is_own(block) ? own : earlier, blocks.is_own(block) ? source.own_origin(blocks.range) + top : top};
   }
 
-  // The latest keys of one head, before the PDL wait. Each CTA of a cluster takes a share.
+  // The latest keys of one KV head, before the PDL wait. Each CTA of a cluster takes a share.
   __device__ __forceinline__ void prefetch_cache(int row, int head, int rank) const {
     constexpr int kShare = 512;
     const KeyRange guess = source.range(source.counts(row));
@@ -212,10 +231,11 @@ struct BoundedKeys {
     source.prefetch(row, head, top, end - top);
   }
 
-  // Called by the spare warps.
+  // Called by the spare warps. A KV head is appended with the first of its query heads.
   template <int kSpareThreads>
   __device__ __forceinline__ void append(QueryTile tile, int tokens, int thread) const {
-    source.append<kSpareThreads, 3>(tile.batch, tile.head, range_after_wait(tile.batch), tile.row,
+    if (tile.head % kKvGroup) return;
+    source.append<kSpareThreads, 3>(tile.batch, kv_head_of(tile.head), range_after_wait(tile.batch), tile.row,
                                     min(tile.row + tokens, source.seq), thread);
   }
 

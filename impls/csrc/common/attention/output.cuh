@@ -44,15 +44,15 @@ __device__ __forceinline__ void store_output(const float (&acc)[kHeadDim / 2], c
     LinearOperand* out =
         params.out + ((int64_t(tile.batch) * params.seq + query) * params.heads + tile.head) * kHeadDim;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int part = 0; part < kHeadDim / 32; ++part) {
       uint32_t pairs[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const int i = 16 * half + 4 * j + 2 * row;
+        const int i = 16 * part + 4 * j + 2 * row;
         pairs[j] = packed_outputs(acc[i] * inverse, acc[i + 1] * inverse);
       }
       transpose_in_quad(pairs);
-      if (query < params.seq) reinterpret_cast<Vec8<LinearOperand>*>(out)[4 * half + quad_lane] = vec_of(pairs);
+      if (query < params.seq) reinterpret_cast<Vec8<LinearOperand>*>(out)[4 * part + quad_lane] = vec_of(pairs);
     }
   }
 }

@@ -13,9 +13,11 @@
 
 namespace gpt2 {
 
+constexpr int kQueryStages = 2 / kHeadSlices;  // at head size 128, a second would cost the keys their third
+
 template <int kCluster, class Keys>
 struct AttentionProblem : WarpSpecialised {
-  static_assert(kCluster == 1 || kCluster == 2);
+  static_assert(kCluster == 1 || (kCluster == 2 && kHeadSlices == 1), "cluster must be 1, or 2 at head size 64");
   Keys keys;
   AttentionParams params;
   int group_size;  // how many (batch, head) sequences are scheduled together
@@ -34,12 +36,12 @@ struct AttentionProblem : WarpSpecialised {
               static_cast<const float*>(args.call.packed)};
     // Where L2 cannot hold all the keys and values, the card takes a group of sequences at a time. A group size that
     // divides the SM count keeps the load even.
-    constexpr int64_t kCachedKeys = 1 << 18;
+    constexpr int64_t kCachedKeys = (1 << 18) * kKvGroup / kHeadSlices;
     constexpr int64_t kLong = 1400;
     const int sequences = args.batch * args.heads;
     group_size = sequences * args.seq > kCachedKeys ? std::max(sm_count() / (args.seq > kLong ? 4 : 2), 1) : sequences;
     group_count = std::max(sequences / group_size, 1);
-    GPT2_TRY(heads_map(params.q, args, args.q, args.seq, kKeyBlock / kCluster));
+    GPT2_TRY(heads_map(params.q, args, args.q, args.heads, args.seq, kKeyBlock / kCluster));
     return keys.describe(given);
   }
 
@@ -77,8 +79,9 @@ struct AttentionProblem : WarpSpecialised {
     if constexpr (Keys::kMayHaveCache) {
       if (!keys.source.past) return;
       const WorkerId worker = PdlDependency{}.worker_id<kCluster>();
-      if (thread == 0 && worker.index < params.batch * params.heads) {
-        keys.prefetch_cache(worker.index / params.heads, worker.index % params.heads, worker.rank);
+      const int kv_heads = kv_head_of(params.heads);
+      if (thread == 0 && worker.index < params.batch * kv_heads) {
+        keys.prefetch_cache(worker.index / kv_heads, worker.index % kv_heads, worker.rank);
       }
       for_each_tile(worker, [&](QueryTile tile, int) {
         keys.template append<kSpareThreads>(tile, kKeyBlock / kCluster, thread);
@@ -103,10 +106,10 @@ __device__ __forceinline__ void load_keys(Pipeline& pipeline, typename Pipeline:
     const auto [maps, row] = keys.place(blocks, block);
     ptx::Mbarrier& full = pipeline.producer_acquire(state, 2 * kKeyBytes);
     if (multicast_rank == 0) {
-      ptx::tma_load_head<kMulticast>(pipeline.address(state), full, maps.k, tile.batch, tile.head, row);
+      load_head<kMulticast>(pipeline.address(state), full, maps.k, tile.batch, kv_head_of(tile.head), row);
     }
     if (multicast_rank == kMulticast - 1) {
-      ptx::tma_load_head<kMulticast>(pipeline.address(state) + kKeyBytes, full, maps.v, tile.batch, tile.head, row);
+      load_head<kMulticast>(pipeline.address(state) + kKeyBytes, full, maps.v, tile.batch, kv_head_of(tile.head), row);
     }
     state.advance();
   }

@@ -16,15 +16,20 @@ namespace gpt2 {
 
 constexpr int kMaxKvSplits = 8;  // CTAs of a cluster
 
-// An Op for up to kQueries queries. The grid is (splits, heads, batch).
-template <int kQueries, int kWarps, int kResident>
+// An Op for up to kTokens tokens of kHeads heads that share their keys, which it reads once. The grid is (splits, heads
+// / kHeads, batch).
+template <int kTokens, int kHeadCount, int kWarps, int kResident>
 struct DecodeAttention {
+  static constexpr int kHeads = kHeadCount, kQueries = kTokens * kHeads;
+  static constexpr int kTokenSlices = kHeads * kHeadSlices,
+                       kSlices = kTokens * kTokenSlices;  // a warp combines one at a time
+  static_assert(kQueries <= kDecodeQueries && kKvGroup % kHeads == 0);
   static constexpr int kCtaThreads = kWarps * kWarp, kCtasPerSm = kResident;
   static constexpr int kEarlySteps = 2;  // that a warp prefetches. More would push each other out of L2
 
   struct Memory {
-    Partials<kWarps> of_warps[kQueries];
-    Partials<kMaxKvSplits> of_ctas[kQueries];  // in the cluster's first CTA
+    Partials<kWarps> of_warps[kSlices];
+    Partials<kMaxKvSplits> of_ctas[kSlices];  // in the cluster's first CTA
     ptx::Mbarrier ctas_arrived;
     RowCounts counts;
   };
@@ -41,7 +46,7 @@ struct DecodeAttention {
     const unsigned lane = threadIdx.x % kWarp;
     ptx::pdl_launch_dependents();
     init(memory, warp, lane);
-    Operand* first_out = out + (int64_t(row()) * source.seq * gridDim.y + head()) * kHeadDim + 2 * lane;
+    Operand* first_out = out + (int64_t(row()) * source.seq * gridDim.y + blockIdx.y) * (kHeads * kHeadDim) + 2 * lane;
     ptx::materialise(first_out);
 
     KeyRange range;
@@ -60,40 +65,42 @@ struct DecodeAttention {
     } while (__builtin_expect(__syncthreads_or(was_wrong), 0));
 
 #pragma unroll
-    for (int first = 0; first < kQueries; first += kWarps) {
-      const int query = first + warp;
-      if (query >= min(source.seq, kQueries)) break;
-      const PartialPair own = memory.of_warps[query].combined(lane);
-      if (splits() > 1) send(own, memory.of_ctas[query], memory.ctas_arrived, lane);
-      if (splits() == 1) finish(own, range, first_out, query);
+    for (int first = 0; first < kSlices; first += kWarps) {
+      const int slice = first + warp;
+      if (slice >= min(source.seq * kTokenSlices, kSlices)) break;
+      const PartialPair own = memory.of_warps[slice].combined(lane);
+      if (splits() > 1) send(own, memory.of_ctas[slice], memory.ctas_arrived, lane);
+      if (splits() == 1) finish(own, range, first_out, slice);
     }
 #pragma unroll
-    for (int first = 0; first < kQueries; first += kWarps) {
-      const int query = first + warp;
-      if (query >= min(source.seq, kQueries) || splits() == 1 || split()) break;
+    for (int first = 0; first < kSlices; first += kWarps) {
+      const int slice = first + warp;
+      if (slice >= min(source.seq * kTokenSlices, kSlices) || splits() == 1 || split()) break;
       memory.ctas_arrived.wait(0);
-      finish(memory.of_ctas[query].combined(lane), range, first_out, query);
+      finish(memory.of_ctas[slice].combined(lane), range, first_out, slice);
     }
-    if (split() == splits() - 1) {  // with the last warps, which have the least to combine
-      source.append<kCtaThreads, 1>(row(), head(), range, 0, source.seq, kCtaThreads - 1 - threadIdx.x);
+    if (split() == splits() - 1 &&
+        first_head() % kKvGroup == 0) {  // with the last warps, which have the least to combine
+      source.append<kCtaThreads, 1>(row(), kv_head(), range, 0, source.seq, kCtaThreads - 1 - threadIdx.x);
     }
   }
 
  private:
   __device__ __forceinline__ static int splits() { return gridDim.x; }
   __device__ __forceinline__ static int split() { return blockIdx.x; }
-  __device__ __forceinline__ static int head() { return blockIdx.y; }
+  __device__ __forceinline__ static int first_head() { return blockIdx.y * kHeads; }
+  __device__ __forceinline__ static int kv_head() { return kv_head_of(first_head()); }
   __device__ __forceinline__ static int row() { return blockIdx.z; }
 
   __device__ __forceinline__ void init(Memory& memory, int warp, unsigned lane) const {
     if (threadIdx.x == 0) {
       memory.counts = source.counts(row());
       memory.ctas_arrived.init(1);
-      memory.ctas_arrived.arrive_expect_tx(splits() * source.seq * (kHeadDim + 2) * sizeof(float));
+      memory.ctas_arrived.arrive_expect_tx(splits() * source.seq * kTokenSlices * (kSliceDim + 2) * sizeof(float));
     }
     if (splits() == 1) return __syncthreads();
-    for (int query = warp; query < kQueries; query += kWarps) {
-      for (int absent = splits(); absent < kMaxKvSplits; ++absent) memory.of_ctas[query].clear(absent, lane);
+    for (int slice = warp; slice < kSlices; slice += kWarps) {
+      for (int absent = splits(); absent < kMaxKvSplits; ++absent) memory.of_ctas[slice].clear(absent, lane);
     }
     ptx::sync_mbarrier_init<kMaxKvSplits>();
   }
@@ -110,22 +117,24 @@ struct DecodeAttention {
     if (ptx::elect_one()) {
 #pragma unroll 1
       for (int i = worker == 0; i < kEarlySteps; ++i) {
-        source.prefetch(row(), head(), top + i * stride, min(kDecodeKeys, end - top - i * stride));
+        source.prefetch(row(), kv_head(), top + i * stride, min(kDecodeKeys, end - top - i * stride));
       }
     }
-    KeyStep step = worker ? earlier_step(top, end) : own_step(range, lane / 4);
-    const Operand* query_row = token_of(q, row(), head(), lane / 4) + lane % 4 * 8;
-    int loads_query = lane / 4 < source.seq && (step.count > 0 || top + stride < end);
+    KeyStep step = worker ? earlier_step(top, end) : own_step(range, lane / 4 / kHeads);
+    const Operand* query_row = token_of(q, row(), first_head() + lane / 4 % kHeads, lane / 4 / kHeads) + lane % 4 * 8;
+    int loads_query = lane / 4 < source.seq * kHeads && (step.count > 0 || top + stride < end);
     ptx::materialise(query_row, loads_query);
 
     DecodeAccumulator acc;
-    Vec8<Operand> query[2] = {};
+    Vec8<Operand> query[kHeadParts] = {};
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
       KeyFragments fragments;
       fragments.wait_and_load(step, lane, source.seq);
-      ptx::load_streaming_if(is_first && loads_query, query[0], query_row);
-      ptx::load_streaming_if(is_first && loads_query, query[1], query_row + kHeadDim / 2);
+#pragma unroll
+      for (int part = 0; part < kHeadParts; ++part) {
+        ptx::load_streaming_if(is_first && loads_query, query[part], query_row + part * kQuadFeatures);
+      }
       if (is_first) after_wait();
       acc.update(query, fragments, step.visible, scale, lane, is_first);
       top += stride;
@@ -136,8 +145,8 @@ struct DecodeAttention {
 
   __device__ __forceinline__ KeyStep step_in(const HeadsView& k, const HeadsView& v, int top, int count,
                                              int visible) const {
-    return {token_of(k, row(), head(), top),
-            token_of(v, row(), head(), top),
+    return {token_of(k, row(), kv_head(), top),
+            token_of(v, row(), kv_head(), top),
             int(k.seq_stride),
             int(v.seq_stride),
             count,
@@ -148,23 +157,28 @@ struct DecodeAttention {
     return step_in(source.earlier_k, source.earlier_v, top, end - top, end - top);
   }
 
-  __device__ __forceinline__ KeyStep own_step(KeyRange range, int query) const {
+  __device__ __forceinline__ KeyStep own_step(KeyRange range, int token) const {
     const int first = range.own_first();
-    const int visible_end = causal ? min(range.own_end(), query + 1) : range.own_end();
+    const int visible_end = causal ? min(range.own_end(), token + 1) : range.own_end();
     return step_in(source.own_k, source.own_v, source.own_origin(range) + first, range.own_end() - first,
                    visible_end - first);
   }
 
   __device__ __forceinline__ static void store(const DecodeAccumulator& from, Memory& memory, int warp, unsigned lane) {
     const float row_sum = lane_sum<4>(from.row_sum);
-    if (lane % 4 == 0 && lane / 4 < kQueries) memory.of_warps[lane / 4].statistics[warp] = {from.row_max, row_sum};
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const unsigned query = lane % 4 * 2 + i;
-      if (query >= kQueries) continue;
-      float4* to = reinterpret_cast<float4*>(memory.of_warps[query].acc[warp] + lane / 4 * 8);
-      to[0] = {from.acc[0][i], from.acc[0][2 + i], from.acc[1][i], from.acc[1][2 + i]};
-      to[1] = {from.acc[2][i], from.acc[2][2 + i], from.acc[3][i], from.acc[3][2 + i]};
+    for (int slice = 0; slice < kHeadSlices; ++slice) {
+      const auto of_query = [&](unsigned query) -> auto& { return memory.of_warps[query * kHeadSlices + slice]; };
+      if (lane % 4 == 0 && lane / 4 < kQueries) of_query(lane / 4).statistics[warp] = {from.row_max, row_sum};
+      const auto* acc = from.acc + 4 * slice;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const unsigned query = lane % 4 * 2 + i;
+        if (query >= kQueries) continue;
+        float4* to = reinterpret_cast<float4*>(of_query(query).acc[warp] + lane / 4 * 8);
+        to[0] = {acc[0][i], acc[0][2 + i], acc[1][i], acc[1][2 + i]};
+        to[1] = {acc[2][i], acc[2][2 + i], acc[3][i], acc[3][2 + i]};
+      }
     }
   }
 
@@ -178,9 +192,9 @@ struct DecodeAttention {
   }
 
   // The best key has a p of 1, so a smaller sum means that there is none, and the result is zero.
-  __device__ __forceinline__ static void finish(PartialPair all, KeyRange range, Operand* first_out, int query) {
+  __device__ __forceinline__ static void finish(PartialPair all, KeyRange range, Operand* first_out, unsigned slice) {
     const float inverse = range.fits ? __fdividef(1, fmaxf(all.row_sum, 0.5f)) : NAN;
-    ptx::store_word(first_out + query * gridDim.y * kHeadDim,
+    ptx::store_word(first_out + (slice / kTokenSlices * gridDim.y * kTokenSlices + slice % kTokenSlices) * kSliceDim,
                     pack_pair<Operand>(all.acc.x * inverse, all.acc.y * inverse));
   }
 };
@@ -189,7 +203,7 @@ template <class Kernel, class Op>
 cudaError_t launch_decode_attention(const CachedAttentionArgs& args, int splits) {
   const AttentionArgs& own = args.attention;
   const Op op = {KeySource::of(args), own.q, own.out, own.scale * kLog2e, own.causal != 0};
-  Launch how = {dim3(splits, own.heads, own.batch), Op::kCtaThreads, own.call.stream};
+  Launch how = {dim3(splits, own.heads / Op::kHeads, own.batch), Op::kCtaThreads, own.call.stream};
   how.cluster = splits;
   return launch<Kernel::template of<Op>, sizeof(typename Op::Memory)>(how, op);
 }

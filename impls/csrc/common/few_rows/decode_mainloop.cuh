@@ -1,4 +1,5 @@
-// Decode attention's step: up to eight queries against 32 keys, by one warp on mma.sync, straight from registers.
+// Decode attention's step: up to eight queries against 32 keys, or 16 at head size 128, by one warp on mma.sync,
+// straight from registers.
 //
 // S = Q K^T has the queries as its M, so a lane gets scores of query lane / 4. Those have the layout of the B operand
 // of O^T = V^T P^T, which has the queries as its N. As in skinny_gemm.cuh, a lane loads eight neighbouring features.
@@ -10,7 +11,8 @@
 
 namespace gpt2 {
 
-constexpr int kDecodeQueries = 8, kDecodeKeys = 32;
+constexpr int kDecodeQueries = 8, kDecodeKeys = 32 / kHeadSlices;
+constexpr int kQuadFeatures = 32, kHeadParts = kHeadDim / kQuadFeatures;  // a quad of lanes loads one part at a time
 
 // Where a step's keys and values lie, and how many of them are valid.
 struct KeyStep {
@@ -22,8 +24,9 @@ struct KeyStep {
 
 // A step's operands. What is not valid is never read.
 struct KeyFragments {
-  Vec8<Operand> keys[kDecodeKeys / 8][2] = {};  // key lane / 4 of each eight, in two halves
-  Vec8<Operand> values[kDecodeKeys / 4] = {};   // keys 2 (lane mod 4) and the next, of each eight
+  static constexpr int kSliceValues = kDecodeKeys / 4;
+  Vec8<Operand> keys[kDecodeKeys / 8][kHeadParts] = {};   // key lane / 4 of each eight
+  Vec8<Operand> values[kHeadSlices * kSliceValues] = {};  // keys 2 (lane mod 4) and the next, of each eight
 
   // The addresses are ready before the wait.
   __device__ __forceinline__ void wait_and_load(const KeyStep& step, unsigned lane, int any_size) {
@@ -36,27 +39,29 @@ struct KeyFragments {
     for (auto& vec : values) ptx::fence_operand(vec.words);
     ptx::pdl_wait_in_place(any_size);
 #pragma unroll
-    for (int i = 0; i < kDecodeKeys / 4; ++i) {
-      const int ahead = i / 2 * 8;
-      ptx::load_evict_first_if(ahead < keys_left, keys[i / 2][i % 2],
-                               key + int64_t(ahead) * step.key_stride + i % 2 * kHeadDim / 2);
+    for (int i = 0; i < kDecodeKeys / 8 * kHeadParts; ++i) {
+      const int ahead = i / kHeadParts * 8, part = i % kHeadParts;
+      ptx::load_evict_first_if(ahead < keys_left, keys[ahead / 8][part],
+                               key + int64_t(ahead) * step.key_stride + part * kQuadFeatures);
     }
 #pragma unroll
-    for (int i = 0; i < kDecodeKeys / 4; ++i) {
-      const int ahead = i / 2 * 8 + i % 2;
-      ptx::load_evict_first_if(ahead < values_left, values[i], value + int64_t(ahead) * step.value_stride);
+    for (int i = 0; i < kHeadSlices * kSliceValues; ++i) {
+      const int ahead = i % kSliceValues / 2 * 8 + i % 2, slice = i / kSliceValues;
+      ptx::load_evict_first_if(ahead < values_left, values[i],
+                               value + int64_t(ahead) * step.value_stride + slice * kSliceDim);
     }
   }
 };
 
 // One warp's running output and online softmax.
 struct DecodeAccumulator {
-  float acc[4][4] = {};       // acc[j][2 h + i] is feature 8 (lane / 4) + 2 j + h of query 2 (lane mod 4) + i
+  // acc[4 s + j][2 h + i] is feature 8 (lane / 4) + 2 j + h of slice s, of query 2 (lane mod 4) + i
+  float acc[4 * kHeadSlices][4] = {};
   float row_max = kEmptyMax;  // of query lane / 4
   float row_sum = 0;          // over this lane's keys
 
-  __device__ __forceinline__ void update(const Vec8<Operand> (&query)[2], const KeyFragments& step, int visible,
-                                         float scale, unsigned lane, bool is_first) {
+  __device__ __forceinline__ void update(const Vec8<Operand> (&query)[kHeadParts], const KeyFragments& step,
+                                         int visible, float scale, unsigned lane, bool is_first) {
     float scores[kDecodeKeys / 8][2];
     float new_max = row_max;
     visible -= lane % 4 * 2;
@@ -65,7 +70,7 @@ struct DecodeAccumulator {
       // The MMA's lower half has the same queries' second step, so each half is right in one of two products.
       float dots[2][4] = {};
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
+      for (int j = 0; j < 2 * kHeadParts; ++j) {
         const uint32_t* q = query[j / 2].words;
         const uint32_t* k = step.keys[i][j / 2].words + j % 2 * 2;
         ptx::mma_sync<Operand>(dots[j % 2], dots[j % 2] + 2, {q[0], q[2], q[1], q[3]}, k[0], k[1]);
@@ -82,12 +87,12 @@ struct DecodeAccumulator {
 #pragma unroll
     for (int i = 0; i < kDecodeKeys / 8; i += 2) {
       const uint32_t p[2] = {exponentiate(scores[i]), exponentiate(scores[i + 1])};
-      const Vec8<Operand>* v = step.values + 2 * i;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
+      for (int j = 0; j < 4 * kHeadSlices; ++j) {
+        const Vec8<Operand>* v = step.values + j / 4 * KeyFragments::kSliceValues + 2 * i;
         constexpr unsigned kLows = 0x5410, kHighs = 0x7632;
         const auto across_keys = [&](int key, unsigned halves) {
-          return __byte_perm(v[key].words[j], v[key + 1].words[j], halves);
+          return __byte_perm(v[key].words[j % 4], v[key + 1].words[j % 4], halves);
         };
         const ptx::MmaOperand values = {across_keys(0, kLows), across_keys(0, kHighs), across_keys(2, kLows),
                                         across_keys(2, kHighs)};
@@ -109,7 +114,7 @@ struct DecodeAccumulator {
     for (int i = 0; i < 2; ++i) {
       const float of_query = __shfl_sync(kAllLanes, correction, 4 * (lane % 4 * 2 + i));
 #pragma unroll
-      for (int j = 0; j < 8; ++j) acc[j / 2][j % 2 * 2 + i] *= of_query;
+      for (int j = 0; j < 8 * kHeadSlices; ++j) acc[j / 2][j % 2 * 2 + i] *= of_query;
     }
   }
 };
@@ -120,10 +125,10 @@ struct PartialPair {
   float row_max, row_sum;
 };
 
-// kCount partial results of one query in shared memory, as in Flash-Decoding.
+// kCount partial results for one slice of one query, in shared memory, as in Flash-Decoding.
 template <int kCount>
 struct alignas(16) Partials {
-  float acc[kCount][kHeadDim];
+  float acc[kCount][kSliceDim];
   float2 statistics[kCount];  // row_max and row_sum
 
   __device__ __forceinline__ void clear(int index, unsigned lane) {

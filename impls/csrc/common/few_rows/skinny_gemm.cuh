@@ -35,10 +35,14 @@ struct SkinnyTile {
   static_assert(kRows * kColumns / 2 <= kWarps * kWarp, "A thread finishes one pair of outputs.");
 };
 
-// A warp's share of one pass's weights, as MMA operands.
+// A warp's share of one pass's weights.
+template <class Tile>
+using SkinnyOperands = ptx::MmaOperand[Tile::kChunks][Tile::kMmasM][Tile::kFolded ? 1 : 2];
+
+// Loads them from global memory.
 template <class Tile>
 struct SkinnyWeights {
-  ptx::MmaOperand operands[Tile::kChunks][Tile::kMmasM][Tile::kFolded ? 1 : 2];
+  SkinnyOperands<Tile> operands;
 
   // `column` and `k` are this lane's first. It undoes the permutation of pack.cuh.
   __device__ __forceinline__ SkinnyWeights(const PackedLinear& layer, unsigned column, int k) {
@@ -81,7 +85,7 @@ struct SkinnyAccumulator {
   // The rows times themselves, with their sums of squares on the diagonal, above ones times the rows.
   float moments[Tile::kMmasN][4] = {};
 
-  __device__ __forceinline__ void multiply(const SkinnyWeights<Tile>& weights,
+  __device__ __forceinline__ void multiply(const SkinnyOperands<Tile>& weights,
                                            const Vec8<Operand> (&x)[Tile::kChunks][Tile::kMmasN]) {
     constexpr uint32_t kOnes = std::is_same_v<Operand, __half> ? 0x3c00'3c00 : 0x3f80'3f80;
 #pragma unroll
@@ -93,7 +97,7 @@ struct SkinnyAccumulator {
 #pragma unroll
         for (int m = 0; m < Tile::kMmasM; ++m) {
           float* sums = acc[Tile::kTwoChains ? step : 0][m][n];
-          ptx::mma_sync<Operand>(sums, sums + 2, weights.operands[chunk][m][Tile::kFolded ? 0 : step], b[0], b[1]);
+          ptx::mma_sync<Operand>(sums, sums + 2, weights[chunk][m][Tile::kFolded ? 0 : step], b[0], b[1]);
         }
         if constexpr (kMoments) {
           ptx::mma_sync<Operand>(moments[n], moments[n] + 2, {b[0], kOnes, b[1], kOnes}, b[0], b[1]);
@@ -121,6 +125,14 @@ struct SkinnyAccumulator {
     }
   }
 
+  // `row` is where the first warp's sums of the pair's row lie.
+  template <class Pair>
+  __device__ __forceinline__ static void finish(const Pair& pair, uint32_t row, unsigned column) {
+    const float2 moments = kMoments ? total(row + kMomentsOffset) : float2{};
+    pair.finish(total(row + column * sizeof(float)), {moments.x, moments.y});
+  }
+
+ private:
   // Adds up all warps' pairs at `address`, as a tree.
   __device__ __forceinline__ static float2 total(uint32_t address) {
     float2 pairs[Tile::kWarps];
@@ -162,14 +174,12 @@ struct SkinnyGemm {
 
     // The two outputs that this thread finishes.
     const unsigned row = threadIdx.x / (Tile::kColumns / 2), column = threadIdx.x % (Tile::kColumns / 2) * 2;
-    const int at = (first_row + row) * layer.out + first_column + column;
     int finishes = row < Tile::kRows && first_row + row < problem.rows;
-    Pair pair(epilogue, layer, first_column + column, at);
-    auto* out = epilogue.out + at;
+    Pair pair(epilogue, layer, first_row + row, first_column + column);
     const uint32_t shared = ptx::shared_address(dynamic_shared);
     uint32_t stored_row = shared + warp * Accumulator::kWarpBytes + lane % 4 * 2 * Accumulator::kRowBytes;
     uint32_t finished_row = shared + row * Accumulator::kRowBytes;
-    ptx::materialise(finishes, out, stored_row, finished_row);
+    ptx::materialise(finishes, stored_row, finished_row);
 
     Accumulator acc;
     int left = 0;
@@ -180,16 +190,13 @@ struct SkinnyGemm {
       Vec8<Operand> x[Tile::kChunks][Tile::kMmasN] = {};
       wait_and_load(x, first_row + lane / 4, k);
       pair.fetch(finishes);
-      acc.multiply(weights, x);
+      acc.multiply(weights.operands, x);
       left += Tile::kTileK;
     } while (left < layer.in);
     acc.store(stored_row, lane);
     __syncthreads();
 
-    if (!finishes) return;
-    const float2 moments = Pair::kNeedsMoments ? acc.total(finished_row + Accumulator::kMomentsOffset) : float2{};
-    const float2 result = pair.finish(acc.total(finished_row + column * sizeof(float)), {moments.x, moments.y});
-    ptx::store_word(out, pack_pair<Storage>(result.x, result.y));
+    if (finishes) Accumulator::finish(pair, finished_row, column);
   }
 
  private:

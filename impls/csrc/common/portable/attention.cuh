@@ -5,6 +5,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "../kv_group.cuh"
 #include "../launch.cuh"
 #include "copy.cuh"
 #include "order.cuh"
@@ -46,7 +47,7 @@ struct AttentionParams {
   // How many heads to schedule together: equal groups, each with no more keys and values than L2 keeps.
   int group(const AttentionMetadata& metadata = {}) const {
     const int64_t all = int64_t(batch) * heads;
-    const int64_t bytes = all * std::max(seq, metadata.keys) * head_dim * 2 * sizeof(In);
+    const int64_t bytes = all / kKvGroup * std::max(seq, metadata.keys) * head_dim * 2 * sizeof(In);
     return ceil_div(all, ceil_div(bytes, std::max(device_attribute<cudaDevAttrL2CacheSize>() / 2, 1)));
   }
 };
@@ -78,14 +79,14 @@ struct QueryTile {
     const int batch = cell.row / params.heads;
     const int head = cell.row % params.heads;
     const int top = (tiles - 1 - cell.column) * kQueries;
-    const auto view = [&](const HeadsTensor<In>& t, int rows) {
+    const auto view = [&](const HeadsTensor<In>& t, int head, int rows) {
       return MatrixView<In>{t.data + batch * t.batch_stride + head * t.head_stride, t.seq_stride, rows,
                             params.head_dim};
     };
     const int keys = params.causal ? min(top + kQueries, params.seq) : params.seq;
-    q = view(params.q, params.seq).down(top);
-    k = view(params.k, keys);
-    v = view(params.v, keys);
+    q = view(params.q, head, params.seq).down(top);
+    k = view(params.k, kv_head_of(head), keys);
+    v = view(params.v, kv_head_of(head), keys);
     out_stride = params.heads * params.head_dim;
     out = params.out + (int64_t(batch) * params.seq + top) * out_stride + head * params.head_dim;
     diagonal = params.causal ? top : params.seq;

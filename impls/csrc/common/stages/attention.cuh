@@ -1,4 +1,4 @@
-// The attention stage, at head size 64: decode attention for few queries behind a cache, or else the persistent kernel.
+// The attention stage: decode attention for few queries behind a cache, or else the persistent kernel.
 #pragma once
 
 #include "../few_rows/decode_attention.cuh"
@@ -10,17 +10,20 @@ GPT2_DEFINE_KERNEL(attention)
 
 namespace {
 
+// How many query heads of one token a CTA takes: all that share a KV head, or the most that divide those and fit.
+constexpr int shared_heads(int most = kDecodeQueries) { return kKvGroup % most ? shared_heads(most - 1) : most; }
+
 // The keys are split until the card is full, which keeps enough loads in flight. While it has room for a fifth warp in
 // each CTA, that one spares the others the step for the new tokens.
 cudaError_t run_decode(const CachedAttentionArgs& args) {
   const AttentionArgs& own = args.attention;
   if (own.head_dim != kHeadDim) return cudaErrorInvalidValue;
-  using Wide = DecodeAttention<1, 5, 2>;
-  const int64_t room = Wide::kCtasPerSm * sm_count() / (own.batch * own.heads);
+  using Wide = DecodeAttention<1, shared_heads(), 5, 2>;
+  const int64_t room = Wide::kCtasPerSm * sm_count() / (own.batch * own.heads / (own.seq > 1 ? 1 : Wide::kHeads));
   const int splits = std::clamp<int64_t>(std::min(room, ceil_div(own.keys, 4 * kDecodeKeys)), 1, kMaxKvSplits);
-  if (own.seq > 1) return launch_decode_attention<Kernel, DecodeAttention<kDecodeQueries, 5, 2>>(args, splits);
+  if (own.seq > 1) return launch_decode_attention<Kernel, DecodeAttention<kDecodeQueries, 1, 5, 2>>(args, splits);
   return room ? launch_decode_attention<Kernel, Wide>(args, splits)
-              : launch_decode_attention<Kernel, DecodeAttention<1, 4, 3>>(args, splits);
+              : launch_decode_attention<Kernel, DecodeAttention<1, Wide::kHeads, 4, 3>>(args, splits);
 }
 
 }  // namespace

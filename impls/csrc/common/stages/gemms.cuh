@@ -1,19 +1,22 @@
-// The GEMMs of the block's stages, on the skinny GEMM or the architecture's persistent one.
+// The GEMMs of the block's stages, on a GEMM for few rows or the architecture's persistent one.
 //
 // The headers of this folder are the same on Hopper and Blackwell. A source first includes its architecture's kernels,
 // and names their namespace `arch`.
 #pragma once
 
 #include "../few_rows/skinny_tiles.cuh"
+#include "../few_rows/streaming_gemm.cuh"
 #include "shared.cuh"
 
 namespace gpt2 {
 namespace {  // what follows depends on the tunables, as the lists of tiles do
 
-// Few rows go to the skinny GEMM, unless a tunable has fixed the tile.
+// Few rows go to the streaming or the skinny GEMM, unless a tunable has fixed the tile.
 template <class Kernel, class Skinny, class Epilogue, class Otherwise>
-cudaError_t skinny_or(const GemmProblem& problem, const Epilogue& epilogue, cudaStream_t stream, Otherwise otherwise) {
+cudaError_t few_rows_or(const GemmProblem& problem, const Epilogue& epilogue, cudaStream_t stream,
+                        Otherwise otherwise) {
 #ifndef GPT2_TUNED
+  if (is_streamed(problem)) return launch_streaming_gemm<Kernel>(problem, epilogue, stream);
   if (is_skinny(problem)) return Skinny::template launch<Kernel>(problem, epilogue, stream);
 #endif
   return otherwise();
@@ -22,15 +25,15 @@ cudaError_t skinny_or(const GemmProblem& problem, const Epilogue& epilogue, cuda
 template <class Kernel, bool kGelu>
 cudaError_t launch_with_bias(const GemmProblem& problem, Operand* out, cudaStream_t stream) {
   const Bias<kGelu> epilogue = {out, problem.layer.bias()};
-  return skinny_or<Kernel, PlainSkinnyTiles>(
+  return few_rows_or<Kernel, PlainSkinnyTiles>(
       problem, epilogue, stream, [&] { return arch::PlainTiles::launch<Kernel>(problem, epilogue, stream); });
 }
 
-// `parts` is as in GemmTiles. The skinny GEMM writes no moments.
+// `parts` is as in GemmTiles. The GEMMs for few rows write no moments.
 template <class Kernel>
 cudaError_t launch_with_residual(const GemmProblem& problem, const Residual<Storage>& epilogue, cudaStream_t stream,
                                  int* parts = nullptr) {
-  return skinny_or<Kernel, ResidualSkinnyTiles>(
+  return few_rows_or<Kernel, ResidualSkinnyTiles>(
       problem, epilogue, stream, [&] { return arch::ResidualTiles::launch<Kernel>(problem, epilogue, stream, parts); });
 }
 
