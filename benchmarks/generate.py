@@ -2,6 +2,7 @@
 
     python benchmarks/generate.py > generate.csv
     python benchmarks/generate.py --model random --contenders patched
+    python benchmarks/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct
 
 `shortfall` is how far the worst greedy token's logit lies below the best, in fp32 on the same weights.
 """
@@ -18,7 +19,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CompileConfig, GPT2Config, GPT2LMHeadModel, StaticCache
+from transformers import AutoModelForCausalLM, CompileConfig, GPT2Config, StaticCache
 
 import gpt2block
 from gpt2block.models.checkpoints.hub import PRETRAINED
@@ -49,11 +50,24 @@ CALLS = (
 )
 
 
+def load(name: str) -> HFModel:
+    if not torch.cuda.is_available():
+        sys.exit("This needs an NVIDIA GPU.")
+    torch.manual_seed(0)
+    if name == "random":
+        return AutoModelForCausalLM.from_config(GPT2Config(), dtype=torch.bfloat16).eval().cuda()
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).eval().cuda()
+
+
+def eos_of(model: HFModel) -> list[int]:
+    return torch.tensor(model.generation_config.eos_token_id).view(-1).tolist()
+
+
 def prompt_of(model: HFModel, batch: int) -> dict[str, Tensor]:
     """As from a tokenizer. The first row has no padding, and the last is nearly half padding."""
-    ids = torch.randint(model.config.eos_token_id, (batch, PROMPT), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(model.config.vocab_size - 1, (batch, PROMPT), generator=torch.Generator().manual_seed(0))
     mask = torch.arange(PROMPT) >= torch.arange(batch)[:, None] * PROMPT // (2 * batch)
-    ids = ids.where(mask, model.config.eos_token_id)
+    ids = ids.where(mask, eos_of(model)[0])
     return {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
 
 
@@ -82,18 +96,18 @@ def shortfall_of(texts: Tensor, mask: Tensor, exact: HFModel) -> float:
     gaps = []
     for text, length in zip(texts, mask.sum(1).tolist(), strict=True):
         logits = exact(text[None, PROMPT - length : -1], use_cache=False).logits[0, -NEW_TOKENS:]
-        logits[:, exact.config.eos_token_id] = -torch.inf  # as min_new_tokens does
+        logits[:, eos_of(exact)] = -torch.inf  # as min_new_tokens does
         gaps.append(logits.amax(1) - logits.gather(1, text[PROMPT:, None])[:, 0])
     return float(torch.cat(gaps).max())
 
 
 def measure(contender: str, generate: Callable[..., Tensor], call: Call, exact: HFModel) -> tuple[str, ...]:
     prompt = prompt_of(exact, call.batch)
-    options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "pad_token_id": exact.config.eos_token_id}
+    options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "pad_token_id": eos_of(exact)[0]}
     texts: list[Tensor] = []
 
     def run() -> None:
-        texts.append(generate(**prompt, **options, **call.sampling))
+        texts.append(generate(**prompt, **options, **{"do_sample": False} | call.sampling))
 
     run()
     timer = HostTimer(run, call.batch * NEW_TOKENS, exact.device)
@@ -129,12 +143,7 @@ def main() -> None:
     parser.add_argument("--model", default=PRETRAINED, help="a name on the hub, a folder, or random")
     parser.add_argument("--contenders", nargs="+", choices=list(REPEATS), default=list(REPEATS))
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("This needs an NVIDIA GPU.")
-    torch.manual_seed(0)
-    is_random = options.model == "random"
-    model = GPT2LMHeadModel(GPT2Config()) if is_random else GPT2LMHeadModel.from_pretrained(options.model)
-    report(model.eval().to("cuda", torch.bfloat16), options.contenders)
+    report(load(options.model), options.contenders)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ class Kernels:
     gemm_tunables: tuple[str, ...]
     attention_tunables: tuple[str, ...] = ()
     macros: tuple[str, ...] = ()
+    head_dims: tuple[int, ...] = (TILE_K,)
     has_megakernels: bool = False
     check_first: bool = False  # no such card has run them, so they are checked on first contact with one
     # Tunables that these kernels lack, or that lie below these values, go to the backend that serves other cards.
@@ -44,8 +45,9 @@ class Kernels:
         if spec.arch not in self.archs or spec.dtype == "fp32":
             return False
         if stage == "attention":
-            return spec.head_dim == TILE_K
-        return spec.width % TILE_K == 0 and (stage != "mlp" or spec.inner % TILE_K == 0)
+            return spec.head_dim in self.head_dims
+        sizes = (spec.inner,) if stage == "mlp" else (spec.attention_width, spec.kv_width)
+        return not any(size % TILE_K for size in (spec.width, *sizes))
 
     def defer(self, tunables: Mapping[str, object], known: StageSource) -> bool:
         if (least := self.defers_below) is None:

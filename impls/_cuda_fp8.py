@@ -1,7 +1,7 @@
 """The CUDA kernels for `impls/_fp8.py`, from `csrc/fp8`: the persistent GEMM and attention, with other operands."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
@@ -53,17 +53,16 @@ class CudaKernels:
             for name in names
         }
 
-    def units(self, stage: str, spec: Spec) -> list[CudaUnit]:
-        return [
-            unit for name in SOURCES[stage] for unit in self._stages[stage, name].units(stage, spec, spec.precision)
-        ]
+    def units(self, stage: str, spec: Spec, sources: Sequence[str] = ()) -> list[CudaUnit]:
+        built = (self._stages[stage, name] for name in sources or SOURCES[stage])
+        return [unit for stages in built for unit in stages.units(stage, spec, spec.precision)]
 
     def pack(self, stage: str, weight: Tensor, bias: Tensor, /, **tunables: Any) -> tuple[Tensor | None, Tensor]:
         """The bias stays for its size and its type."""
         tensors = dense(weight), dense(bias), fp8.weight_scale(weight)
         args = Fp8LinearArgs(in_features=len(weight), out_features=len(bias))
         args.weight, args.bias, args.weight_scale = pointers(tensors)
-        return self._function(stage, SOURCES[stage][0], "linear", bias, tunables).pack(args, bias.device), bias
+        return self._function(stage, SOURCES[stage][-1], "linear", bias, tunables).pack(args, bias.device), bias
 
     def quantise(self, x: Tensor, gelu: bool = False) -> Codes:
         return self._rows(QuantiseArgs(gelu=gelu), x, {})

@@ -35,7 +35,9 @@ def decode(q: Tensor, k: Tensor, v: Tensor, scale: float, cache: DenseCache) -> 
     """All are `(batch, 1, heads, head_dim)`. Keys and values have the same strides, in the cache too."""
     mask, stash = open_cache(k, v, cache)
     with attention_backends(q.device):
-        out = F.scaled_dot_product_attention(q.transpose(1, 2), cache.k, cache.v, mask, scale=scale)
+        out = F.scaled_dot_product_attention(
+            q.transpose(1, 2), cache.k, cache.v, mask, scale=scale, enable_gqa=q.shape[2] != k.shape[2]
+        )
     close_cache(out, cache, stash)
     return out.transpose(1, 2)
 

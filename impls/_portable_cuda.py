@@ -32,6 +32,8 @@ def check_shape(name: str, stage: str, spec: Spec, multiple: int) -> None:
     sizes = {"head size": spec.head_dim} if stage == "attention" else {"width": spec.width}
     if stage == "mlp":
         sizes["MLP width"] = spec.inner
+    if stage in ("qkv", "proj"):
+        sizes["width of all KV heads"] = spec.kv_width
     if stage == "layernorm":
         multiple = LAYERNORM_MULTIPLE
     for what, size in sizes.items():

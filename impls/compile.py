@@ -6,6 +6,7 @@ goes to cuDNN, and Inductor writes the LayerNorms and the residual additions.
 
 import functools
 from collections.abc import Callable
+from dataclasses import fields
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -13,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt2block.core.family import stages_of
+from gpt2block.core.family import Hyperparameters, stages_of
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.nvtx import in_range
-from gpt2block.core.planner import bind
+from gpt2block.core.planner import bind, split_heads
+from gpt2block.core.positions import Positions
 from gpt2block.core.precision import torch_dtype
 from gpt2block.core.spec import ForwardContext, OpenRange, Span, SpanFn, Spec, Weights, chain
 from gpt2block.impls import eager
@@ -31,11 +33,7 @@ class GraphKey(NamedTuple):
     stages: tuple[str, ...]
     batch: int
     seq: int
-    width: int
-    heads: int
-    inner: int
-    eps: float
-    scale: float
+    hparams: Hyperparameters
     causal: bool
     dtype: str
     matmul: str
@@ -43,41 +41,65 @@ class GraphKey(NamedTuple):
     open_range: OpenRange | None  # which changes how the code is called, and not the code
 
 
-def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span:
+class Spelling(NamedTuple):
+    """How one family's steps are written for the compiler."""
+
+    operands: Callable[[str, Weights, Spec], tuple[Any, ...]]  # a step's weights
+    # Of a stage other than attention: from its name, the value, those weights, the positions and the key.
+    step: Callable[[str, Tensor, tuple[Any, ...], Any, GraphKey], Tensor]
+
+
+def gpt2_step(stage: str, x: Tensor, w: tuple[Any, ...], positions: None, key: GraphKey) -> Tensor:
+    if stage == "layernorm":
+        return eager.layernorm(x, w[0], w[1], key.hparams.eps)
+    # On a CPU the fused operator is the erf GELU, and cuBLASLt does not promise a tanh as accurate as fp32.
+    if stage == "mlp" and key.device.type == "cuda" and key.matmul != "fp32":
+        x = torch_private.addmm_activation(w[1], x, w[0], use_gelu=True)
+    elif stage == "mlp":
+        x = F.gelu(torch.addmm(w[1], x, w[0]), approximate="tanh")
+    return torch.addmm(w[-1], x, w[-2])
+
+
+def fuse(spelling: Spelling, steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span:
     reject_params(steps, spec)
-    plain = one_graph(steps, weights, spec)
+    tensors = weights.keep({step: spelling.operands(step, weights, spec) for step in steps})
+    counter = Positions(weights) if spec.family.takes_positions else None
+
+    def one_graph(own: tuple[str, ...]) -> SpanFn:
+        return graph_of(spelling, own, tuple(tensors[step] for step in own), counter if "qkv" in own else None, spec)
+
+    plain = one_graph(steps)
     if "attention" not in steps:
         return Span(steps, "compile", plain)
 
-    @functools.cache
-    def around_the_cache() -> SpanFn:
-        """The cache is written outside the graphs, which would otherwise copy all of it to change one slot."""
-        cut = steps.index("attention")
-        before, after = ([one_graph(side, weights, spec)] if side else [] for side in (steps[:cut], steps[cut + 1 :]))
-        attention = bind("attention", StageFunction(masked_attention), weights, spec)
-        return chain([*before, in_range(["attention"], attention, spec), *after])
+    # The cache is written outside the graphs, which would otherwise copy all of it to change one slot.
+    cut = steps.index("attention")
+    before, after = ([one_graph(side)] if side else [] for side in (steps[:cut], steps[cut + 1 :]))
+    attention = bind("attention", StageFunction(masked_attention), weights, spec)
+    around_the_cache = chain([*before, in_range(["attention"], attention, spec), *after])
 
     def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
-        return (plain if context.metadata is None else around_the_cache())(value, residual, context)
+        return (plain if context.metadata is None else around_the_cache)(value, residual, context)
 
     return Span(steps, "compile", run, takes_metadata=True)
 
 
-def one_graph(steps: tuple[str, ...], weights: Weights, spec: Spec) -> SpanFn:
+def graph_of(
+    spelling: Spelling, steps: tuple[str, ...], tensors: tuple[Any, ...], counter: Positions | None, spec: Spec
+) -> SpanFn:
     stages = stages_of(steps)
-    tensors = weights.keep(tuple(operands(step, weights, spec) for step in steps))
-    fixed = {
-        name: getattr(spec, name) for name in ("width", "heads", "inner", "eps", "scale", "causal", "dtype", "matmul")
-    }
+    hparams = Hyperparameters(**{field.name: getattr(spec, field.name) for field in fields(Hyperparameters)})
+    fixed = hparams, spec.causal, spec.dtype, spec.matmul
     adds = "proj" in stages or "mlp" in stages
     # Before a LayerNorm the value is the residual. Passing it once spares Dynamo a guard on whether the two alias.
     takes_residual = adds and stages[0] != "layernorm"
 
     def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
-        key = GraphKey(stages, context.batch, context.seq, device=value.device, open_range=spec.open_range, **fixed)
-        function = compiled(key)
+        key = GraphKey(stages, context.batch, context.seq, *fixed, value.device, spec.open_range)
+        function, positions = compiled(spelling, key), counter.of(context) if counter else None
         with torch.no_grad(), tf32_flags(spec.matmul), attention_backends(value.device):
-            value, updated = function(value.contiguous(), residual.contiguous() if takes_residual else None, tensors)
+            given = residual.contiguous() if takes_residual else None
+            value, updated = function(value.contiguous(), given, tensors, positions)
         return value, updated if adds else residual
 
     return in_range(stages, run, spec)
@@ -95,7 +117,7 @@ def masked_attention(
     matmul: str,
 ) -> Tensor:
     start, length = (None if counts is None else counts.contiguous() for counts in (start, length))
-    case = q.shape, q.dtype, q.device, k.stride(1) < k.stride(2), start is None, length is None
+    case = q.shape, k.shape[2], q.dtype, q.device, k.stride(1) < k.stride(2), start is None, length is None
     function = compiled_attention(causal, scale, matmul, case)
     with torch.no_grad(), tf32_flags(matmul), attention_backends(q.device):
         return function(q, k, v, start, length)
@@ -114,39 +136,29 @@ def compiled_attention(causal: bool, scale: float, matmul: str, _case: tuple[Any
 
 
 @functools.cache
-def compiled(key: GraphKey) -> Callable[..., tuple[Tensor, Tensor]]:
+def compiled(spelling: Spelling, key: GraphKey) -> Callable[..., tuple[Tensor, Tensor]]:
     """Dynamo stops compiling a code object after eight shapes, so each case gets a code object of its own."""
-    stages, batch, seq, width, heads, _, eps, scale, causal, dtype, matmul, device, open_range = key
-    storage, operand = torch_dtype(dtype), torch_dtype(matmul)
-    # On a CPU the fused operator is the erf GELU, and cuBLASLt does not promise a tanh as accurate as fp32.
-    gelu_in_epilogue = device.type == "cuda" and matmul != "fp32"
+    storage, operand, hparams = torch_dtype(key.dtype), torch_dtype(key.matmul), key.hparams
 
-    def block(value: Tensor, given: Tensor | None, weights: tuple[tuple[Tensor, ...], ...]) -> tuple[Tensor, Tensor]:
+    def block(value: Tensor, given: Tensor | None, weights: tuple[Any, ...], positions: Any) -> tuple[Tensor, Tensor]:
         residual = value if given is None else given
-        for stage, w in zip(stages, weights, strict=True):
+        for stage, w in zip(key.stages, weights, strict=True):
             value = value if stage == "layernorm" else value.to(operand)
-            if stage == "layernorm":
-                value = eager.layernorm(value, w[0], w[1], eps)
-            elif stage == "qkv":
-                value = eager.qkv(value, *w)
-            elif stage == "attention":
-                q, k, v = value.view(batch, seq, 3, heads, -1).unbind(2)
-                value = eager.attention(q, k, v, causal, scale).reshape(-1, width)
-            elif stage == "proj":
-                value = residual = eager.proj(value, *w, residual)
+            if stage == "attention":
+                q, k, v = split_heads(value, key.batch, key.seq, hparams)
+                value = eager.attention(q, k, v, key.causal, hparams.scale).reshape(-1, hparams.attention_width)
             else:
-                if gelu_in_epilogue:
-                    hidden = torch_private.addmm_activation(w[1], value, w[0], use_gelu=True)
-                else:
-                    hidden = F.gelu(torch.addmm(w[1], value, w[0]), approximate="tanh")
-                value = residual = eager.proj(hidden, w[2], w[3], residual)
+                value = spelling.step(stage, value, w, positions, key)
+            if stage in ("proj", "mlp"):
+                value = residual = residual + value
         return value.to(storage), residual
 
-    return torch.compile(with_own_code(block), fullgraph=True, dynamic=False, **compile_options(stages, open_range))
+    options = compile_options(key.stages, key.open_range)
+    return torch.compile(with_own_code(block), fullgraph=True, dynamic=False, **options)
 
 
 def with_own_code(function: Any) -> Callable[..., Any]:
     return FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
 
 
-IMPL = Impl(name="compile", check=check, fuse=fuse)
+IMPL = Impl(name="compile", check=check, fuse=functools.partial(fuse, Spelling(operands, gpt2_step)))

@@ -57,16 +57,18 @@ def attention(
     With a cache, `k` and `v` are longer than `q`, and the last query sits at the last valid key. A row's valid keys run
     from `start` up to `length`, and the others may hold anything. A query that sees no key gives zeros.
     """
-    seq, keys = q.shape[1], k.shape[1]
+    seq, keys, grouped = q.shape[1], k.shape[1], bool(k.shape[2] != q.shape[2])
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if start is None and length is None and keys == seq:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped).transpose(
+            1, 2
+        )
 
     valid = valid_keys(keys, start, length, q.device)
     visible = visible_keys(valid, seq, keys - seq if length is None else length.clamp(seq, keys) - seq, causal)
     # A probability of zero does not cancel a NaN.
     k, v = (tensor.where(valid[:, None, :, None], 0) for tensor in (k, v))
-    out = F.scaled_dot_product_attention(q, k, v, visible, scale=scale)
+    out = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=grouped)
     return out.where(visible.any(-1, keepdim=True), 0).transpose(1, 2)
 
 

@@ -1,4 +1,4 @@
-"""Hugging Face's own `GPT2Block`, as one span. It cannot be cut, so `eager` runs what is left around a swap."""
+"""Hugging Face's own block, as one span. It cannot be cut, so `eager` runs what is left around a swap."""
 
 import copy
 import functools
@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 from gpt2block.core.errors import Unsupported
-from gpt2block.core.family import STEPS
+from gpt2block.core.family import STEPS, BlockCall, Family, stage_of
 from gpt2block.core.impl import Impl
 from gpt2block.core.masking import fill_nan, valid_keys, visible_keys
 from gpt2block.core.nvtx import RangeSwitch
+from gpt2block.core.positions import Positions
 from gpt2block.core.spec import AttentionMetadata, ForwardContext, Span, Spec, Weights
 from gpt2block.impls import eager
 from gpt2block.impls._pytorch import applies_matmul, check, reject_params
@@ -23,19 +23,25 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
     if steps != STEPS:
         return None
     reject_params(steps, spec)
-    block = inference_twin(weights.source, spec.causal)
+    family = spec.family
+    block = inference_twin(weights.source, family, spec.causal)
+    stock = family.stock(block)
+    counter = Positions(weights) if family.takes_positions else None
     # SDPA and FlashAttention read `is_causal`. The others attend to every token unless they are given a mask.
-    implementation = block.attn.config._attn_implementation
+    implementation = family.config_of(block)._attn_implementation
     needs_mask = spec.causal and implementation != "sdpa" and "flash" not in implementation
     ranges = StageRanges(block, spec)
 
     @applies_matmul
-    def forward(x: Tensor, metadata: AttentionMetadata | None, *, matmul: str) -> Tensor:
+    def forward(x: Tensor, context: ForwardContext, *, matmul: str) -> Tensor:
+        if counter:
+            ranges.begin("qkv")
+        metadata, positions = context.metadata, counter.of(context).view(x.shape[:2]) if counter else None
         if metadata is None:
             if not needs_mask:
-                return stock(block, x, None, None)
+                return stock(x, BlockCall(positions=positions))
             ranges.begin("attention")
-            return stock(block, x, None, causal_mask(x))
+            return stock(x, BlockCall(None, causal_mask(x), positions))
         if implementation not in ("sdpa", "eager"):
             raise Unsupported(
                 f"impl=hf passes padding and caches as a mask, which {implementation} does not take. "
@@ -43,7 +49,7 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
             )
         ranges.begin("attention")
         cache = MaskedCache(metadata, x, spec.causal)
-        out = stock(block, x, cache, cache.mask)
+        out = stock(x, BlockCall(cache, cache.mask, positions))
         if cache.overflows is None:
             return out
         ranges.begin("attention")
@@ -53,18 +59,12 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
         x = value.unflatten(0, (context.batch, context.seq))
         try:
             with torch.no_grad():
-                out = forward(x, context.metadata, matmul=spec.matmul).flatten(0, 1)
+                out = forward(x, context, matmul=spec.matmul).flatten(0, 1)
         finally:
             ranges.end()
         return out, out
 
     return Span(steps, "hf", run, takes_metadata=True)
-
-
-def stock(block: Any, x: Tensor, cache: Any, mask: Tensor | None) -> Tensor:
-    """Hugging Face's code, even for a block of a patched model. The cache's keyword differs between its versions."""
-    out: Tensor = GPT2Block.forward(block, x, cache, mask)
-    return out
 
 
 class StageRanges:
@@ -77,12 +77,15 @@ class StageRanges:
         self._switch = RangeSwitch(spec.open_range) if spec.open_range else None
         if self._switch is None:
             return
-        block.ln_1.register_forward_pre_hook(functools.partial(self.begin, "layernorm"))
-        block.attn.c_attn.register_forward_pre_hook(functools.partial(self.begin, "qkv"))
-        block.attn.c_attn.register_forward_hook(functools.partial(self.begin, "attention"))
-        block.attn.c_proj.register_forward_pre_hook(functools.partial(self.begin, "proj"))
-        block.ln_2.register_forward_pre_hook(functools.partial(self.begin, "layernorm"))
-        block.mlp.register_forward_pre_hook(functools.partial(self.begin, "mlp"))
+
+        def layer(key: str) -> Any:
+            return block.get_submodule(key.rpartition(".")[0])
+
+        for step, keys in spec.family.parameters.items():
+            if keys:
+                layer(keys[0]).register_forward_pre_hook(functools.partial(self.begin, stage_of(step)))
+        *_, last = (key for key, shape in spec.family.weight_shapes("qkv", spec).items() if len(shape) == 2)
+        layer(last).register_forward_hook(functools.partial(self.begin, "attention"))  # which gets RoPE too
 
     def begin(self, stage: str, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self._switch:
@@ -118,11 +121,12 @@ class MaskedCache:
         return tuple(F.pad(tensor.where(self._valid[:, None, :, None], 0), (0, 0, 0, 1)) for tensor in (k, v))
 
 
-def inference_twin(source: Any, causal: bool) -> Any:
+def inference_twin(source: Any, family: Family, causal: bool) -> Any:
     """The same parameters in a block of our own, so that turning dropout off leaves the caller's block as it was."""
     twin = copy.deepcopy(source, memo={id(parameter): parameter for parameter in source.parameters()})
-    twin.attn.is_causal = causal
-    twin.attn.config._attn_implementation = twin.attn.config._attn_implementation or "eager"  # unset in a bare block
+    attention = getattr(twin, family.attention)
+    attention.is_causal = causal
+    attention.config._attn_implementation = attention.config._attn_implementation or "eager"  # unset in a bare block
     return twin.eval()
 
 
@@ -131,4 +135,4 @@ def causal_mask(x: Tensor) -> Tensor:
     return x.new_full((1, 1, seq, seq), float("-inf")).triu_(1)
 
 
-IMPL = Impl(name="hf", check=check, fuse=fuse, fallback=eager.IMPL, traceable=True)
+IMPL = Impl(name="hf", check=check, fuse=fuse, fallback=eager.IMPL, families=None, traceable=True)

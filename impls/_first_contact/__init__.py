@@ -17,7 +17,6 @@ import msgspec
 import torch
 from filelock import FileLock
 
-from gpt2block.core.precision import Precision
 from gpt2block.core.spec import Spec
 from gpt2block.impls._architectures import Kernels
 from gpt2block.native import guard, nvcc, toolchain
@@ -36,14 +35,14 @@ class Outcome:
     conclusive: bool = True  # False if the probe could not run, which is not remembered
 
 
-_allowed: dict[tuple[Kernels, Precision, int], bool] = {}
+_allowed: dict[tuple[object, ...], bool] = {}
 
 
 def allows(kernels: Kernels, spec: Spec) -> bool:
     """Without such a card, as in task=build, nothing can run and so nothing is checked."""
     if not kernels.check_first or (card := card_for(spec)) is None:
         return True
-    if (key := (kernels, spec.precision, card)) not in _allowed:
+    if (key := (kernels, spec.family, spec.head_dim, spec.group, spec.precision, card)) not in _allowed:
         file = outcome_file(kernels, spec, card)
         outcome = remembered(file) or check(kernels, spec, card, file)
         if outcome.fault:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 import pickle
 import signal
@@ -14,17 +15,20 @@ import torch
 from torch import Tensor
 
 from gpt2block.core.dense_cache import DenseCache
-from gpt2block.core.family import STAGES, STEPS
+from gpt2block.core.family import STAGES
 from gpt2block.core.impl import CudaUnit, Impl
-from gpt2block.core.planner import assign, owner, plan
+from gpt2block.core.planner import assign, owner, plan, split_heads
 from gpt2block.core.precision import torch_dtype
 from gpt2block.core.spec import AttentionMetadata, ForwardContext, Spec, Weights, chain
 from gpt2block.impls import cuda, cuda_mma, eager, fused
 from gpt2block.impls._architectures import TILE_K, Kernels
 from gpt2block.impls._first_contact import FAULT, PASSED, TRYING
+from gpt2block.impls._llama import cuda as llama_cuda
+from gpt2block.impls._llama import fused as llama_fused
 
 Call = Callable[[], Tensor]
 
+MAKERS = {"gpt2": (cuda.make, fused.make), "llama": (llama_cuda.make, llama_fused.make)}
 CALL_SECONDS = 30  # a call takes milliseconds, but the card may be shared
 ROUNDINGS = 8  # how far a token may be from the reference's, in units of the type's epsilon and of its own norm
 FP8_ERROR = 0.25  # of its norm. Values that differ by a 16-bit rounding can get different codes
@@ -58,22 +62,26 @@ TRIALS = (
 
 
 @functools.cache
-def candidates(kernels: Kernels) -> tuple[Impl, Impl]:
+def candidates(kernels: Kernels, family: str) -> tuple[Impl, Impl]:
     unchecked = replace(kernels, check_first=False)
-    staged = cuda.make("cuda", unchecked)
-    return staged, fused.make("fused", staged, unchecked)
+    make_staged, make_fused = MAKERS[family]
+    staged = make_staged("cuda", unchecked)
+    return staged, make_fused("fused", staged, unchecked)
 
 
-def spec_for(like: Spec, trial: Trial) -> Spec:
-    heads = trial.width // TILE_K
+def spec_for(like: Spec, trial: Trial, kernels: Kernels) -> Spec:
+    """With the heads of `like`, since attention is built for those."""
+    head_dim = like.head_dim if like.head_dim in kernels.head_dims else TILE_K
+    kv_heads = math.ceil(trial.width / (like.group * head_dim))
     return Spec(
         width=trial.width,
-        heads=heads,
-        kv_heads=heads,
-        head_dim=TILE_K,
+        heads=kv_heads * like.group,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
         inner=4 * trial.width,
         eps=1e-5,
-        scale=TILE_K**-0.5,
+        scale=head_dim**-0.5,
+        lacks=like.lacks,
         family=like.family,
         precision=like.precision,
         causal=trial.causal,
@@ -83,8 +91,8 @@ def spec_for(like: Spec, trial: Trial) -> Spec:
 
 def units(kernels: Kernels, like: Spec) -> list[CudaUnit]:
     """Everything that the probe compiles."""
-    spec = spec_for(like, TRIALS[0])
-    pairs = itertools.product((*candidates(kernels), reference_for(spec)), STAGES)
+    spec = spec_for(like, TRIALS[0], kernels)
+    pairs = itertools.product((*candidates(kernels, like.family.name), reference_for(spec)), STAGES)
     return list(
         dict.fromkeys(unit for impl, stage in pairs for unit in owner(impl, stage, spec).cuda_units(stage, spec))
     )
@@ -101,14 +109,10 @@ def block_of(impl: Impl, spec: Spec, trial: Trial) -> Call:
     def normal(*shape: int, scale: float = 1) -> Tensor:
         return (scale * torch.randn(shape, generator=generator, device="cuda")).to(torch_dtype(spec.dtype))
 
-    by_step = {
-        step: tuple(
-            normal(*shape, scale=shape[0] ** -0.5 if len(shape) > 1 else 1)
-            for shape in spec.family.weight_shapes(step, spec)
-        )
-        for step in STEPS
-    }
-    spans = plan(assign(dict.fromkeys(STAGES, impl), spec), Weights(None, by_step), spec).spans
+    def parameter(shape: tuple[int, ...], dtype: str) -> Tensor:
+        return normal(*shape, scale=min(shape) ** -0.5 if len(shape) > 1 else 1).to(torch_dtype(dtype))
+
+    spans = plan(assign(dict.fromkeys(STAGES, impl), spec), Weights.made_up(spec, parameter), spec).spans
     x, metadata = normal(trial.batch * trial.seq, trial.width), None
     if trial.past:
         k, v = normal(2, trial.batch, spec.kv_heads, trial.past + trial.seq, spec.head_dim)
@@ -122,8 +126,9 @@ def block_of(impl: Impl, spec: Spec, trial: Trial) -> Call:
 def attention_of(impl: Impl, spec: Spec) -> Call:
     """Alone, since scores this sharp would magnify the differences in a block's qkv."""
     generator = torch.Generator("cuda").manual_seed(0)
-    q, k, v = torch.randn(3, 1, 600, 2, TILE_K, generator=generator, device="cuda").to(torch_dtype(spec.dtype))
-    return lambda: impl.functions["attention"].call(q, k, v, True, SHARP).flatten(0, 2).float()
+    qkv = torch.randn(600, spec.qkv_width, generator=generator, device="cuda").to(torch_dtype(spec.dtype))
+    function = owner(impl, "attention", spec).functions[spec.family.signatures["attention"].function]
+    return lambda: function.call(*split_heads(qkv, 1, len(qkv), spec), True, SHARP).flatten(0, 2).float()
 
 
 def fault_of(call: Call, expected: Tensor, spec: Spec) -> str | None:
@@ -146,12 +151,12 @@ def fault_of(call: Call, expected: Tensor, spec: Spec) -> str | None:
 def comparisons(kernels: Kernels, like: Spec) -> Iterator[tuple[str, Call, Tensor]]:
     """A name, a call of the kernels, and the reference's result."""
     for trial in TRIALS:
-        spec = spec_for(like, trial)
+        spec = spec_for(like, trial, kernels)
         expected = block_of(reference_for(spec), spec, trial)().cpu()
-        for impl in candidates(kernels):
+        for impl in candidates(kernels, like.family.name):
             yield f"{impl.name} on {trial}", block_of(impl, spec, trial), expected
-    staged, _ = candidates(kernels)
-    yield "attention on sharp scores", attention_of(staged, like), attention_of(cuda_mma.IMPL, like)().cpu()
+    (staged, _), spec = candidates(kernels, like.family.name), spec_for(like, TRIALS[-1], kernels)
+    yield "attention on sharp scores", attention_of(staged, spec), attention_of(cuda_mma.IMPL, spec)().cpu()
 
 
 def main() -> None:

@@ -14,11 +14,10 @@ from gpt2block.core.planner import bind
 from gpt2block.core.spec import LAUNCHES, ForwardContext, Span, SpanFn, Spec, TileRun, Weights, chain
 from gpt2block.impls import _first_contact, _fp8, cuda, cuda_mma, fused_triton
 from gpt2block.impls._architectures import BLACKWELL, HOPPER, Kernels
-from gpt2block.impls._cached_attention import works_in_place
 from gpt2block.impls._cuda_fp8 import make_fp8
 from gpt2block.impls.fused import converting, decode, trace
 from gpt2block.impls.fused.abi import BlockArgs, FoldedArgs
-from gpt2block.impls.fused.plain_call import call_with, plain_call
+from gpt2block.impls.fused.plain_call import plain_call, run_whole
 from gpt2block.native.library import CFunction, defines, dense, pointers
 from gpt2block.native.stages import StageSource
 
@@ -96,7 +95,6 @@ class Fusions:
         if spec.launch == "single" and any(spec.params.values()):
             raise Unsupported("launch=single has fixed tiles, so it takes no params. Use launch=chain.")
         parts, (qkv, _, proj, mlp) = zip(*(self.part(steps, weights, spec) for steps in PARTS), strict=True)
-        in_parts = chain([span.run for span in parts])
         units = dict.fromkeys(unit for stage in STAGES for unit in self.units(stage, spec))
         block = built("block", tuple(unit for unit in units if unit.source.name != DECODE))
         decoding = tuple(unit for unit in units if unit.source.name == DECODE)
@@ -107,19 +105,12 @@ class Fusions:
         settings.launch = LAUNCHES.index(spec.launch)
         whole = plain_call(block, settings, like=weights["qkv"][0])
 
-        def decodes(context: ForwardContext) -> bool:
-            return spec.launch == "single" and decode.covers(context)
+        chained = run_whole(whole, chain([span.run for span in parts]))
 
-        def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
-            batch, seq, metadata = context
-            if metadata is None:
-                out = whole(value.reshape(batch, seq, -1)).flatten(0, 1)
-            elif one_token and decodes(context):
-                out = decode.step(one_token, (qkv, proj, mlp), spec, value, metadata)
-            elif metadata.cache is None or works_in_place(metadata.cache):
-                out = call_with(metadata, whole, value.reshape(batch, seq, -1)).flatten(0, 1)
-            else:
-                out, _ = in_parts(value, residual, context)
+        def decode_in_one_launch(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+            if not (one_token and context.metadata and decode.covers(context)):
+                return chained(value, residual, context)
+            out = decode.step(one_token, (qkv, proj, mlp), spec, value, context.metadata)
             return out, out
 
         def tiles() -> list[TileRun]:
@@ -128,9 +119,10 @@ class Fusions:
         return Span(
             STEPS,
             self.name,
-            run,
+            decode_in_one_launch if spec.launch == "single" else chained,
             takes_metadata=True,
             reads_parameters=False,
+            reads_matrices=False,
             parts=() if spec.launch == "single" else parts,
             plain_call=whole,
             kernel_stages=KERNEL_STAGES,

@@ -26,7 +26,10 @@ class BlockArgs(Args):
         + fields(c_int64, "batch seq")
         + fields(CacheArgs, "cache")
         + fields(c_int64, "capacity")
-        + fields(c_void_p, "start length")
+        + fields(c_void_p, "start length down")
+        + fields(c_int64, "kv_heads head_dim")
+        + fields(c_float, "rope_scale")
+        + fields(c_void_p, "inv_freq q_norm k_norm positions")
     )
 
 

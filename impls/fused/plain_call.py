@@ -6,19 +6,19 @@ Without a CUDA graph, the host needs nearly as long for a call as the card does.
 import functools
 from collections.abc import Callable
 from ctypes import c_void_p
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpt2block.core.spec import AttentionMetadata
-from gpt2block.impls._cached_attention import Place, cache_args, place_of
+from gpt2block.core.spec import AttentionMetadata, ForwardContext, SpanFn
+from gpt2block.impls._cached_attention import Place, cache_args, place_of, works_in_place
 from gpt2block.impls.fused.abi import BlockArgs
 from gpt2block.native import torch_private
-from gpt2block.native.library import ALIGNMENT, CFunction, dense, pointers
+from gpt2block.native.library import ALIGNMENT, CFunction, contiguous, dense, pointers
 
 SHAPES_REMEMBERED = 64
-Counts = tuple[int | None, ...]  # the addresses of start, length and past
+UNMASKED = AttentionMetadata()
+Counts = tuple[int | None, ...]  # the addresses of start, length, past and positions
 Cache = tuple[Place, Place, int]  # keys, values and capacity
 
 
@@ -36,7 +36,7 @@ def plain_call(function: CFunction, settings: BlockArgs, like: Tensor) -> Callab
     ) -> tuple[bytes, int, tuple[int, ...], tuple[int, ...]]:
         args = BlockArgs.from_buffer_copy(settings)
         args.batch, args.seq, width = shape
-        args.start, args.length, past = counts or (None, None, None)
+        args.start, args.length, past, args.positions = counts or (None,) * 4
         if cache:
             k, v, args.capacity = cache
             args.cache = cache_args(k, v, past)
@@ -59,10 +59,20 @@ def plain_call(function: CFunction, settings: BlockArgs, like: Tensor) -> Callab
     return call
 
 
-def call_with(metadata: AttentionMetadata, call: Callable[..., Tensor], x: Tensor) -> Tensor:
-    """A `plain_call` with padding, or with a cache that the kernels work on in place. It passes plain values, by which
-    the call remembers its arguments."""
-    cache: Any = metadata.cache
-    counts = metadata.start, metadata.length, cache and cache.past
-    contiguous = [None if tensor is None else tensor.contiguous() for tensor in counts]
-    return call(x, tuple(pointers(contiguous)), cache and (place_of(cache.k), place_of(cache.v), cache.capacity))
+def run_whole(call: Callable[..., Tensor], in_parts: SpanFn) -> SpanFn:
+    """A `plain_call` as a span, with padding, positions and a cache. It passes plain values, by which the call
+    remembers its arguments. A cache that the kernels cannot work on in place goes to `in_parts`."""
+
+    def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        batch, seq, metadata, positions = context
+        cache, start, length = metadata or UNMASKED
+        place, past = None, None
+        if works_in_place(cache):
+            place, past = (place_of(cache.k), place_of(cache.v), cache.capacity), cache.past
+        elif cache is not None:
+            return in_parts(value, residual, context)
+        counts = contiguous(start, length, past, positions)
+        out = call(value.reshape(batch, seq, -1), tuple(pointers(counts)), place).flatten(0, 1)
+        return out, out
+
+    return run

@@ -67,6 +67,7 @@ def attend(
         *(batch, heads, seq, scale * math.log2(math.e), k.shape[1]),
         *(None if count is None else count.contiguous() for count in (start, length)),
         out_scale,
+        GROUP=heads // k.shape[2],
         HEAD_DIM=head_dim,
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
@@ -100,6 +101,7 @@ def attention(
     starts: tl.tensor,
     lengths: tl.tensor,
     out_scale: tl.tensor,
+    GROUP: tl.constexpr,  # how many query heads read one KV head
     HEAD_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -114,6 +116,7 @@ def attention(
     if index >= batch * heads:  # the last group can be short
         return
     head = (index // heads, index % heads)
+    kv_head = (head[0], head[1] // GROUP)
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M
 
     if MASKED:  # from here on, keys count from the first valid one
@@ -139,7 +142,7 @@ def attention(
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for start in range(0, end, BLOCK_N):
-        keys = as_operand(load_tokens(k, k_strides, head, start, valid, BLOCK_N, HEAD_DIM, BLOCK_D), MATMUL)
+        keys = as_operand(load_tokens(k, k_strides, kv_head, start, valid, BLOCK_N, HEAD_DIM, BLOCK_D), MATMUL)
         scores = multiply_add(queries, keys.T, None, MATMUL)
         if start + BLOCK_N > shared:
             scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < limits - start, scores, float("-inf"))
@@ -149,7 +152,7 @@ def attention(
         probabilities = tl.exp2(scores * log2_scale - row_max[:, None])
         rescale = tl.exp2(old_max - row_max)
         row_sum = row_sum * rescale + tl.sum(probabilities, 1)
-        values = as_operand(load_tokens(v, v_strides, head, start, valid, BLOCK_N, HEAD_DIM, BLOCK_D), MATMUL)
+        values = as_operand(load_tokens(v, v_strides, kv_head, start, valid, BLOCK_N, HEAD_DIM, BLOCK_D), MATMUL)
         probabilities = as_operand(probabilities, MATMUL).to(values.dtype)
         acc = multiply_add(probabilities, values, acc * rescale[:, None], MATMUL)
 

@@ -12,6 +12,8 @@ from types import SimpleNamespace
 from gpt2block.core import registry
 from gpt2block.impls import cuda, fused
 from gpt2block.impls._architectures import BLACKWELL
+from gpt2block.impls._llama import cuda as llama_cuda
+from gpt2block.impls._llama import fused as llama_fused
 from gpt2block.native import nvcc
 
 MODEL = Path(__file__).with_name("model") / "tensor_core.cuh"
@@ -35,7 +37,16 @@ def every_implementation():
     return [impl for schedule in DTYPES for impl in implementations(schedule, kernels(schedule))]
 
 
+@functools.cache
+def llama_ports():
+    staged = llama_cuda.make("cuda_late", kernels("late"))
+    return SimpleNamespace(cuda_late=staged, fused_late=llama_fused.make("fused_late", staged, kernels("late")))
+
+
 def register(monkeypatch, impls):
+    monkeypatch.setitem(sys.modules, f"{registry.PACKAGE}._llama.late", llama_ports())
+    for name in vars(llama_ports()):
+        monkeypatch.setitem(registry.PORTS["llama"], name, f"late.{name}")
     for impl in impls:
         monkeypatch.setitem(registry.IMPLS, impl.name, registry.Registration("on a model of tcgen05", backend=True))
         monkeypatch.setitem(sys.modules, f"{registry.PACKAGE}.{impl.name}", SimpleNamespace(IMPL=impl))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import reference
+from benchmarks import figures
 from benchmarks.blackwell import estimate, first_run
 from benchmarks.blackwell.estimate import Kind, choose
 from gpt2block.cli import arguments, compose, schema
@@ -90,7 +90,7 @@ def test_first_contact_reaches_every_tile():
 @pytest.mark.slow
 def test_the_stored_estimate_is_that_of_these_kernels():
     """Another nvcc moves it a little."""
-    stored = reference.rows_of(reference.ESTIMATE)
+    stored = figures.rows_of(figures.ESTIMATE)
     for workload, shape in estimate.WORKLOADS.items():
         rows = [
             (row["kernel"], row["tile"], float(row["estimated_us"])) for row in stored if row["workload"] == workload

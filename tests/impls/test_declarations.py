@@ -19,7 +19,7 @@ MEMBERS = [f"{group}.{member}" for group in registry.GROUPS for member in regist
 FUNCTIONS = [
     (impl, stage, signature, impl.functions[signature.function])
     for impl in map(registry.load, [*registry.IMPLS, *MEMBERS])
-    for family in impl.families
+    for family in impl.families or FAMILIES
     for stage, signature in FAMILIES[family].signatures.items()
     if signature.function in impl.functions
 ]
@@ -53,12 +53,23 @@ def test_the_registry_lists_the_modules_of_impls():
 def test_an_impl_has_its_registered_name_and_only_functions_of_its_families(name):
     impl = registry.load(name)
     assert impl.name == name
-    assert set(impl.functions) <= {s.function for family in impl.families for s in FAMILIES[family].signatures.values()}
+    assert set(impl.functions) <= {
+        s.function for family in impl.families or FAMILIES for s in FAMILIES[family].signatures.values()
+    }
 
 
 @each_function()
 def test_a_stage_function_has_its_familys_arguments(impl, stage, signature, function):
     assert required_arguments(function.call) == signature.arguments
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [(family, name) for family, ports in registry.PORTS.items() for name in ports]
+)
+def test_a_port_has_only_its_familys_functions(family, name):
+    impl, signatures = registry.port(name, family), FAMILIES[family].signatures.values()
+    assert impl.families == (family,)
+    assert set(impl.functions) <= {signature.function for signature in signatures}
 
 
 def test_eagers_block_has_its_familys_arguments():

@@ -8,7 +8,7 @@ import pytest
 from gpt2block.core.impl import CudaUnit
 from gpt2block.core.precision import find_precision
 from gpt2block.core.spec import LAUNCHES
-from gpt2block.impls import _cached_attention, _cuda_fp8
+from gpt2block.impls import _cached_attention, _cuda_fp8, _cuda_operators
 from gpt2block.impls._portable_cuda import CSRC
 from gpt2block.impls.fused import abi as fused_abi
 from gpt2block.native import abi, nvcc, tools
@@ -82,6 +82,12 @@ def test_the_fp8_structs_have_the_headers_layout(tmp_path):
     header, structs = CSRC / "fp8/args.h", structs_of(_cuda_fp8)
     assert {struct.__name__ for struct in structs} == declared_in([header])
     assert_same_layout(tmp_path, [header], structs)
+
+
+def test_the_operators_structs_have_the_headers_layout(tmp_path):
+    header, structs = CSRC / "operators/args.h", structs_of(_cuda_operators)
+    assert {struct.__name__ for struct in structs} == {*declared_in([header]), "TokenPositions"}
+    assert_same_layout(tmp_path, [header], structs, prelude="using gpt2::TokenPositions;")
 
 
 def test_the_fused_structs_have_the_headers_layout(tmp_path):

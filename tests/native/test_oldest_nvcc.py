@@ -17,7 +17,7 @@ from gpt2block.native.library import defines
 from gpt2block.tasks.build.survey import survey
 from gpt2block.tasks.leetgpu import challenge, export
 from gpt2block.user_kernels.starters import starter
-from tests.tasks.build_task.specs import gpt2, prefill
+from tests.tasks.build_task.specs import gpt2, prefill, qwen
 
 HOME = os.environ.get("OLDEST_CUDA_HOME")
 BF16 = defines(find_precision("bf16"))
@@ -33,10 +33,16 @@ def cache(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("impl", "arch", "dtype"), [("fused", 90, "bf16"), ("cuda", 90, "bf16"), ("cuda", 80, "fp16"), ("cuda", 75, "fp32")]
+    ("impl", "spec"),
+    [
+        ("fused", gpt2(90)),
+        ("cuda", gpt2(90)),
+        ("cuda", gpt2(80, "fp16")),
+        ("cuda", gpt2(75, "fp32")),
+        ("fused", qwen(90)),
+    ],
 )
-def test_the_kernels_compile_fit_and_keep_their_wgmma_asynchronous(impl, arch, dtype):
-    spec = gpt2(arch, dtype)
+def test_the_kernels_compile_fit_and_keep_their_wgmma_asynchronous(impl, spec):
     report = survey(impl, {}, spec, prefill(spec))
     assert report.rows and not report.not_covered
     for _, _, kernel in report.rows:
@@ -54,6 +60,11 @@ def test_the_rungs_compile():
 def test_a_starter_links_and_loads(key, tmp_path):
     (file := tmp_path / "mine.cu").write_text(starter(key, "cuda"), encoding="utf-8")
     assert hasattr(ctypes.CDLL(str(nvcc.build([CudaUnit(file, 90, BF16)]))), key)
+
+
+def test_llamas_starter_links_and_loads(tmp_path):
+    (file := tmp_path / "mine.cu").write_text(starter(BLOCK, "cuda", "llama"), encoding="utf-8")
+    assert hasattr(ctypes.CDLL(str(nvcc.build([CudaUnit(file, 90, BF16)]))), "llama_block")
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])

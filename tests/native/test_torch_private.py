@@ -239,6 +239,16 @@ def test_has_global_hooks():
         assert not torch_private.has_global_hooks()
 
 
+def test_the_versions_of_buffers_follow_writes_and_conversions():
+    norm = torch.nn.BatchNorm1d(3)
+    assert [*map(id, torch_private.own_buffers(norm))] == [*map(id, norm.buffers())]
+    seen = [torch_private.versions(torch_private.own_buffers(norm))]
+    for change in (norm.running_mean.zero_, norm.double):
+        change()
+        seen.append(torch_private.versions(torch_private.own_buffers(norm)))
+    assert seen[0] != seen[1] != seen[2]
+
+
 def test_every_name_is_tested_here():
     text = SOURCE.read_text()
     names = {

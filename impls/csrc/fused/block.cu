@@ -1,4 +1,5 @@
 // The whole block behind one call: a chain of kernels under PDL, or on Hopper the megakernel.
+#include "block_on.cuh"
 #include "dataflow.cuh"
 #include "folded_gemm.cuh"
 
@@ -38,14 +39,4 @@ extern "C" int block(const BlockArgs* args) {
   if (uses_megakernel(*args)) return launch_megakernel(*args);
 #endif
   return launch_chain(*args);
-}
-
-// With what changes from call to call as arguments, which ctypes passes faster than it fills a struct.
-extern "C" int block_on(const BlockArgs* rest, const Storage* x, Storage* out, void* workspace, cudaStream_t stream) {
-  BlockArgs args = *rest;
-  args.x = x;
-  args.out = out;
-  args.call.workspace = workspace;
-  args.call.stream = stream;
-  return block(&args);
 }

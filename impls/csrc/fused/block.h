@@ -30,6 +30,13 @@ struct BlockArgs {
   CacheArgs cache;
   int64_t capacity;
   const int32_t *start, *length;
+  // Llama's alone, where `mlp` holds gate and up. The last three may be null.
+  void* down;
+  int64_t kv_heads, head_dim;
+  float rope_scale;
+  const float* inv_freq;
+  const Storage *q_norm, *k_norm;
+  const int32_t* positions;
 };
 
 // The block in fp32, which converts its weights to fp16 within the call.

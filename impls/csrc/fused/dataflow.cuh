@@ -9,6 +9,18 @@
 
 namespace gpt2::fused {
 
+// For `features` elements of each row, and then the moments of `width` of them.
+inline size_t workspace_bytes(int rows, size_t features, int width) {
+  constexpr int kNarrowestPart = 16;  // columns: a tile of 64, split four ways
+  return round_up(rows * (features * sizeof(Operand) + width / kNarrowestPart * sizeof(Moments)), 128);
+}
+
+inline AttentionArgs attention_in(const BlockArgs& args, HeadsView q, HeadsView k, HeadsView v, Operand* out) {
+  const int64_t head_dim = q.head_stride, keys = args.cache.past ? args.capacity : args.seq;
+  return {args.call,  q,        k,           v,          out,  args.batch, args.seq,
+          args.heads, head_dim, args.causal, args.scale, keys, args.start, args.length};
+}
+
 // Attention's result is kept in the block's output until proj has read it. In a chain, the MLP's hidden layer reuses
 // qkv's buffer.
 struct Dataflow {
@@ -24,10 +36,7 @@ struct Dataflow {
   Operand* hidden() const { return at(overlapping ? 4 * width : width); }
   size_t features() const { return overlapping ? 4 * width + inner : width + std::max(3 * width, inner); }
   Moments* moments() const { return reinterpret_cast<Moments*>(at(features())); }
-  size_t bytes() const {
-    constexpr int kNarrowestPart = 16;  // columns: a tile of 64, split four ways
-    return round_up(rows * (features() * sizeof(Operand) + width / kNarrowestPart * sizeof(Moments)), 128);
-  }
+  size_t bytes() const { return workspace_bytes(rows, features(), width); }
 
   GemmProblem qkv_gemm() const { return {args.x, rows, {args.qkv, width, 3 * width}}; }
   GemmProblem proj_gemm() const { return {args.out, rows, {args.proj, width, width}}; }
@@ -37,9 +46,7 @@ struct Dataflow {
   AttentionArgs attention() const {
     const int64_t head_dim = width / args.heads;
     const auto third = [&](int i) { return HeadsView{qkv() + i * width, args.seq * 3 * width, 3 * width, head_dim}; };
-    return {args.call,  third(0),   third(1), third(2),    args.out,   args.batch,
-            args.seq,   args.heads, head_dim, args.causal, args.scale, args.cache.past ? args.capacity : args.seq,
-            args.start, args.length};
+    return attention_in(args, third(0), third(1), third(2), args.out);
   }
 };
 

@@ -1,4 +1,4 @@
-// A GEMM with its LayerNorm folded in: where the rows' moments come from, and on which tiles.
+// A GEMM with its norm folded in: where the rows' moments come from, and on which tiles.
 #pragma once
 
 #include "../common/arch.cuh"
@@ -25,24 +25,26 @@ namespace {
          arch::PlainTiles::fastest(problem).cycles + launch;
 }
 
-template <class Kernel, bool kGelu>
-cudaError_t folded_persistent(const GemmProblem& problem, Operand* out, float eps, RowMoments moments,
-                              cudaStream_t stream) {
-  if constexpr (arch::kHasInlineMoments) {
-    if (!moments.parts && prefers_inline_moments(problem)) {
-      return arch::InlineMomentTiles::launch<Kernel>(problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream);
+// `epilogue(source)` gives the epilogue that takes its moments from there.
+template <class Kernel, class MakeEpilogue>
+cudaError_t folded_gemm(const GemmProblem& problem, MakeEpilogue epilogue, RowMoments moments, cudaStream_t stream) {
+  return few_rows_or<Kernel, PlainSkinnyTiles>(problem, epilogue(InlineMoments{}), stream, [&] {
+    if constexpr (arch::kHasInlineMoments) {
+      if (!moments.parts && prefers_inline_moments(problem)) {
+        return arch::InlineMomentTiles::launch<Kernel>(problem, epilogue(InlineMoments{}), stream);
+      }
     }
-  }
-  if (!moments.parts) GPT2_TRY(take_moments(problem.x, moments.data, problem.rows, problem.layer.in, stream));
-  return arch::PlainTiles::launch<Kernel>(
-      problem, FoldedNorm<kGelu, StoredMoments>{out, eps, {moments.data, std::max(moments.parts, 1)}}, stream);
+    if (!moments.parts) GPT2_TRY(take_moments(problem.x, moments.data, problem.rows, problem.layer.in, stream));
+    return arch::PlainTiles::launch<Kernel>(problem, epilogue(StoredMoments{moments.data, std::max(moments.parts, 1)}),
+                                            stream);
+  });
 }
 
 template <class Kernel, bool kGelu>
-cudaError_t folded_gemm(const GemmProblem& problem, Operand* out, float eps, RowMoments moments, cudaStream_t stream) {
-  return skinny_or<Kernel, PlainSkinnyTiles>(problem, FoldedNorm<kGelu, InlineMoments>{out, eps}, stream, [&] {
-    return folded_persistent<Kernel, kGelu>(problem, out, eps, moments, stream);
-  });
+cudaError_t folded_layernorm_gemm(const GemmProblem& problem, Operand* out, float eps, RowMoments moments,
+                                  cudaStream_t stream) {
+  const auto epilogue = [&](auto source) { return FoldedNorm<kGelu, decltype(source)>{out, eps, source}; };
+  return folded_gemm<Kernel>(problem, epilogue, moments, stream);
 }
 
 }  // namespace

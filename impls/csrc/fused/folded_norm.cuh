@@ -181,25 +181,27 @@ struct FoldedNorm {
     }
   };
 
-  // The skinny GEMM takes the moments itself, whatever the Source.
+  // The GEMMs for few rows take the moments themselves, whatever the Source.
   struct Pair {
     static constexpr bool kNeedsMoments = true;
     float2 bias, column_sums;
     float inverse_width, eps;
+    PairAddress<Operand> out;
 
-    __device__ __forceinline__ Pair(const FoldedNorm& args, const PackedLinear& layer, int column, int)
+    __device__ __forceinline__ Pair(const FoldedNorm& args, const PackedLinear& layer, int row, int column)
         : bias(*reinterpret_cast<const float2*>(layer.bias() + column)),
           column_sums(*reinterpret_cast<const float2*>(layer.column_sums() + column)),
-          eps(args.eps) {
+          eps(args.eps),
+          out(args.out, layer, row, column) {
       inverse_width = __fdividef(1, layer.in);
       ptx::materialise(inverse_width);
     }
 
     __device__ __forceinline__ void fetch(bool) {}
 
-    __device__ __forceinline__ float2 finish(float2 acc, Moments moments) const {
+    __device__ __forceinline__ void finish(float2 acc, Moments moments) const {
       const RowNorm norm = RowNorm::from_total(moments, inverse_width, eps);
-      return activated<kGelu>({norm.apply(acc.x, column_sums.x, bias.x), norm.apply(acc.y, column_sums.y, bias.y)});
+      out.store(activated<kGelu>({norm.apply(acc.x, column_sums.x, bias.x), norm.apply(acc.y, column_sums.y, bias.y)}));
     }
   };
 };

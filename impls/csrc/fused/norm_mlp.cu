@@ -8,7 +8,7 @@ GPT2_DEFINE_KERNEL(norm_fc)
 
 cudaError_t fused::folded_fc(const GemmProblem& problem, Operand* out, float eps, RowMoments moments,
                              cudaStream_t stream) {
-  return folded_gemm<Kernel, true>(problem, out, eps, moments, stream);
+  return folded_layernorm_gemm<Kernel, true>(problem, out, eps, moments, stream);
 }
 
 extern "C" size_t norm_mlp_packed_bytes(const FoldedArgs* args) {

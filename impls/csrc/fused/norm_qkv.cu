@@ -8,7 +8,7 @@ GPT2_DEFINE_KERNEL(norm_qkv)
 
 cudaError_t fused::folded_qkv(const GemmProblem& problem, Operand* out, float eps, RowMoments moments,
                               cudaStream_t stream) {
-  return folded_gemm<Kernel, false>(problem, out, eps, moments, stream);
+  return folded_layernorm_gemm<Kernel, false>(problem, out, eps, moments, stream);
 }
 
 extern "C" size_t norm_qkv_packed_bytes(const FoldedArgs* args) { return first_layer(*args).bytes(); }

@@ -13,7 +13,7 @@ from gpt2block.impls.ladder.rungs import RUNGS
 from gpt2block.native import nvcc, toolchain, tools
 from gpt2block.tasks.build.survey import parts_of, survey
 from gpt2block.tasks.leetgpu.export import CUDA_ENTRY
-from tests.tasks.build_task.specs import gpt2, prefill
+from tests.tasks.build_task.specs import gpt2, prefill, qwen
 
 IMPLS = Path(__file__).parents[3] / "impls"
 T4, A100, RTX_3090, RTX_4090, H100, B200 = 75, 80, 86, 89, 90, 100
@@ -47,7 +47,7 @@ def test_default_kernels_have_no_fault_and_use_the_cards_own_instruction(arch, d
     kernels = [row.kernel for row in report.rows]
     unsized = [k.name for k in kernels if k.dynamic_shared is None or (k.instruction in TENSOR_CORES and not k.shared)]
     assert unsized == [], "launch them as launch<kernel, bytes>"
-    few_rows = "decode_block", "SkinnyGemm", "DecodeAttention"  # too few for wgmma's 64
+    few_rows = "decode_block", "SkinnyGemm", "StreamingGemm", "DecodeAttention"  # too few for wgmma's 64
     decode = [row for row in report.rows if any(name in row.kernel.name for name in few_rows)]
     assert {row.kernel.instruction for row in decode} == (
         {"mma.sync"} if arch in NATIVE and impl != "triton" else set()
@@ -67,6 +67,29 @@ def test_the_fp8_kernels_have_no_fault_and_use_the_cards_own_instruction(arch, i
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "impl", "dtype", "head_dim"),
+    [
+        (H100, "fused", "bf16", 128),
+        (B200, "fused", "bf16", 128),
+        (H100, "cuda", "bf16-fp8", 64),
+        (A100, "cuda", "bf16", 64),
+        (H100, "triton", "bf16", 128),
+    ],
+)
+def test_llamas_kernels_have_no_fault_and_use_the_cards_own_instruction(arch, impl, dtype, head_dim):
+    spec = qwen(arch, dtype, head_dim)
+    report = survey(impl, {}, spec, prefill(spec))
+    assert (report.faults, report.not_covered, {row.impl.removesuffix("_mma") for row in report.rows}) == (
+        [],
+        {},
+        {impl},
+    )
+    for stage in MATRIX_STAGES:
+        assert NATIVE.get(arch, "mma.sync") in {row.kernel.instruction for row in report.rows if stage in row.stages}
+
+
+@pytest.mark.slow
 def test_the_fp32_kernels_fit_a_t4():
     report = built("cuda_fp32", T4, "fp32")
     assert report.faults == []
@@ -79,5 +102,8 @@ def test_every_cuda_file_is_compiled_by_those_cases_the_export_or_a_rung():
     for (arch, dtype), impl, stage in itertools.product([*CASES, (H100, "bf16-fp8")], DEFAULTS, STAGES):
         parts = parts_of(registry.load(impl), stage, gpt2(arch, dtype), ForwardContext(1, 1024), cut=False)
         sources.update(unit.source for part in parts for unit in part.units)
+    sources.update(
+        unit.source for stage in STAGES for unit in registry.port("fused", "llama").cuda_units(stage, qwen(H100))
+    )
     compiled = {path for source in sources for path in nvcc.dependencies(source)}
     assert {path.resolve() for path in IMPLS.rglob("*.cu*")} - compiled == set()

@@ -1,11 +1,10 @@
-"""Importing this registers the `cuda` and `triton` stages as `torch.ops.gpt2block.<impl>_<stage>`.
+"""GPT-2's `cuda` and `triton` stages, as `torch.ops.gpt2block.<impl>_<stage>`.
 
-An operator takes the arguments of its stage function, and then `matmul`. `torch.compile` traces it as one opaque
-node. It keeps no state, so a kernel that repacks its weights does so on every call. It has no gradient.
+An operator takes the arguments of its stage function, and then `matmul`. It keeps no state, so a kernel that
+repacks its weights does so on every call.
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,18 +13,14 @@ from torch import Tensor
 
 from gpt2block.core.block import on_device
 from gpt2block.core.errors import UsageError
-from gpt2block.core.family import STAGES, Family, Signature
+from gpt2block.core.family import Family, Signature
 from gpt2block.core.masking import check_counts, described, is_like
 from gpt2block.core.planner import owner
 from gpt2block.core.precision import dtype_name, find_precision
 from gpt2block.core.spec import Spec
-from gpt2block.families import FAMILIES
 from gpt2block.native.stages import arch_of
 from gpt2block.user_kernels.load import load
 
-__all__: list[str] = []  # the operators are public, and these names are not
-
-IMPLS = ("cuda", "triton")
 LENGTHS = ("start", "length")  # attention's optional arguments
 PER_CALL = ("rows", "batch", "seq", "keys")  # the sizes on which the choice of a kernel does not depend
 
@@ -102,7 +97,3 @@ def kernel_for(
     )
     function = owner(load(impl), stage, spec).functions[family.signatures[stage].function]
     return functools.partial(function.call, **function.keywords(stage, spec))
-
-
-for _impl, _family, _stage in itertools.product(IMPLS, FAMILIES.values(), STAGES):
-    register(_impl, _family, _stage)

@@ -1,0 +1,87 @@
+// The epilogue that applies an RMSNorm whose weight is folded into the GEMM's: RMSNorm(x) W = (x W') / rms(x). It gets
+// each row's sum of squares as a folded LayerNorm does, and hands the results to an Output of outputs.cuh.
+#pragma once
+
+#include "../fused/folded_norm.cuh"
+
+namespace gpt2::llama {
+
+template <class Output, class Source>
+struct FoldedRms {
+  Output output;
+  float eps;
+  Source source;
+
+  template <class Tile>
+  struct Thread : DefaultHooks {
+    static_assert(Tile::kSplitK == 1);
+    static constexpr bool kAtEnd =
+        Tile::kHasSpareRegisters;  // or else the moments come before the accumulators are live
+    const FoldedRms& args;
+    const PackedLinear& layer;
+    const Fragment<Tile> fragment;
+    typename Source::template Thread<Tile> source;
+    typename Output::Row rows[Tile::kThreadRows];
+
+    __device__ __forceinline__ Thread(const FoldedRms& args, const PackedLinear& layer, Fragment<Tile> fragment)
+        : args(args), layer(layer), fragment(fragment) {
+      if constexpr (!kAtEnd) {
+        ptx::pdl_wait();
+        source.fetch(args.source, fragment);
+        find_rows();
+      }
+    }
+
+    __device__ __forceinline__ void find_rows() {
+      Moments moments[Tile::kThreadRows] = {};
+      source.gather(args.source, fragment, moments);
+#pragma unroll
+      for (int row = 0; row < Tile::kThreadRows; ++row) {
+        rows[row] = args.output.row(min(fragment.global_row(row), fragment.rows - 1));
+        rows[row].rstd = rsqrtf(__fdividef(lane_sum<4>(moments[row].squares), layer.in) + args.eps);
+      }
+    }
+
+    __device__ __forceinline__ void init(int, int, float (&values)[8]) {
+#pragma unroll
+      for (float& value : values) value = 0;
+    }
+
+    __device__ __forceinline__ void fetch() {
+      if constexpr (kAtEnd) source.fetch(args.source, fragment);
+    }
+
+    template <class Retire>
+    __device__ __forceinline__ void on_k_block(uint32_t input, Retire retire) {
+      source.on_k_block(input, retire);
+    }
+
+    __device__ __forceinline__ void after_mainloop() {
+      if constexpr (kAtEnd) find_rows();
+    }
+
+    __device__ __forceinline__ void finish(int row, int group, float (&values)[8]) {
+      args.output.finish(layer, fragment, row, group, rows[row], values);
+    }
+  };
+
+  struct Pair {
+    static constexpr bool kNeedsMoments = true;
+    typename Output::Pair output;
+    float inverse_width, eps;
+
+    __device__ __forceinline__ Pair(const FoldedRms& args, const PackedLinear& layer, int row, int column)
+        : output(args.output, layer, row, column), eps(args.eps) {
+      inverse_width = __fdividef(1, layer.in);
+      ptx::materialise(inverse_width);
+    }
+
+    __device__ __forceinline__ void fetch(bool wanted) { output.fetch(wanted); }
+
+    __device__ __forceinline__ void finish(float2 acc, Moments moments) const {
+      output.finish(acc, rsqrtf(fmaf(moments.squares, inverse_width, eps)));
+    }
+  };
+};
+
+}  // namespace gpt2::llama
