@@ -30,7 +30,7 @@ test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
 
 profiles: $(READY)
-	$(BIN)/python benchmarks/reference.py $(ARGS)
+	$(BIN)/python -m benchmarks.reference $(ARGS)
 
 blackwell: $(READY)
 	$(BIN)/python -m benchmarks.blackwell.first_run $(ARGS)

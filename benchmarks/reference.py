@@ -1,76 +1,24 @@
 """Measures the reference runs on this machine's card into `profiles/<card>/`, and rewrites the docs' figures.
 
-python benchmarks/reference.py              every run
-python benchmarks/reference.py short xl     only these
-python benchmarks/reference.py --figures    no run: only the figures, from the results that are there
+python -m benchmarks.reference              every run
+python -m benchmarks.reference short xl     only these
+python -m benchmarks.reference --figures    no run: only the figures, from the results that are there
 """
 
 import argparse
-import csv
-import functools
-import io
-import json
+import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO
 
-from rich.console import Console
-
-from gpt2block.core.spec import LAUNCHES
-from gpt2block.report.load import LabelledResult, load
-from gpt2block.report.terminal import table as terminal
-from gpt2block.report.terminal.console import PIPED_WIDTH
-from gpt2block.results.run import Run
-from gpt2block.tasks.ladder.ladders import LADDERS
-from gpt2block.tasks.ladder.table import CounterChange, movement, percent
+from benchmarks.figures import PAGES, refreshed
+from benchmarks.runs import EXPORT, JUDGED, KEPT, PRINTED, PROFILES, ROOT, RUNS, TUTORIAL
 from gpt2block.worker import devices
-
-ROOT = Path(__file__).resolve().parents[1]
-PROFILES = ROOT / "profiles"
-ESTIMATE = PROFILES / "b200-estimate.csv"  # what benchmarks/blackwell/estimate.py prints
-TUTORIAL = ROOT / "docs/guide/own-kernels.md"
-PAGES = (
-    ROOT / "README.md",
-    TUTORIAL,
-    ROOT / "docs/results.md",
-    ROOT / "docs/internals/blackwell.md",
-    *(ROOT / f"docs/ladder/{n.replace('_', '-')}.md" for n in LADDERS),
-)
-WORKLOADS = {
-    "prefill": "run.py impl=fused model=random vs=libs,eager,cuda,triton profile=nsys",
-    **{name: f"run.py impl=fused model=random workload={name}" for name in ("short", "batch", "xl")},
-    "decode": "run.py impl=fused model=random workload=decode vs=libs,hf,compile",
-}
-JUDGED = {"judge_cuda": "solution.cu", "judge_triton": "solution.py"}
-EXPORT = "run.py task=export out=entries"
-RUNS = {
-    **WORKLOADS,
-    "pytorch": "run.py impl=fused model=random vs=hf,compile",
-    "counters": "run.py impl=fused model=random vs=none profile=ncu",
-    "tiles": "run.py impl=fused model=random launch=single vs=fused profile=tiles",
-    "generate": "run.py task=generate impl=fused model=random seq=128 tokens=256",
-    "generate_calls": "benchmarks/generate.py --model random",
-    "masked": "benchmarks/masked.py",
-    "decode_shapes": "benchmarks/masked.py --decode",
-    "leetgpu": "run.py impl=libs model=random workload=leetgpu vs=none",
-    **{name: f"run.py task=judge solution=entries/{file} seeds=20 vs=none" for name, file in JUDGED.items()},
-    "tutorial": "run.py attention=mine/attention.py model=random 'vs=[{attention:mine/old.py},fused]'",
-    "kernels": "benchmarks/tiles.py --chosen 1x1024x768 8x1024x768",
-    "waits": "benchmarks/waits.py",
-    "saves": "benchmarks/saves.py",
-    **{f"ladder/{name}": f"run.py task=ladder ladder={name} model=random profile=ncu" for name in LADDERS},
-    "ladder/layernorm": "run.py task=ladder ladder=layernorm model=random profile=ncu batch=64",  # too large for L2
-}
-PRINTED = "table.csv"  # what a script in benchmarks/ prints
-# The profilers' own files hold paths and the environment.
-KEPT = ("result.json", "generation.json", PRINTED, "timeline.png", "tiles.png", "ladder.png", "ladder.csv")
-SLOT = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def card_folder() -> Path:
@@ -84,7 +32,14 @@ def card_folder() -> Path:
 
 def execute(command: str, *more: str, cwd: Path | None = None, stdout: IO[str] | None = None) -> None:
     script, *arguments = shlex.split(command)
-    subprocess.run([sys.executable, ROOT / script, *arguments, *more], cwd=cwd, stdout=stdout, check=True)
+    path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))  # the benchmarks import each other
+    subprocess.run(
+        [sys.executable, script if script == "-m" else ROOT / script, *arguments, *more],
+        env=os.environ | {"PYTHONPATH": path},
+        cwd=cwd,
+        stdout=stdout,
+        check=True,
+    )
 
 
 def follow_tutorial(scratch: Path) -> None:
@@ -120,196 +75,6 @@ def measure(name: str, folder: Path) -> bool:
             if file.exists():
                 shutil.copy(file, folder / name)
     return True
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
-
-
-def rows_of(file: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader(file.read_text(encoding="utf-8").splitlines()))
-
-
-def results(card: Path, *names: str) -> dict[str, LabelledResult]:
-    return {name: load([card / name])[0] for name in names if (card / name).exists()}
-
-
-def micros(result: LabelledResult, name: str) -> float:
-    return next(run.time.median_us for run in result.runs if run.name == name and run.time)
-
-
-def headline(card: Path) -> str:
-    def row(name: str, result: LabelledResult) -> list[str]:
-        ours, theirs = micros(result, "fused"), micros(result, "libs")
-        rates, case = result.candidate.rates, result.case
-        shape = f"{case.batch} × {case.seq} × {result.hparams.width}"
-        behind = f", behind {case.context}" if case.context else ""
-        times = f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}×"
-        return [f"`{name}`", shape + behind, *times, f"{rates.tflops:.0f}" if rates else ""]
-
-    header = "`workload`", "batch × seq × width", "`fused` µs", "`libs` µs", "Speed-up", "TFLOP/s"
-    return table(header, (row(*stored) for stored in results(card, *WORKLOADS).items()))
-
-
-def implementations(card: Path, workload: str, *more: str) -> str:
-    """`more` names other runs of the same workload."""
-    timed: dict[str, list[str]] = {}
-    for result in results(card, workload, *more).values():
-        for run in result.runs:
-            if run.time and run.plain_call:
-                timed.setdefault(run.name, [f"{run.time.median_us:.1f}", f"{run.plain_call.median_us:.0f}"])
-    header = f"`impl` on `{workload}`", "µs", "Plain call, µs"
-    return table(header, ([f"`{name}`", *times] for name, times in timed.items()))
-
-
-def kernels(card: Path) -> str:
-    shapes: dict[str, dict[str, str]] = {}
-    for row in rows_of(card / "kernels" / PRINTED):
-        shapes.setdefault(row["shape"], {})[row["layer"]] = f"{float(row['chosen']):.1f} / {float(row['library']):.1f}"
-    header = "Kernels alone, µs: `cuda` / cuBLASLt or cuDNN", *next(iter(shapes.values()))
-    return table(header, ([shape.replace("x", " × "), *layers.values()] for shape, layers in shapes.items()))
-
-
-def generation(card: Path) -> str:
-    stored = json.loads((card / "generate/generation.json").read_text(encoding="utf-8"))
-    speeds = {f"`{stored['name']}`": stored["ours"], "Hugging Face's `generate`": stored["stock"]}
-    title = f"Generating {len(stored['tokens'])} tokens after {stored['prompt_tokens']}"
-    rows = ([who, f"{speed['tokens_per_s']:,.0f}", f"{speed['first_token_ms']:.1f}"] for who, speed in speeds.items())
-    return table((title, "tokens/s", "First token, ms"), rows)
-
-
-def generate_calls(card: Path) -> str:
-    if not (card / "generate_calls").exists():
-        return not_stored("generate_calls")
-    calls: dict[str, dict[str, str]] = {}
-    for row in rows_of(card / "generate_calls" / PRINTED):
-        calls.setdefault(row["call"], {})[row["contender"].capitalize()] = f"{float(row['tokens_per_s']):,.0f}"
-    header = "`model.generate`, tokens/s", *next(iter(calls.values()))
-    return table(header, ([call, *speeds.values()] for call, speeds in calls.items()))
-
-
-def masked(card: Path) -> str:
-    def cells(row: dict[str, str]) -> list[str]:
-        times = (f"{float(row[key]):,.1f}" if row[key] else "" for key in ("us", "unmasked_us"))
-        return [row["call"], *times, f"{row['ratio']}×" if row["ratio"] else ""]
-
-    header = "`fused` with padding or a cache", "µs", "Unmasked, µs", "Ratio"
-    return table(header, map(cells, rows_of(card / "masked" / PRINTED)))
-
-
-def decode_shapes(card: Path) -> str:
-    widths: dict[str, dict[str, str]] = {}
-    for row in rows_of(card / "decode_shapes" / PRINTED):
-        times = " / ".join(f"{float(row[launch]):.1f}" for launch in LAUNCHES)
-        widths.setdefault(row["width"], {})[f"{row['batch']} behind {row['past']}"] = times
-    header = f"One token a row, µs: `launch=`{' / '.join(LAUNCHES)}", *next(iter(widths.values()))
-    return table(header, ([f"Width {width}", *times.values()] for width, times in widths.items()))
-
-
-def entries(card: Path) -> str:
-    def row(run: Run) -> list[str]:
-        share, case = max((margin.share, margin.trial) for margin in run.cases or () if margin.share is not None)
-        name = f"`{run.name}`, for `{run.target}`" if run.target else f"`{run.name}`"
-        return [name, f"{run.time.median_us:.1f}" if run.time else "", f"{share:.3f}, in {case}", str(run.seeds)]
-
-    header = "LeetGPU entry", "µs", "Worst error, of 1 allowed", "Seeds"
-    return table(header, (row(result.candidate) for result in results(card, *JUDGED).values()))
-
-
-def waits(card: Path) -> str:
-    rows = [row for name in ("waits", "saves") if (card / name).exists() for row in rows_of(card / name / PRINTED)]
-    return table(("Waiting for", "Time"), ([row["what"], f"{row['time']} {row['unit']}"] for row in rows))
-
-
-TABLES: dict[tuple[str, ...], Callable[[Path], str]] = {  # each is shown if one of its runs is stored
-    tuple(WORKLOADS): headline,
-    ("prefill", "pytorch"): lambda card: implementations(card, "prefill", "pytorch"),
-    ("decode",): lambda card: implementations(card, "decode"),
-    ("decode_shapes",): decode_shapes,
-    ("kernels",): kernels,
-    ("masked",): masked,
-    ("generate_calls",): generate_calls,
-    ("generate",): generation,
-    tuple(JUDGED): entries,
-    ("leetgpu",): lambda card: implementations(card, "leetgpu"),
-    ("waits", "saves"): waits,
-}
-
-
-def details(card: Path) -> str:
-    first = next(iter(results(card, *WORKLOADS).values()))
-    versions = ", ".join(f"{name} {version}" for name, version in first.versions.items())
-    parts = [f"### {first.device.name}\n\nWith {versions}.\n"]
-    parts += [draw(card) for names, draw in TABLES.items() if any((card / name).exists() for name in names)]
-    if missing := [name for name in RUNS if not (card / name).exists()]:
-        parts.append(f"Not measured on this card: {', '.join(f'`{name}`' for name in missing)}.\n")
-    return "\n".join(parts)
-
-
-def not_stored(name: str) -> str:
-    return f"No result is stored for this run. `make profiles ARGS={name}` measures one.\n"
-
-
-def ladder(name: str) -> str:
-    """The chart, and a table of the ladder's first stage."""
-    folder = PROFILES / "h100/ladder" / name
-    if not folder.exists():
-        return not_stored(f"ladder/{name}")
-    rows = rows_of(folder / "ladder.csv")
-    counters = {step.name: step.counter for step in LADDERS[name].steps}
-
-    def cells(row: dict[str, str]) -> list[str]:
-        counter = counters.get(row["rung"])
-        before, after = (float(row[key]) if row[key] else None for key in ("counter_before", "counter_after"))
-        moved = movement(CounterChange(counter, before, after)) if counter else ""
-        return [f"`{row['rung']}`", f"{float(row['median_us']):,.1f}", percent(float(row["library_share"])), moved]
-
-    stage = rows[0]["stage"]
-    header = f"Rung, {stage} on an H100", "µs", "Share of the library's speed", "Counter"
-    chart = f"![{LADDERS[name].title}, rung by rung](../../{folder.relative_to(ROOT)}/ladder.png)\n\n"
-    return chart + table(header, (cells(row) for row in rows if row["stage"] == stage and row["median_us"]))
-
-
-def estimate() -> str:
-    workloads: dict[str, dict[str, float]] = {}
-    for row in rows_of(ESTIMATE):
-        workloads.setdefault(row["workload"], {})[row["kernel"]] = float(row["estimated_us"])
-    names = max(workloads.values(), key=len)
-    rows = (
-        [
-            f"`{workload}`",
-            *(f"{times[name]:.1f}" if name in times else "" for name in names),
-            f"{sum(times.values()):.0f}",
-        ]
-        for workload, times in workloads.items()
-    )
-    return table(("`fused` on a B200, estimated µs", *(f"`{name}`" for name in names), "Block"), rows)
-
-
-def as_printed(name: str) -> str:
-    """The run's table, as the terminal shows it."""
-    folder = PROFILES / "h100" / name
-    if not folder.exists():
-        return not_stored(name)
-    console = Console(file=(text := io.StringIO()), width=PIPED_WIDTH)
-    console.print(terminal.table_of(terminal.rows_of(load([folder])[0]), terminal.COLUMNS, left=("", "verdict")))
-    lines = "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
-    return f"```\n{lines}\n```\n"
-
-
-def refreshed(page: Path) -> str:
-    """The page, with what lies between `<!-- figures: NAME -->` and `<!-- end -->` made from `profiles/`."""
-    cards = [card for card in sorted(PROFILES.iterdir()) if card.name != "runs" and results(card, *WORKLOADS)]
-    figures: dict[str, Callable[[], str]] = {
-        "headline": lambda: headline(PROFILES / "h100"),
-        "generation": lambda: generate_calls(PROFILES / "h100"),
-        "tutorial": lambda: as_printed("tutorial"),
-        "cards": lambda: "\n".join(map(details, cards)),
-        "estimate": estimate,
-        "commands": lambda: table(["Folder", "`python …`"], ([f"`{n}`", f"`{c}`"] for n, c in RUNS.items())),
-        **{name: functools.partial(ladder, name) for name in LADDERS},
-    }
-    return SLOT.sub(lambda slot: f"{slot[1]}\n{figures[slot[2]]()}\n{slot[3]}", page.read_text(encoding="utf-8"))
 
 
 def main() -> int:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import reference
+from benchmarks import figures, reference, runs
 from gpt2block.results.job import Device
 
-ROOT = reference.ROOT
+ROOT = runs.ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CODE_BLOCK = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 RELATIVE_LINK = re.compile(r"\]\((?!\w+:)([^)]+)\)")
@@ -62,11 +62,11 @@ def test_repository_paths_in_backticks_exist(page):
     assert [path for path in literal if not (ROOT / path).exists()] == []
 
 
-@pytest.mark.parametrize("page", reference.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", figures.PAGES, ids=lambda page: page.name)
 def test_the_docs_show_the_stored_results(page):
     text = page.read_text(encoding="utf-8")
-    assert reference.SLOT.search(text)
-    assert text == reference.refreshed(page), "run: make profiles ARGS=--figures"
+    assert figures.SLOT.search(text)
+    assert text == figures.refreshed(page), "run: make profiles ARGS=--figures"
 
 
 @pytest.mark.parametrize(
@@ -88,8 +88,8 @@ def test_a_typed_figure_is_recognised(text):
 @each_page
 def test_no_figure_is_typed_into_a_page(page):
     text = page.read_text(encoding="utf-8")
-    typed = reference.SLOT.sub("", text) if page in reference.PAGES else text
-    assert FIGURE.findall(typed) == [], "store a run with benchmarks/reference.py, and link to its table"
+    typed = figures.SLOT.sub("", text) if page in figures.PAGES else text
+    assert FIGURE.findall(typed) == [], "store a run with make profiles, and link to its table"
 
 
 def test_no_figure_is_typed_into_a_comment():
@@ -99,13 +99,13 @@ def test_no_figure_is_typed_into_a_comment():
 
 
 def test_every_stored_file_comes_from_a_listed_run():
-    card = reference.PROFILES / "h100"
+    card = runs.PROFILES / "h100"
     stored = {file.relative_to(card) for file in card.rglob("*") if file.is_file()}
-    assert stored <= {Path(name, kept) for name in reference.RUNS for kept in reference.KEPT}
+    assert stored <= {Path(name, kept) for name in runs.RUNS for kept in runs.KEPT}
 
 
 def test_hf_and_compile_are_among_the_figures():
-    shown = reference.details(reference.PROFILES / "h100")
+    shown = figures.details(runs.PROFILES / "h100")
     assert re.search(r"\| `hf` \| \d", shown) and re.search(r"\| `compile` \| \d", shown)
 
 
@@ -115,13 +115,15 @@ def test_each_kind_of_result_gets_its_table(tmp_path):
     printed = {
         "kernels": "shape,layer,library,chosen\n1x2x64,qkv,2.04,1.26\n1x2x64,fc,4,3\n",
         "waits": 'what,time,unit\n"This, cold",2.5,s\n',
+        "operators": "operator,size,contender,us,share\nrope,1 × 2,native,9,0.25\nrope,1 × 2,cuda,3,0.75\n",
+        "operators_smollm2": "forward,us\nNative,1234.4\n",
         "masked": "call,us,unmasked_us,ratio\nPadded,2200.04,2000,1.10\nCached,20,,\n",
         "generate_calls": "call,contender,tokens_per_s\nA,patched,2000.2\nB,patched,9\nA,stock,100\nB,stock,3\n",
     }
     for name, text in printed.items():
         (tmp_path / name).mkdir()
-        (tmp_path / name / reference.PRINTED).write_text(text)
-    shown = reference.details(tmp_path)
+        (tmp_path / name / runs.PRINTED).write_text(text, encoding="utf-8")
+    shown = figures.details(tmp_path)
 
     fused, libs = json.loads((tmp_path / "decode/result.json").read_text())["runs"]
     assert f"| 1 × 1 × 768, behind 1023 | {fused['median_us']:.1f} | {libs['median_us']:.1f} |" in shown
@@ -132,20 +134,21 @@ def test_each_kind_of_result_gets_its_table(tmp_path):
     assert "| 1 × 2 × 64 | 1.3 / 2.0 | 3.0 / 4.0 |" in shown and "| This, cold | 2.5 s |" in shown
     assert "| Padded | 2,200.0 | 2,000.0 | 1.10× |\n| Cached | 20.0 |  |  |" in shown
     assert "| Patched | Stock |\n| --- | --- | --- |\n| A | 2,000 | 100 |\n| B | 9 | 3 |" in shown
+    assert "| `rope`, 1 × 2 | 9.0 (25%) | 3.0 (75%) |" in shown and "| Native | 1,234 |" in shown
     assert "Not measured on this card: `prefill`" in shown
 
 
 def test_the_readme_says_how_to_measure_generation_while_no_result_is_stored(tmp_path):
-    assert "make profiles ARGS=generate_calls" in reference.generate_calls(tmp_path)
+    assert "make profiles ARGS=generate_calls" in figures.generate_calls(tmp_path)
 
 
 def test_what_a_script_prints_is_stored_unless_it_fails(tmp_path, monkeypatch):
     script = tmp_path / "script.py"
     script.write_text("import sys; print(sys.argv[1]); sys.exit(sys.argv[1] == 'broken')")
     for printed, succeeds in (("whole", True), ("broken", False)):
-        monkeypatch.setitem(reference.RUNS, "waits", f"{script} {printed}")
+        monkeypatch.setitem(runs.RUNS, "waits", f"{script} {printed}")
         assert reference.measure("waits", tmp_path / "card") == succeeds
-        assert (tmp_path / "card/waits" / reference.PRINTED).read_text() == "whole\n"
+        assert (tmp_path / "card/waits" / runs.PRINTED).read_text() == "whole\n"
 
 
 @pytest.mark.parametrize(
