@@ -143,7 +143,7 @@ def model_rows(model: HFModel, replacements: Operators) -> Iterator[tuple[str, .
         sys.exit(f"--model takes a llama model, and this is a {model.config.model_type}.")
     body = model.model
     ids = torch.randint(model.config.vocab_size, (1, PROMPT), device=model.device)
-    variants = {"Native": ([], True)}
+    variants: dict[str, tuple[list[str], bool]] = {"Native": ([], True)}
     variants |= {f"With `{name}`": ([name], True) for name in NATIVE if name != "masked_softmax"}
     variants["With all three"] = list(NATIVE), True
     variants["Native, with the scores in memory"] = [], False

@@ -10,12 +10,12 @@ from torch import Tensor
 from gpt2block.core.errors import Unsupported
 
 Pair = tuple[Tensor, Tensor]
-LONGEST_ROW = 32_768  # of those that are summed over, since a CTA holds one in its registers
+LONGEST = {"width": 16_384, "keys": 32_768}  # of a row that is summed over, since a CTA holds it in its registers
 
 
 def require_row(name: str, size: int) -> None:
-    if size > LONGEST_ROW:
-        raise Unsupported(f"The fused operators take {name} up to {LONGEST_ROW:,}, not {size:,}. Use PyTorch's.")
+    if size > LONGEST[name]:
+        raise Unsupported(f"The fused operators take {name} up to {LONGEST[name]:,}, not {size:,}. Use PyTorch's.")
 
 
 class Rotation(NamedTuple):

@@ -10,7 +10,7 @@ from tests.llama.layers import TINY, compare, new_model
 
 (INTERPRETED,) = cases("cpu", "triton", "fp16")
 EVERY = [INTERPRETED, *(case for impl in ("cuda", "triton") for case in cases("cuda", impl, "bf16", "fp16", "fp32"))]
-SIZES = (1, 8), (5, 576), (3, 1001), (300, 64), (2, 4096), (3, 32768)
+SIZES = (1, 8), (5, 576), (3, 1001), (300, 64), (2, 4096), (3, 16384)
 
 
 def operator(case, name):
@@ -46,6 +46,8 @@ def check(case, name, args):
 def test_an_operator_is_right_at_any_size(case, name):
     for rows, size in SIZES if case.on_gpu else SIZES[:3]:
         check(case, name, arguments(case, name, rows, size))
+    for keys in (20_001, 32_768) if case.on_gpu and name == "masked_softmax" else ():
+        check(case, name, arguments(case, name, 2, keys))
 
 
 @pytest.mark.parametrize("name", benchmark.NATIVE)

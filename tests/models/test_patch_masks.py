@@ -51,7 +51,7 @@ def lengths(monkeypatch):
     """The `start` and `length` of each block's call. The blocks do nothing, so that they make no mask of their own."""
     seen = []
 
-    def note(block, x, kv, past, layout, positions):
+    def note(block, x, kv, past, positions, layout):
         seen.append([None if counts is None else counts.tolist() for counts in (layout.start, layout.length)])
         return x.clone()
 

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kMaxThreads) add_rms_norm(const RmsNormArgs ar
 
 template <bool kAligned>
 cudaError_t run(const RmsNormArgs& args) {
-  const auto threads = RowThreads::of(args.rows, args.width, kVecs);
+  const RowThreads threads = RowThreads::of(args.rows, args.width, kVecs);
   return args.residual ? threads.launch_on<add_rms_norm<kAligned, true>>(args.rows, args)
                        : threads.launch_on<add_rms_norm<kAligned, false>>(args.rows, args);
 }

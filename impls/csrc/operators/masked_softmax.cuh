@@ -6,7 +6,7 @@
 
 namespace gpt2::operators {
 
-template <bool kAligned>
+template <bool kAligned, int kHeld>
 __global__ void __launch_bounds__(kMaxThreads) masked_softmax(const SoftmaxArgs args, const RowThreads threads) {
   const unsigned seq = args.seq, heads = args.heads;
   const unsigned row = threads.row(), query = row % seq, head = row / seq % heads, batch = row / seq / heads;
@@ -17,17 +17,17 @@ __global__ void __launch_bounds__(kMaxThreads) masked_softmax(const SoftmaxArgs 
       args.mask + batch * args.mask_strides[0] + head * args.mask_strides[1] + query * args.mask_strides[2];
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
-  Vec loaded[kVecs];
-  uint64_t flags[kVecs];  // a byte for each element
+  Vec loaded[kHeld];
+  uint64_t flags[kHeld];  // a byte for each element
 #pragma unroll
-  for (int i = 0; i < kVecs; ++i) {
+  for (int i = 0; i < kHeld; ++i) {
     const int key = threads.column(i);
     loaded[i] = load<kAligned>(end - key, args.scores + first + key);
     flags[i] = args.mask ? load<kAligned, uint64_t>(end - key, mask + key) : ~0ull;
   }
-  float values[kVecs][kVecSize], largest = kEmptyMax, total = 0;
+  float values[kHeld][kVecSize], largest = kEmptyMax, total = 0;
 #pragma unroll
-  for (int i = 0; i < kVecs; ++i) {
+  for (int i = 0; i < kHeld; ++i) {
     loaded[i].unpack(values[i]);
 #pragma unroll
     for (int j = 0; j < kVecSize; ++j) {
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kMaxThreads) masked_softmax(const SoftmaxArgs 
   }
   largest = threads.max(largest);
 #pragma unroll
-  for (int i = 0; i < kVecs * kVecSize; ++i) {
+  for (int i = 0; i < kHeld * kVecSize; ++i) {
     float& value = values[i / kVecSize][i % kVecSize];
     value = fast_exp2((value - largest) * kLog2e);
     total += value;
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kMaxThreads) masked_softmax(const SoftmaxArgs 
   total = threads.sum(total);
   const float inverse = total == 0 ? 0 : 1 / total;
 #pragma unroll
-  for (int i = 0; i < kVecs; ++i) {
+  for (int i = 0; i < kHeld; ++i) {
 #pragma unroll
     for (float& value : values[i]) value *= inverse;
     store<kAligned>(keys - threads.column(i), args.out + first + threads.column(i), Vec::pack(values[i]));
@@ -56,7 +56,10 @@ __global__ void __launch_bounds__(kMaxThreads) masked_softmax(const SoftmaxArgs 
 template <bool kAligned>
 cudaError_t run(const SoftmaxArgs& args) {
   const int64_t rows = args.batch * args.heads * args.seq;
-  return RowThreads::of(rows, args.keys, kVecs).launch_on<masked_softmax<kAligned>>(rows, args);
+  if (args.keys <= kVecs * kVecSize * kMaxThreads) {
+    return RowThreads::of(rows, args.keys, kVecs).launch_on<masked_softmax<kAligned, kVecs>>(rows, args);
+  }
+  return RowThreads::of(rows, args.keys, 2 * kVecs).launch_on<masked_softmax<kAligned, 2 * kVecs>>(rows, args);
 }
 
 }  // namespace gpt2::operators

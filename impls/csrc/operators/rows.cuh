@@ -7,11 +7,11 @@
 #include <cstring>
 
 #include "../common/launch.cuh"
-#include "../common/math.cuh"
+#include "../ptx/warp.cuh"
 
 namespace gpt2::operators {
 
-constexpr int kMinThreads = 128, kMaxThreads = 1024;
+constexpr int kMinThreads = 128, kMaxThreads = 512;
 
 constexpr int kVecSize = 8;
 using Vec = Vec8<Storage>;
@@ -28,6 +28,7 @@ __device__ __forceinline__ Packed load(int left, const Element* from) {
     for (int i = 0; i < kVecSize; ++i) elements[i] = i < left ? from[i] : Element{};
     Packed packed;
     memcpy(&packed, elements, sizeof(packed));
+    if constexpr (std::is_class_v<Packed>) ptx::fence_operand(packed.words);  // or each element keeps a register
     return packed;
   }
 }
@@ -54,8 +55,7 @@ struct RowThreads {
   static RowThreads of(int64_t rows, int64_t width, int vecs) {
     int shift = 0;
     while (vecs * kVecSize << shift < width) ++shift;
-    while (kVecSize << shift < width && 1 << shift < kMaxThreads / 2 && rows << shift < sm_count() * kMinThreads)
-      ++shift;
+    while (kVecSize << shift < width && 1 << shift < kMaxThreads && rows << shift < sm_count() * kMinThreads) ++shift;
     return {shift};
   }
 
@@ -104,7 +104,7 @@ struct RowThreads {
   }
 };
 
-// The vectors that a thread holds of a row which is summed over. So the longest has 32,768 elements.
+// The vectors that a thread holds of a row which is summed over.
 constexpr int kVecs = 4;
 
 }  // namespace gpt2::operators
