@@ -24,6 +24,7 @@ PAGES = (
     ROOT / "README.md",
     TUTORIAL,
     ROOT / "docs/results.md",
+    ROOT / "docs/guide/paged-cache.md",
     ROOT / "docs/internals/blackwell.md",
     *(ROOT / f"docs/ladder/{n.replace('_', '-')}.md" for n in LADDERS),
 )
@@ -112,6 +113,21 @@ def operators_in_model(card: Path) -> str:
     )
 
 
+def paged(card: Path) -> str:
+    cases: dict[str, dict[str, str]] = {}
+    for row in rows_of(card / "paged" / PRINTED):
+        cases.setdefault(row["case"], {})[row["contender"]] = f"{float(row['us']):,.1f} ({float(row['share']):.0%})"
+    names = next(iter(cases.values()))
+    header = "Paged attention: heads, rows × keys; µs (share of the bandwidth)", *names
+    return table(header, ([case, *(cells.get(name, "") for name in names)] for case, cells in cases.items()))
+
+
+def paged_sweep() -> str:
+    if not (plot := PROFILES / "h100/paged_sweep/sweep.png").exists():
+        return not_stored("paged_sweep")
+    return f"![Time and share of the bandwidth](../../{plot.relative_to(ROOT)})\n"
+
+
 def masked(card: Path) -> str:
     def cells(row: dict[str, str]) -> list[str]:
         times = (f"{float(row[key]):,.1f}" if row[key] else "" for key in ("us", "unmasked_us"))
@@ -154,6 +170,10 @@ TABLES: dict[tuple[str, ...], Callable[[Path], str]] = {  # each is shown if one
     ("decode_shapes",): decode_shapes,
     ("kernels",): kernels,
     ("masked",): masked,
+    ("llama_serve",): lambda card: headline(
+        card, ["llama_serve"], "Paged, against a dense cache", "libs on a dense cache"
+    ),
+    ("paged",): paged,
     ("generate_calls",): generate_calls,
     ("generate_smollm2",): lambda card: generate_calls(card, "generate_smollm2", "SmolLM2's `generate`"),
     ("generate",): generation,
@@ -235,6 +255,7 @@ def refreshed(page: Path) -> str:
         "tutorial": lambda: as_printed("tutorial"),
         "cards": lambda: "\n".join(map(details, cards)),
         "estimate": estimate,
+        "paged_sweep": paged_sweep,
         "commands": lambda: table(["Folder", "`python …`"], ([f"`{n}`", f"`{c}`"] for n, c in RUNS.items())),
         **{name: functools.partial(ladder, name) for name in LADDERS},
     }

@@ -60,7 +60,7 @@ def produce(name: str, scratch: Path) -> None:
         return execute(RUNS[name], f"out={Path(name).parts[0]}", cwd=scratch)  # task=ladder adds the ladder's name
     (scratch / name).mkdir()
     with (scratch / name / PRINTED).open("w", encoding="utf-8") as file:
-        execute(RUNS[name], stdout=file)
+        execute(RUNS[name], cwd=scratch / name, stdout=file)
 
 
 def measure(name: str, folder: Path) -> bool:

@@ -30,6 +30,7 @@ RUNS = {
     **WORKLOADS,
     **FP8,
     **LLAMA,
+    "llama_serve": "run.py impl=fused workload=llama_serve",
     "pytorch": "run.py impl=fused model=random vs=hf,compile",
     "counters": "run.py impl=fused model=random vs=none profile=ncu",
     "tiles": "run.py impl=fused model=random launch=single vs=fused profile=tiles",
@@ -38,6 +39,8 @@ RUNS = {
     "generate_smollm2": f"benchmarks/generate.py --model {SMOLLM2}",
     "operators": "-m benchmarks.operators",
     "operators_smollm2": f"-m benchmarks.operators --model {SMOLLM2}",
+    "paged": "-m benchmarks.paged",
+    "paged_sweep": "-m benchmarks.paged --sweep sweep.png",
     "masked": "benchmarks/masked.py",
     "decode_shapes": "benchmarks/masked.py --decode",
     "leetgpu": "run.py impl=fused model=random workload=leetgpu",
@@ -51,4 +54,4 @@ RUNS = {
 }
 PRINTED = "table.csv"  # what a script in benchmarks/ prints
 # The profilers' own files hold paths and the environment.
-KEPT = ("result.json", "generation.json", PRINTED, "timeline.png", "tiles.png", "ladder.png", "ladder.csv")
+KEPT = ("result.json", "generation.json", PRINTED, "timeline.png", "tiles.png", "sweep.png", "ladder.png", "ladder.csv")

@@ -9,6 +9,12 @@ from gpt2block.impls._portable_cuda import CSRC, LAYERNORM
 from gpt2block.native.stages import StageSource
 
 TILE_K = 64  # the kernels take K, and heads, in tiles of this many elements
+HEAD_DIMS = (64, 128)  # that their attention can be built for
+
+
+def head_macros(head_dim: int, group: int = 1) -> tuple[str, ...]:
+    """None for GPT-2's sizes, whose build is then shared."""
+    return (f"GPT2_HEAD_DIM={head_dim}",) * (head_dim != TILE_K) + (f"GPT2_KV_GROUP={group}",) * (group > 1)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The attention of Hopper and Blackwell on a dense cache, which it reads and appends to in one launch."""
+"""The attention of Hopper and Blackwell on a cache, which it reads and appends to: a dense one in one launch."""
 
 from ctypes import Structure, c_void_p
 from typing import Any, TypeGuard
@@ -7,7 +7,9 @@ from torch import Tensor
 
 from gpt2block.core.dense_cache import DenseCache
 from gpt2block.core.kv_cache import KVCache
+from gpt2block.core.paged_cache import PagedCache
 from gpt2block.core.spec import AttentionMetadata
+from gpt2block.impls._paged_attention import append_and_attend
 from gpt2block.native.abi import AttentionArgs, HeadsView, fields
 from gpt2block.native.library import has_vector_strides
 from gpt2block.native.stages import NativeStages, attention_args
@@ -52,6 +54,8 @@ def attend_and_append(
     **options: Any,
 ) -> Tensor | None:
     cache = metadata.cache
+    if isinstance(cache, PagedCache):
+        return append_and_attend(q, k, v, causal, scale, cache, metadata)
     if not works_in_place(cache):
         return None
     past = cache.past.contiguous()

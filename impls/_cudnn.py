@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpt2block.core.append_kernel import offsets
 from gpt2block.core.dense_cache import DenseCache
-from gpt2block.core.dense_cache_kernel import offsets
 from gpt2block.impls._pytorch import attention_backends
 from gpt2block.native.triton_launch import launch
 

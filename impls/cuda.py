@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.impl import Impl
 from gpt2block.core.spec import Spec
-from gpt2block.impls import _first_contact, _fp8, cuda_fp32, cuda_mma
+from gpt2block.impls import _first_contact, _fp8, _paged_attention, cuda_fp32, cuda_mma
 from gpt2block.impls._architectures import BLACKWELL, HOPPER, TILE_K, Kernels
 from gpt2block.impls._cached_attention import attend_and_append
 from gpt2block.impls._cuda_fp8 import make_fp8
@@ -45,7 +45,9 @@ def make(name: str, kernels: Kernels) -> Impl:
     stages = NativeStages(kernels.sources, kernels.macros)
     functions = stages.functions()
     functions["attention"] = replace(functions["attention"], with_cache=functools.partial(attend_and_append, stages))
-    plain = Impl(name=name, check=check, functions=functions, cuda_units=stages.units)
+    plain = Impl(
+        name=name, check=check, functions=functions, cuda_units=stages.units, paged_units=_paged_attention.units
+    )
     in_fp8 = make_fp8(name, kernels, plain, functools.partial(fp8_backend, kernels))
     return replace(plain, dispatch=lambda stage, spec: _fp8.instead(in_fp8, spec) or backend(kernels, stage, spec))
 

@@ -140,4 +140,6 @@ def choices(group: str) -> Iterator[str]:
 
 def described(workload: Workload) -> str:
     settings = {name: getattr(workload, name) for name in ("batch", "seq", "causal", "dtype", "context", "repack")}
-    return Case(**settings, matmul=workload.matmul or workload.dtype).title(workload.width)
+    return Case(**settings, page_size=workload.page_size, matmul=workload.matmul or workload.dtype).title(
+        workload.width
+    )

@@ -63,18 +63,23 @@ class Block(torch_private.LeanModule):
         positions. The new tokens are written behind those; a row without room for them writes nothing and gives NaN.
         Only the keys from `start` up to `length`, counted from position 0, are attended to.
 
+        With `pages`, an int32 `(batch, most pages)` table, `kv` is two `(pages, page_size, kv_heads, head_dim)` pools.
+        In FP8 those take `kv_scales=(k_scale, v_scale)`.
+
         RoPE counts on from `past`, unless `positions`, an int32 `(batch, seq)` tensor, gives each token's.
         """
         keeper, shape, tracing = self.keeper, x.shape, is_dynamo_compiling()
         on_its_card = tracing or keeper.prepare_call()
         plan = keeper.plan
-        if tracing and not plan.traceable:
+        if tracing and (cached or not plan.traceable):
             counts = {"past": past, "start": start, "length": length, "positions": positions}
             return call_as_operator(self._handle, x, dict(kv=kv, **counts, **cached))
         fits = len(shape) == 3 and shape[2] == plan.spec.width and x.dtype is plan.dtype and x.device == plan.device
         if not fits or 0 in shape or not on_its_card:
             return self._edge_case(x, fits, kv=kv, past=past, start=start, length=length, positions=positions, **cached)
-        unmasked = kv is None and past is None and start is None and length is None and not cached
+        unmasked = (
+            kv is None and past is None and start is None and length is None and not (cached and any_given(cached))
+        )
         if positions is not None:
             check_positions(positions, x, plan.spec)
         elif unmasked and (whole_block := plan.spans[0].plain_call):
@@ -130,6 +135,10 @@ class Block(torch_private.LeanModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._start()
+
+
+def any_given(arguments: Mapping[str, Any]) -> bool:
+    return any(value is not None for value in arguments.values())
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpt2block.core.handles import NAMESPACE, TAGS, owner_of
 
-COUNTS = ("past", "start", "length", "positions")  # a call may write to any other keyword's tensors
+COUNTS = ("past", "start", "length", "positions", "pages")  # a call may write to any other keyword's tensors
 
 
 def call_as_operator(handle: Tensor, x: Tensor, arguments: dict[str, Any]) -> Tensor:
@@ -17,15 +17,15 @@ def call_as_operator(handle: Tensor, x: Tensor, arguments: dict[str, Any]) -> Te
     for name, value in arguments.items():
         if value is not None and name not in COUNTS:
             for tensor in value if isinstance(value, tuple | list) else [value]:
-                written.append(tensor)
+                written.append(tensor if isinstance(tensor, Tensor) else x.new_full((), tensor, dtype=torch.float32))
                 names.append(name)
     operator = writing_block if written else reading_block
-    return operator(handle, x.detach(), [arguments[name] for name in COUNTS], written, " ".join(names))
+    return operator(handle, x.detach(), [arguments.get(name) for name in COUNTS], written, " ".join(names))
 
 
 def run_block(handle: Tensor, x: Tensor, counts: list[Tensor | None], written: list[Tensor], names: str) -> Tensor:
     """`names` has the keyword of each tensor in `written`. One that recurs takes a tuple."""
-    arguments: dict[str, Any] = dict(zip(COUNTS, counts, strict=True))
+    arguments: dict[str, Any] = {name: given for name, given in zip(COUNTS, counts, strict=True) if given is not None}
     for name in set(names.split()):
         own = tuple(tensor for keyword, tensor in zip(names.split(), written, strict=True) if keyword == name)
         arguments[name] = own if len(own) > 1 else own[0]

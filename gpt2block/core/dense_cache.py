@@ -17,6 +17,7 @@ from gpt2block.core.masking import check_counts, described, is_like
 class DenseCache:
     layout: ClassVar[str] = "dense"
     keywords: ClassVar[tuple[str, ...]] = ("kv", "past")
+    scales: ClassVar[tuple[()]] = ()
     k: Tensor
     v: Tensor
     past: Tensor
@@ -54,7 +55,7 @@ class DenseCache:
     def append(self, k: Tensor, v: Tensor, launch: Callable[..., None] | None = None) -> tuple[Tensor, Tensor]:
         if not launch and (torch.compiler.is_compiling() or not runs_triton(k.device)):
             return self.append_with_pytorch(k, v)
-        from gpt2block.core.dense_cache_kernel import append, launch_on_gpu
+        from gpt2block.core.append_kernel import append, launch_on_gpu
 
         return append(k, v, (self.k, self.v), self.past, launch or launch_on_gpu)
 

@@ -23,6 +23,7 @@ FUSIONS = {  # the steps of each
 }
 SWAPS = (*STAGES, *FUSIONS)  # the keys that put a kernel into an implementation
 BLOCK = "block"  # in place of a stage, for a user's file that runs them all
+PAGED = "paged_attention"  # the function that reads a paged cache, in any family
 ACTIVATIONS = ("x", "q", "k", "v", "residual", "positions")  # a stage function's other tensors are weights
 SHARED = "_gpt2block_shared"  # a block's attribute: by name, the modules of its model that `Family.shared` lists
 

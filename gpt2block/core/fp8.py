@@ -34,12 +34,21 @@ def codes(values: Tensor, scale: Tensor) -> Tensor:
     return (values.float() / scale).to(CODE)
 
 
+def saturated_codes(values: Tensor, scale: Tensor | float) -> Tensor:
+    """For a cache, whose scale is the user's."""
+    return (values.float() / scale).clamp_(-LARGEST_CODE, LARGEST_CODE).to(CODE)
+
+
 def rounded_weight(weight: Tensor) -> Tensor:
     return rounded(weight, weight_scale(weight))
 
 
 def rounded_rows(x: Tensor) -> Tensor:
     return rounded(x, row_scales(x))
+
+
+def as_cached(values: Tensor, scale: float) -> Tensor:
+    return (saturated_codes(values, scale).float() * scale).to(values.dtype)
 
 
 def rounded(values: Tensor, scale: Tensor) -> Tensor:

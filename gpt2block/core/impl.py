@@ -35,6 +35,7 @@ class StageFunction:
     # An attention that also appends to the cache. It gets `AttentionMetadata` in place of the lengths, and gives None
     # unless that has a cache which it can work on.
     with_cache: Callable[..., Any] | None = None
+    paged: Callable[..., Any] | None = None  # an attention's `paged_attention`. Without one, `call` gets a dense copy
 
     def keywords(self, stage: str, spec: Spec) -> dict[str, Any]:
         """Refuses a tunable that the function would ignore."""
@@ -57,7 +58,7 @@ class Impl:
 
     families: Sequence[str] | None = ("gpt2",)  # None for any. For another, the registry may have a port
     precisions: Sequence[Precision] = FLOAT_PRECISIONS
-    caches: Sequence[str] = ("dense",)
+    caches: Sequence[str] = ("dense", "paged")
     single_launch: bool = False  # `fuse` serves launch=single
     whole_block: bool = False  # it has no stages, and its tunables are params.block
     from_file: bool = False
@@ -66,6 +67,7 @@ class Impl:
     # What a stage compiles. Neither may need a GPU.
     cuda_units: Callable[[str, Spec], Sequence[CudaUnit]] = lambda stage, spec: ()
     triton_kernels: Callable[[str, Spec, ForwardContext], Sequence[Any]] = lambda stage, spec, context: ()
+    paged_units: Callable[[Spec, str | None], Sequence[CudaUnit]] = lambda spec, kv_dtype: ()  # built on first use
     kernel_stages: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # where one source serves several
 
     def sees(self, names: Iterable[str], spec: Spec) -> Spec:

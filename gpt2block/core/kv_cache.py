@@ -1,6 +1,6 @@
 """What the block, the verifier and the timers need of a KV cache, whatever its layout."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, Self
 
 from torch import Tensor
@@ -8,6 +8,8 @@ from torch import Tensor
 from gpt2block.core.dense_cache import DenseCache
 from gpt2block.core.errors import require_choice
 from gpt2block.core.family import Hyperparameters
+from gpt2block.core.paged_cache import PagedCache
+from gpt2block.core.spec import CacheFormat
 
 
 class KVCache(Protocol):
@@ -17,9 +19,13 @@ class KVCache(Protocol):
     keywords: ClassVar[tuple[str, ...]]  # of a block's call, which hand it over
     past: Tensor  # int32 (batch,): how many positions each row has filled
 
+    @property
+    def scales(self) -> Sequence[float | Tensor]:
+        """Of the keys and of the values, if they are quantised. `allocate` makes them tensors."""
+
     @classmethod
     def allocate(cls, like: Tensor, batch: int, capacity: int, hparams: Hyperparameters) -> Self:
-        """An empty cache with the type and device of `like`."""
+        """An empty cache with the type and device of `like`. It takes the options of `CacheFormat` that it has."""
 
     @classmethod
     def from_arguments(cls, x: Tensor, hparams: Hyperparameters, **arguments: Any) -> Self:
@@ -48,12 +54,18 @@ class KVCache(Protocol):
 
 CACHES: dict[str, type[KVCache]] = {
     "dense": DenseCache,
+    "paged": PagedCache,
 }
 
 
 def find_cache(layout: str) -> type[KVCache]:
     require_choice("cache", layout, CACHES)
     return CACHES[layout]
+
+
+def allocate_cache(form: CacheFormat, like: Tensor, batch: int, capacity: int, hparams: Hyperparameters) -> KVCache:
+    options = {name: value for name, value in form._asdict().items() if value and name != "layout"}
+    return find_cache(form.layout).allocate(like, batch, capacity, hparams, **options)
 
 
 def cache_in(arguments: Mapping[str, Any], x: Tensor, hparams: Hyperparameters) -> KVCache | None:
@@ -63,5 +75,7 @@ def cache_in(arguments: Mapping[str, Any], x: Tensor, hparams: Hyperparameters) 
         return None
     layouts = [layout for layout in CACHES.values() if all(keyword in layout.keywords for keyword in given)]
     if not layouts:
-        raise TypeError(f"No cache layout takes {' with '.join(given)}. A dense one takes kv and past.")
+        raise TypeError(
+            f"No cache layout takes {' with '.join(given)}. A dense one takes kv and past, and a paged one pages too."
+        )
     return layouts[0].from_arguments(x, hparams, **arguments)

@@ -17,16 +17,19 @@ def attend(
     causal: bool,
     scale: float,
     metadata: AttentionMetadata,
+    gathers: bool = True,
 ) -> Tensor:
-    """`k` and `v` are those of the new tokens, which join the cache if there is one."""
+    """`k` and `v` are those of the new tokens, which join the cache if there is one. Unless it `gathers`, the
+    kernel finds the cache by itself."""
     cache, start, length = metadata.cache, metadata.start, metadata.length
     if cache is None:
         return kernel(q, k, v, causal, scale, start=start, length=length)
     seq = q.shape[1]
     filled, overflows = cache.append(k, v)
-    if seq == cache.capacity:  # only a row with no past has room, so the new keys are all there are
+    if gathers and seq == cache.capacity:  # only a row with no past has room, so the new keys are all there are
         return fill_nan(kernel(q, k, v, causal, scale, start=start, length=length), overflows)
-    k, v = cache.gather()
+    if gathers:
+        k, v = cache.gather()
     end = filled if length is None else torch.minimum(length, filled)
     if length is None or not causal or seq == 1:
         out = kernel(q, k, v, causal, scale, start=start, length=end)

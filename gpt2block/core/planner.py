@@ -16,6 +16,7 @@ from gpt2block.core.fusions import keys_by_step, require_tuned
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.masking import attend
 from gpt2block.core.packed import PackedWeights
+from gpt2block.core.paged_cache import PagedCache, attend_in_pages
 from gpt2block.core.positions import Positions
 from gpt2block.core.spec import ForwardContext, Span, SpanFn, Spec, Weights
 
@@ -167,6 +168,7 @@ def bind(name: str, function: StageFunction, weights: Weights, spec: Spec) -> Sp
         keywords["packed"] = weights.keep(function.pack(*tensors, **keywords))
     call = functools.partial(function.call, **keywords) if keywords else function.call
     with_cache = functools.partial(function.with_cache, **keywords) if function.with_cache else None
+    paged = functools.partial(function.paged, **keywords) if function.paged else None
     before, after = fixed_arguments(signature, tensors, spec)
     ends_on_residual = spec.family.signature(stage_of(steps[-1])).adds_residual
 
@@ -186,7 +188,10 @@ def bind(name: str, function: StageFunction, weights: Weights, spec: Spec) -> Sp
         if context.metadata is None:
             out = call(q, k, v, spec.causal, spec.scale)
         elif not with_cache or (out := with_cache(q, k, v, spec.causal, spec.scale, context.metadata)) is None:
-            out = attend(call, q, k, v, spec.causal, spec.scale, context.metadata)
+            if paged and isinstance(context.metadata.cache, PagedCache):
+                out = attend_in_pages(paged, q, k, v, spec.causal, spec.scale, context.metadata)
+            else:
+                out = attend(call, q, k, v, spec.causal, spec.scale, context.metadata)
         return out.reshape(-1, spec.attention_width), residual
 
     def attention_to_residual(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:

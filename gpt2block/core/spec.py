@@ -85,6 +85,16 @@ class Weights:
         return packed
 
 
+class CacheFormat(NamedTuple):
+    layout: str = "dense"
+    page_size: int = 0
+    kv_dtype: str | None = None  # None for the storage type
+
+    def capacity_for(self, positions: int) -> int:
+        """In whole pages."""
+        return positions + -positions % (self.page_size or 1)
+
+
 class AttentionMetadata(NamedTuple):
     """Which keys a call attends to. The counts are int32 `(batch,)` tensors on the device."""
 

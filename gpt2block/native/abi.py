@@ -42,6 +42,25 @@ class AttentionArgs(Args):
     )
 
 
+class KvScale(Structure):
+    _fields_ = fields(c_void_p, "on_device") + fields(c_float, "value")
+
+
+class PagedAttentionArgs(Structure):
+    _fields_ = (
+        fields(AttentionArgs, "attention")
+        + fields(c_void_p, "pages")
+        + fields(c_int64, "pages_stride page_count page_size kv_heads")
+        + fields(c_int32, "kv_fp8")
+        + fields(KvScale, "k_scale v_scale")
+    )
+
+    @property
+    def call(self) -> Any:
+        """As in every struct that a library takes."""
+        return self.attention.call
+
+
 class MlpArgs(Args):
     _fields_ = fields(c_void_p, "x fc_weight fc_bias out_weight out_bias residual out") + fields(
         c_int64, "rows width inner"

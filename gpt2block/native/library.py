@@ -51,6 +51,10 @@ def has_vector_strides(view: Tensor) -> bool:
     return inner == 1 and 0 not in outer and offsets % ALIGNMENT == 0
 
 
+def with_vector_strides(view: Tensor) -> Tensor:
+    return view if has_vector_strides(view) else view.clone(memory_format=torch.contiguous_format)
+
+
 def pointers(tensors: Sequence[Tensor | None]) -> list[int | None]:
     return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
 

@@ -15,7 +15,7 @@ from gpt2block.core.impl import CudaUnit, StageFunction, require_tunables
 from gpt2block.core.precision import Precision, dtype_name, find_precision
 from gpt2block.core.spec import Spec
 from gpt2block.native import abi
-from gpt2block.native.library import CFunction, contiguous, defines, dense, has_vector_strides, pointers
+from gpt2block.native.library import CFunction, contiguous, defines, dense, pointers, with_vector_strides
 
 Tensors = Sequence[Tensor]
 
@@ -152,7 +152,7 @@ def attention_args(
 ) -> Iterator[tuple[abi.AttentionArgs, Tensor]]:
     """With a new tensor for the result. The copies that they point to last as long as the context."""
     out = q.new_empty(q.shape, dtype=out_dtype)
-    views = [t if has_vector_strides(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v)]
+    views = [with_vector_strides(t) for t in (q, k, v)]
     counts = contiguous(start, length)
     args = abi.AttentionArgs(out=out.data_ptr(), causal=causal, scale=scale, keys=k.shape[1])
     args.q, args.k, args.v = [abi.HeadsView(view.data_ptr(), *view.stride()[:3]) for view in views]

@@ -1,36 +1,27 @@
 """The fused operators of a Llama block: residual add with RMSNorm, RoPE, SwiGLU and masked softmax."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpt2block.core.block import on_device
 from gpt2block.core.errors import Unsupported, UsageError
-from gpt2block.core.masking import described, is_like
-from gpt2block.core.precision import dtype_name
 from gpt2block.impls._operators import Operators, Pair, Rotation
+from gpt2block.ops.definition import Operator, require, require_dims
 
 
-class Operator(NamedTuple):
-    schema: str
-    check: Callable[..., tuple[Tensor, ...]]  # raises for wrong arguments, and gives a tensor like each result
-    run: Callable[..., Any]  # takes `Operators` first
+@functools.cache
+def kernels_of(impl: str, device: torch.device) -> Operators:
+    """Triton is imported only for its own."""
+    if impl == "triton":
+        from gpt2block.impls.triton.operators import TritonOperators
 
+        return TritonOperators()
+    if device.type != "cuda":
+        raise Unsupported(f"cuda's operators need an NVIDIA GPU, and the tensors are on {device}. Use triton's.")
+    from gpt2block.impls._cuda_operators import CudaOperators
 
-def require(name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor, dtype: torch.dtype | None = None) -> None:
-    if not is_like(tensor, tuple(shape), dtype := dtype or like.dtype, like.device):
-        raise UsageError(f"{name} must be {tuple(shape)} {dtype} on {like.device}, and is {described(tensor)}.")
-
-
-def require_dims(name: str, tensor: Tensor, shape: str) -> None:
-    """`shape` may start with `...`, for any number of dimensions."""
-    dtype_name(tensor.dtype)
-    count = len(shape.removeprefix("..., ").split())
-    if tensor.dim() < count or (tensor.dim() > count and not shape.startswith("...")):
-        raise UsageError(f"{name} must be ({shape}), and is {described(tensor)}.")
+    return CudaOperators()
 
 
 def check_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Pair:
@@ -96,50 +87,22 @@ def masked_softmax(
 
 OPERATORS = (
     Operator(
-        "(Tensor x, Tensor residual, Tensor weight, float eps) -> (Tensor, Tensor)", check_add_rms_norm, add_rms_norm
+        "(Tensor x, Tensor residual, Tensor weight, float eps) -> (Tensor, Tensor)",
+        check_add_rms_norm,
+        add_rms_norm,
+        kernels_of,
     ),
     Operator(
-        "(Tensor q, Tensor k, Tensor positions, Tensor inv_freq, float scale=1.0) -> (Tensor, Tensor)", check_rope, rope
+        "(Tensor q, Tensor k, Tensor positions, Tensor inv_freq, float scale=1.0) -> (Tensor, Tensor)",
+        check_rope,
+        rope,
+        kernels_of,
     ),
-    Operator("(Tensor gate, Tensor up) -> Tensor", check_swiglu, swiglu),
+    Operator("(Tensor gate, Tensor up) -> Tensor", check_swiglu, swiglu, kernels_of),
     Operator(
         "(Tensor scores, Tensor? mask=None, float scale=1.0, bool causal=False) -> Tensor",
         check_masked_softmax,
         masked_softmax,
+        kernels_of,
     ),
 )
-
-
-@functools.cache
-def kernels_of(impl: str, device: torch.device) -> Operators:
-    """Triton is imported only for its own."""
-    if impl == "triton":
-        from gpt2block.impls.triton.operators import TritonOperators
-
-        return TritonOperators()
-    if device.type != "cuda":
-        raise Unsupported(f"cuda's operators need an NVIDIA GPU, and the tensors are on {device}. Use triton's.")
-    from gpt2block.impls._cuda_operators import CudaOperators
-
-    return CudaOperators()
-
-
-def register(impl: str) -> None:
-    for operator in OPERATORS:
-        register_one(impl, operator)
-
-
-def register_one(impl: str, operator: Operator) -> None:
-    def empty_results(*args: Any) -> Any:
-        results = tuple(like.new_empty(like.shape) for like in operator.check(*args))
-        return results if len(results) > 1 else results[0]
-
-    def run(*args: Any) -> Any:
-        likes = operator.check(*args)
-        if not any(like.numel() for like in likes):
-            return empty_results(*args)
-        with on_device(device := likes[0].device):
-            return operator.run(kernels_of(impl, device), *args)
-
-    name = f"gpt2block::{impl}_{operator.run.__name__}"
-    torch.library.custom_op(name, run, mutates_args=(), schema=operator.schema).register_fake(empty_results)

@@ -49,13 +49,14 @@ def warm_up(variant: Variant, sources: Sequence[HFBlock], trial: Trial, job: Job
     method = method_of(job, variant)
     once = chain([span.run for span in attributable(spans, masked=bool(trial.cached or trial.starts))])
     once = repacking(blocks[0], once) if job.case.repack else once
-    by_stage = CallBatch([once], STEPS, trial).timer(HostTimer)
+    form = job.case.cache_of(variant)
+    by_stage = CallBatch([once], STEPS, trial, cache_format=form).timer(HostTimer)
     calls = [block_call(block, job.case) for block in blocks]
     # Inputs cannot be drawn inside the traced range. So plain calls, which could remember them, make one long batch.
     kind, batches, repeats = (GraphTimer, BATCHES, 1) if method == "graph" else (HostTimer, 1, BATCHES)
     steady = None
     if job.profile != "ncu":
-        steady = CallBatch(calls, STEPS, trial, repeats, flushes=needs_flush(job, STEPS, len(calls))).timer(kind)
+        steady = CallBatch(calls, STEPS, trial, repeats, needs_flush(job, STEPS, len(calls)), form).timer(kind)
     tiles: list[TileRun] = []
     if steady and (take := spans[0].tiles):
         take()  # those of the warm-up

@@ -38,6 +38,8 @@ class LabelledResult(Result):
             **{key: getattr(case, key) for key in ("batch", "seq", "causal", "dtype")},
             "matmul": None if case.matmul == case.dtype else case.matmul,
             "context": case.context,
+            "page_size": case.page_size or None,
+            "kv_dtype": case.kv_dtype,
             "padding": case.padding or 0,
             "workload": "leetgpu" if case.repack else None,
             "family": self.model.get("model_type"),

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from gpt2block.core.family import BLOCK, Architecture, Family, Hyperparameters
 from gpt2block.core.precision import Precision, find_precision
-from gpt2block.core.spec import Params
+from gpt2block.core.spec import CacheFormat, Params
 from gpt2block.families import find_family
 from gpt2block.results.padding import padded_positions, spread
 from gpt2block.user_kernels.files import Choice, KernelFile
@@ -65,10 +65,19 @@ class Case:
     repack: bool = False  # every timed call converts the weights again
     cache: str = "dense"  # its layout
     padding: Share = 0.0  # of all positions, cached ones included. With none, the block gets no `start`
+    page_size: int = 0
+    kv_dtype: str | None = None  # None for the storage type
 
     @property
     def precision(self) -> Precision:
         return find_precision(self.dtype, self.matmul)
+
+    @property
+    def cache_format(self) -> CacheFormat:
+        return CacheFormat(self.cache, self.page_size, self.kv_dtype)
+
+    def cache_of(self, variant: "Variant") -> CacheFormat:
+        return CacheFormat() if variant.dense else self.cache_format
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -91,7 +100,8 @@ class Case:
 
     def shape(self, width: int) -> str:
         shape = f"batch {self.batch} × seq {self.seq} × width {width}"
-        return f"{shape} after {self.context} cached" if self.context else shape
+        pages = f" in {self.kv_dtype + ' ' if self.kv_dtype else ''}pages of {self.page_size}" if self.page_size else ""
+        return f"{shape} after {self.context} cached{pages}" if self.context else shape
 
     def title(self, width: int) -> str:
         title = f"{self.shape(width)}, {self.precision}, {'causal' if self.causal else 'not causal'}"
@@ -110,6 +120,7 @@ class Variant:
     launch: str = "auto"
     params: Params = field(default_factory=dict)
     unquantised: bool = False  # a baseline that multiplies in the storage type, in a case that is quantised
+    dense: bool = False  # a baseline that gets a dense cache of the storage type, in a case that is paged
     capturable: bool = True  # False once a CUDA graph has failed to capture it
 
     @property

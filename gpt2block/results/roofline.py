@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpt2block.core.family import STEPS, Hyperparameters, stage_of
+from gpt2block.core.precision import FP8
 from gpt2block.results.job import Case, Job, Model, Peak
 from gpt2block.results.run import Rates
 
@@ -115,4 +116,4 @@ def visible_pairs(cached: int, new: int, causal: bool) -> int:
 
 def cache_bytes(case: Case, hparams: Hyperparameters) -> int:
     positions = case.context and case.positions - case.padded_positions
-    return 2 * positions * hparams.kv_width * case.precision.storage.bytes
+    return 2 * positions * hparams.kv_width * (FP8 if case.kv_dtype else case.precision.storage).bytes

@@ -16,6 +16,7 @@ from gpt2block.results import folders
 from gpt2block.results.result import CORRECT
 from gpt2block.tasks.common.jobs import model_of
 from gpt2block.tasks.common.task import Config, Outcome, Task, key, program, value_of
+from gpt2block.tasks.common.variants import is_paged
 from gpt2block.tasks.leetgpu.challenge import STARTERS
 from gpt2block.user_kernels import starters
 from gpt2block.user_kernels.starters import SOLVE, SOURCES
@@ -56,6 +57,8 @@ def starter_of(config: NewConfig) -> tuple[str, str, str]:
         return stage, lang, registry.group(group).starter(member, stage)
     if stage == SOLVE and (entry := STARTERS / SOURCES[lang]).exists():
         return stage, lang, entry.read_text(encoding="utf-8")
+    if stage == "attention" and is_paged(config):
+        return stage, lang, starters.paged_starter(lang, family.name)
     return stage, lang, starters.starter(stage, lang, family.name)
 
 
@@ -89,6 +92,8 @@ def advice(stage: str, lang: str, file: Path, config: NewConfig) -> str:
         command += f" family={model_type}"
     if config.workload.family != gpt2.FAMILY.name:
         command += f" workload={config.workload.name}"
+    if stage == "attention" and config.page_size:
+        command += f" page_size={config.page_size}" + (" seq=1 context=255" if not config.workload.context else "")
     if lang == "torch" or devices.visible():
         return f"Verify and time it with:{command}"
     if lang == "cuda":
@@ -101,5 +106,6 @@ TASK = Task(
     config=NewConfig,
     run=run,
     folder=lambda out, jobs, sweep: contextlib.nullcontext([Path(os.path.expanduser(out or "."))]),  # noqa: PTH111
+    takes=("page_size",),
     examples={"task=new stage=attention lang=triton out=mine": "a kernel of your own to start from"},
 )

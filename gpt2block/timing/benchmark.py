@@ -151,7 +151,8 @@ class Benchmark:
             count, passes = copies(job, steps), repeats(job, steps)
         else:  # the driver queues only about a thousand launches behind a held stream
             count, passes = min(copies(job, steps), LAYERS), 1
-        batch = CallBatch(functions[:count], steps, trial, passes, flushes=needs_flush(job, steps, count))
+        form = job.case.cache_of(next(variant for variant in job.variants if variant.name == name))
+        batch = CallBatch(functions[:count], steps, trial, passes, needs_flush(job, steps, count), form)
         timer = batch.timer(kind)
         batch.reset(trial)
         timer.wait()

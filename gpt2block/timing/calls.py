@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpt2block.core.block import Block
 from gpt2block.core.family import STEPS
-from gpt2block.core.spec import ForwardContext, SpanFn
+from gpt2block.core.spec import CacheFormat, ForwardContext, SpanFn
 from gpt2block.results.copies import L2_FACTOR, copies_for, streamed_bytes
 from gpt2block.results.job import Case, Job, Variant
 from gpt2block.results.run import Method
@@ -24,11 +24,17 @@ class CallBatch(Batch):
     """Its inputs are the trial's, with each element times a random factor. So rows and features keep their sizes."""
 
     def __init__(
-        self, functions: Sequence[SpanFn], steps: tuple[str, ...], trial: Trial, repeats: int = 1, flushes: bool = False
+        self,
+        functions: Sequence[SpanFn],
+        steps: tuple[str, ...],
+        trial: Trial,
+        repeats: int = 1,
+        flushes: bool = False,
+        cache_format: CacheFormat | None = None,
     ) -> None:
         self.steps = steps
         cached = trial.cached_for(steps)
-        caches = [cached.new_cache(trial.case.cache) if cached else None for _ in functions]
+        caches = [cached.new_cache(cache_format or trial.case.cache_format) if cached else None for _ in functions]
         calls = [with_context(run, context_of(trial, cache)) for run, cache in zip(functions, caches, strict=True)]
         self.caches = caches * repeats  # by call
         inputs = inputs_of(trial, steps)

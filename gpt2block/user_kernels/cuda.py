@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpt2block.core.errors import Unsupported, UsageError
-from gpt2block.core.family import BLOCK, STAGES
+from gpt2block.core.family import BLOCK, PAGED, STAGES
 from gpt2block.core.impl import CudaUnit, Impl
 from gpt2block.core.precision import PRECISIONS
 from gpt2block.core.spec import Spec
@@ -18,6 +18,7 @@ from gpt2block.native import abi, nvcc
 from gpt2block.native.fusions import NativeFusions
 from gpt2block.native.library import ERRORS, CFunction, defines, dense, pointers
 from gpt2block.native.named_args import NamedFunctions
+from gpt2block.native.paged import paged_attention
 from gpt2block.native.stages import NativeStages, StageSource
 from gpt2block.user_kernels.block import Forward, whole_block
 from gpt2block.user_kernels.files import KernelFile
@@ -73,11 +74,19 @@ def from_file(file: KernelFile) -> Impl:
     functions = stages.functions() | fusions.functions()  # GPT-2's, which have a struct each
     for family in FAMILIES.values():
         functions |= named.functions(family) if family.c_args else {}
+    if re.search(rf"\bint\s+{PAGED}\s*\(".encode(), b"".join(path.read_bytes() for path in beside(file.path))):
+        for name in (family.signatures["attention"].function for family in FAMILIES.values()):
+            functions[name] = replace(functions[name], paged=functools.partial(paged_attention, stages))
     return replace(impl, functions=functions)
+
+
+def beside(source: Path) -> list[Path]:
+    """The file, and the headers that it includes from its own folder."""
+    return [path for path in nvcc.dependencies(source) if path.parent == source.parent]
 
 
 def tunables(source: Path) -> list[str]:
     """The macros that the file and the headers beside it test for. A plain `#define` would override a setting."""
-    text = b"\n".join(path.read_bytes() for path in nvcc.dependencies(source) if path.parent == source.parent)
+    text = b"\n".join(path.read_bytes() for path in beside(source))
     guards = re.findall(rb"#\s*ifndef\s+(\w+)\s+#\s*define\s+\1[ \t\r]*$", text, re.MULTILINE)
     return sorted({name.decode().lower() for name in TESTED_MACRO.findall(text) if name not in guards})

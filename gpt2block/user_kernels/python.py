@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from gpt2block.core.errors import UsageError
-from gpt2block.core.family import BLOCK, STEPS, Family, Signature
+from gpt2block.core.errors import Unsupported, UsageError
+from gpt2block.core.family import BLOCK, PAGED, STEPS, Family, Signature
 from gpt2block.core.impl import Impl, StageFunction
+from gpt2block.core.masking import described
 from gpt2block.core.precision import PRECISIONS
 from gpt2block.core.spec import ForwardContext, Spec
 from gpt2block.families import FAMILIES
@@ -22,7 +23,14 @@ from gpt2block.user_kernels.sources import python_sources
 
 Namespace = Mapping[str, Any]
 Caller = Callable[..., Any]  # gets a device, a function and its arguments
-SUPPLIED = ("matmul", "packed", "start", "length")  # keywords that belong to the contract, so never tunables
+PAGED_ARGUMENTS = ("q", "k", "v", "pages", "causal", "scale")
+SUPPLIED = (
+    "matmul",
+    "packed",
+    "start",
+    "length",
+    "kv_scales",
+)  # keywords that belong to the contract, so never tunables
 
 
 class MalformedOutput(UsageError):
@@ -97,12 +105,44 @@ def stage_function(signature: Signature, namespace: Namespace, caller: Caller) -
                 raise MalformedOutput(f"the output has shape {tuple(out.shape)}, and must have {tuple(shape)}")
         return returned
 
-    return StageFunction(
+    plain = StageFunction(
         checked,
-        pack=adapted(pack, caller, is_pack=True) if callable(pack) else None,
+        pack=adapted(pack, caller, drops_any=True) if callable(pack) else None,
         tunables=None if takes_any else tunables,
         takes_lengths={"start", "length"} <= parameters.keys(),
     )
+    is_attention = "q" in signature.tensors and not signature.adds_residual
+    return with_pages(plain, namespace[PAGED], caller) if is_attention and PAGED in namespace else plain
+
+
+def with_pages(attention: StageFunction, function: Callable[..., Any], caller: Caller) -> StageFunction:
+    """Each of the two gets those tunables that it declares."""
+    try:
+        (declared := inspect.signature(function)).bind(*PAGED_ARGUMENTS, start=None, length=None)
+    except TypeError as error:
+        wanted = f"def {PAGED}({', '.join(PAGED_ARGUMENTS)}, *, start, length, kv_scales=None)"
+        raise UsageError(f"{PAGED} must be a plain `{wanted}`: {error}.") from None
+    own = [p.name for p in declared.parameters.values() if p.default is not p.empty and p.name not in SUPPLIED]
+    call = adapted(function, caller, drops_any=True)
+
+    def paged(q: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        if keywords["kv_scales"] and "kv_scales" not in declared.parameters:
+            raise Unsupported(f"{PAGED} takes no FP8 cache. Give it the keyword kv_scales=None, or leave kv_dtype out.")
+        if not isinstance(out := call(q, *args, **keywords), Tensor) or out.shape != q.shape:
+            raise MalformedOutput(f"{PAGED} returned {described(out)}, and must return a {tuple(q.shape)} Tensor")
+        return out
+
+    def dense(*args: Any, **keywords: Any) -> Tensor:
+        if "start" in keywords and not attention.takes_lengths:
+            raise Unsupported(
+                f"Only the file's {PAGED} takes sequence lengths. Add page_size=16, or give its other attention "
+                "function the keywords start=None and length=None."
+            )
+        unknown = {*own} - {*(own if attention.tunables is None else attention.tunables)}
+        return attention.call(*args, **{name: value for name, value in keywords.items() if name not in unknown})
+
+    tunables = None if attention.tunables is None else [*dict.fromkeys((*attention.tunables, *own))]
+    return replace(attention, call=dense, paged=paged, tunables=tunables, takes_lengths=True)
 
 
 def pair_in(returned: object) -> Sequence[object]:
@@ -112,13 +152,13 @@ def pair_in(returned: object) -> Sequence[object]:
     raise MalformedOutput(f"the function returned {found}, and must return a pair: (normalised, new residual)")
 
 
-def adapted(function: Callable[..., Any], caller: Caller, is_pack: bool = False) -> Callable[..., Any]:
-    """Drops `matmul`, or for a pack function any keyword, that it does not declare."""
+def adapted(function: Callable[..., Any], caller: Caller, drops_any: bool = False) -> Callable[..., Any]:
+    """Drops `matmul`, or under `drops_any` any keyword, that it does not declare."""
     parameters = inspect.signature(function).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
     def call(first: Any, *args: Any, **offered: Any) -> Any:
-        unwanted = offered if is_pack else ("matmul",)
+        unwanted = offered if drops_any else ("matmul",)
         keywords = {k: v for k, v in offered.items() if takes_any or k in parameters or k not in unwanted}
         tensor = first if isinstance(first, Tensor) else next(iter(first.values()))
         return caller(tensor.device, function, first, *args, **keywords)

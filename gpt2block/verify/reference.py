@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, DynamicCache
 
+from gpt2block.core import fp8
 from gpt2block.core.cpu_fp16 import fp16_gemms
 from gpt2block.core.family import BLOCK, STEPS, BlockCall, HFBlock
 from gpt2block.families import family_of
@@ -44,6 +45,15 @@ def attend_in_bands(
 AttentionInterface.register(IN_BANDS, attend_in_bands)
 
 
+class RoundingCache(DynamicCache):
+    def __init__(self, scales: Sequence[float]) -> None:
+        super().__init__()
+        self._scales = scales
+
+    def update(self, k: Tensor, v: Tensor, *args: Any, **keywords: Any) -> Any:
+        return super().update(*map(fp8.as_cached, (k, v), self._scales), *args, **keywords)
+
+
 class Reference:
     """A copy of a block in `dtype`, with the attention that is written out in PyTorch, and with some `changes`."""
 
@@ -69,24 +79,25 @@ class Reference:
         kv: Sequence[Tensor] = (),
         pasts: Sequence[int] = (),
         starts: Sequence[int] = (),
+        kv_scales: Sequence[float] = (),
     ) -> tuple[Tensor, Tensor]:
         """Takes and gives `(batch, seq, features)`, a few rows at a time so that large batches fit.
 
         `kv` has `(batch, capacity, kv_heads, head_dim)` keys and values, of which each row has filled its `pasts`.
         RoPE's positions count on from those, with or without `kv`.
+        With `kv_scales`, the new keys and values are rounded to FP8.
         The keys before a row's `starts` are masked, and the results at those positions mean nothing.
         The results are fp32, whose rounding is far below the smallest unit of the verdict.
         """
         values, residuals = [], []
         for rows, past in groups(pasts or [0] * len(value), value.shape[1]):
-            cache = None
+            cache = RoundingCache(kv_scales) if kv_scales else DynamicCache() if past and kv else None
             padded = left_padding(starts[rows], past + value.shape[1], value.device) if starts else None
             if past and kv:
-                cache = DynamicCache()
                 k, v = (tensor[rows, :past].transpose(1, 2).to(self._dtype) for tensor in kv)
                 if padded is not None:  # a probability of zero does not cancel a NaN
                     k, v = (tensor.masked_fill(padded[:, None, :past, None], 0) for tensor in (k, v))
-                cache.update(k, v, self._layer)
+                DynamicCache.update(cache, k, v, self._layer)
             inputs = value[rows].to(self._dtype), residual[rows].to(self._dtype)
             call = BlockCall(cache, positions=torch.arange(past, past + value.shape[1], device=value.device)[None])
             with fp16_gemms(value.device, self._dtype == torch.float16), masking(padded):

@@ -12,6 +12,7 @@ from gpt2block.core.block import Block
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import STEPS
 from gpt2block.core.kv_cache import KVCache
+from gpt2block.core.precision import FP8
 from gpt2block.core.spec import AttentionMetadata, ForwardContext, Span, SpanFn, narrowest
 from gpt2block.models.blocks import duplicate
 from gpt2block.models.from_hf import build_block
@@ -49,6 +50,7 @@ class Runner:
         """It can run any trial that has the weights of this one."""
         self._name = variant.name
         self._announce = announce
+        self._cache_format = trial.case.cache_of(variant)
         self._remarks: list[str] = []
         self._copy = duplicate(trial.source)
         self._place = padded if variant.files else torch.empty_like
@@ -57,9 +59,11 @@ class Runner:
         announce(f"Building {variant.name}", variant.name)
         self.block = build_block(self._copy, variant, trial.case.matmul, **trial.case.settings)
         if trial.case.context or trial.case.padding:
-            self.block.plan.require_metadata(trial.case.cache if trial.case.context else None)
+            self.block.plan.require_metadata(self._cache_format.layout if trial.case.context else None)
         if trial.case.padding and variant.launch == "single" and not decodes(trial.case):  # the block would run a chain
             raise Unsupported("launch=single takes padding only with one new token behind a cache. Use launch=chain.")
+        if self._cache_format.page_size and variant.launch == "single":
+            raise Unsupported("launch=single takes no paged cache. Use launch=chain, or page_size=0.")
         self._buffers: dict[tuple[Any, ...], Tensor] = {}
         self._caches: dict[torch.Size, KVCache] = {}
         self.last_output: Tensor | None = None  # of the whole block
@@ -153,7 +157,7 @@ class Runner:
         if not (cached := trial.cached_for(steps)):
             return None
         if cached.k.shape not in self._caches:
-            self._caches[cached.k.shape] = cached.new_cache(trial.case.cache)
+            self._caches[cached.k.shape] = cached.new_cache(self._cache_format)
         return cached.fill(self._caches[cached.k.shape])
 
 
@@ -223,7 +227,8 @@ def inspect_cache(used: KVCache, cached: CacheContents, trial: Trial, steps: tup
     if stray := cached.stray_write(used):
         return f"{stray}, in the {trial.name}"
     qkv = trial.expect(steps[: steps.index("attention")] or ("qkv",)).value_out
-    wanted = tolerance.Answer(qkv.exact[..., cached.hparams.attention_width :], qkv.unit)
+    exact = qkv.exact[..., cached.hparams.attention_width :]
+    wanted = tolerance.Answer(exact, qkv.unit + FP8.rounding * tolerance.rms(exact) if used.scales else qkv.unit)
     written = excusing(cached.full_rows, trial.padded, cached.written(used), wanted)
     check = tolerance.compare(written, wanted, trial.allowed, trial.name)
     return f"the new keys and values in the cache are wrong: {tolerance.explain(check)}" if check.share > 1 else None

@@ -61,6 +61,7 @@ class Trial:
 
     def __post_init__(self) -> None:
         precision, causal = self.case.precision, self.case.causal
+        self.cached = self.cached and self.cached.fitted_to(self.case.cache_format, self.source, self.x)
         self.references = self.references or (
             Reference(self.source, torch.float64, causal, dequantised(precision)),
             Reference(self.source, torch_dtype(precision.stock.name), causal, emulated(precision)),
@@ -85,7 +86,8 @@ class Trial:
     def answers(self, steps: tuple[str, ...], value: Tensor, residual: Tensor) -> Expected:
         """For these inputs, with the trial's cache and padding."""
         precision = self.case.precision.of(steps)
-        exact, stock = (self._run(reference, steps, value, residual) for reference in self.references)
+        exact = self._run(self.references[0], steps, value, residual)
+        stock = self._run(self.references[1], steps, value, residual, rounds_new=True)
         value_out = residual_out = tolerance.answer(exact[1], stock[1], residual, precision)
         if not ends_on_residual(steps):
             value_out = tolerance.answer(exact[0], stock[0], None, precision)
@@ -94,19 +96,30 @@ class Trial:
     @functools.cached_property
     def format_error(self) -> float | None:
         """How far quantising alone moves what the block adds to its input, as a share of that, in float64."""
-        if not (changes := emulated(self.case.precision)):
+        changes, unquantised = emulated(self.case.precision), self.cached.unquantised if self.cached else ()
+        if not changes and not unquantised:
             return None
-        references = (Reference(self.source, torch.float64, self.case.causal, each) for each in ((), changes))
-        plain, quantised = (self._run(reference, STEPS, self.x, self.x)[0] for reference in references)
+        references = [Reference(self.source, torch.float64, self.case.causal, each) for each in ((), changes)]
+        plain = self._run(references[0], STEPS, self.x, self.x, kv=unquantised)[0]
+        quantised = self._run(references[1], STEPS, self.x, self.x, rounds_new=True)[0]
         shares = tolerance.rms(quantised - plain) / tolerance.rms(plain - self.x)
         return tolerance.finite((shares if self.padded is None else shares[~self.padded]).nanmean())
 
     def _run(
-        self, reference: Reference, steps: tuple[str, ...], value: Tensor, residual: Tensor
+        self,
+        reference: Reference,
+        steps: tuple[str, ...],
+        value: Tensor,
+        residual: Tensor,
+        kv: tuple[Tensor, ...] = (),
+        rounds_new: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        cached = self.cached_for(steps)
-        kv = (cached.k, cached.v) if cached else ()
-        return reference.run(steps, value, residual, kv, self.cached.past if self.cached else (), self.starts)
+        """A kernel may attend to the new tokens as they are, or as an FP8 cache holds them: `rounds_new`."""
+        cached, pasts = self.cached_for(steps), self.cached.past if self.cached else ()
+        kv = kv or ((cached.k, cached.v) if cached else ())
+        return reference.run(
+            steps, value, residual, kv, pasts, self.starts, cached.scales if cached and rounds_new else ()
+        )
 
     def tensors(self) -> Iterator[Tensor]:
         """All that a verdict rests on, with the answers that have been worked out so far."""
@@ -253,7 +266,8 @@ def edge_shapes(probe: Trial, sampler: Sampler) -> list[Trial]:
     trials = [sampler.trial(probe, f"probe at seq={seq}", sampler.hidden(batch, seq)) for batch, seq in shapes]
     if case.context:
         seq = min(case.seq, ODD_LENGTHS[1])
-        last = max(case.context, *PASTS)  # the new tokens fill that row, and the next has no room for them
+        # The new tokens fill that row, and the next has no room for them.
+        last = case.cache_format.capacity_for(max(case.context, *PASTS) + seq) - seq
         pasts = (*PASTS, last // 2, last, last + 1)
         x = sampler.hidden(len(pasts), seq)
         starts = tuple(int(OTHER_PADDING * (past + seq)) for past in pasts) if case.padding else ()

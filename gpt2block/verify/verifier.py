@@ -80,7 +80,7 @@ class Verifier:
 
     def verdict(self, variant: Variant) -> Run:
         run = Examination(variant, self._job, self.battery, self._announce).verdict()
-        return run if variant.unquantised else replace(run, format_error=self._format_error)
+        return run if variant.unquantised or variant.dense else replace(run, format_error=self._format_error)
 
 
 class Examination:

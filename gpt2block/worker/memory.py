@@ -10,7 +10,6 @@ from gpt2block.core.errors import UsageError
 from gpt2block.core.family import STEPS
 from gpt2block.results.copies import L2_FACTOR, LARGEST_L2, LAYERS, copies_for
 from gpt2block.results.job import Case, Device, Job, Model
-from gpt2block.results.roofline import cache_bytes
 from gpt2block.worker.devices import memory_bytes
 
 GB = 10**9
@@ -49,7 +48,8 @@ def needed(job: Job) -> int:
         cache_copies += len(job.variants)
     weights = weights_of(job.model) * (8 * EXACT_COPIES + size * weight_copies)
     activations = case.batch * case.seq * hparams.width * (4 * ANSWERS + size * widths)
-    one_cache = cache_bytes(replace(case, padding=0), hparams)  # padding takes room too
+    capacity = case.context and case.cache_format.capacity_for(case.context + case.seq)
+    one_cache = 2 * case.batch * capacity * hparams.kv_width * size
     caches = one_cache * cache_copies + case.batch * case.context * hparams.width * 4 * CACHE_MAKING
     return weights + activations + caches + for_flushing
 

@@ -106,7 +106,7 @@ class SanitizeRequest(Request):
         """Only calls the block. A reference would be slow under the tool."""
         import torch
 
-        from gpt2block.core.kv_cache import find_cache
+        from gpt2block.core.kv_cache import allocate_cache
         from gpt2block.core.precision import torch_dtype
         from gpt2block.models.blocks import random_block, random_input
         from gpt2block.models.from_hf import build_block
@@ -120,7 +120,7 @@ class SanitizeRequest(Request):
         block = build_block(source, variant, case.matmul, **case.settings)
         for batch, seq in ((case.batch, case.seq), *SHAPES):
             x = random_input(model, batch, seq, generator).to(dtype)
-            cache = find_cache(case.cache).allocate(x, batch, case.context + seq, model.hparams)
+            cache = allocate_cache(case.cache_format, x, batch, case.context + seq, model.hparams)
             cache.past.fill_(case.context)  # so the new tokens fill it to its last position
             arguments = cache.arguments() if case.context else {}
             if starts := spread(case.padding, batch, case.context + seq):

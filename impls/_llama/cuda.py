@@ -10,8 +10,8 @@ from torch import Tensor
 from gpt2block.core.impl import CudaUnit, Impl, StageFunction
 from gpt2block.core.precision import FLOAT_PRECISIONS, FP8_PRECISIONS
 from gpt2block.core.spec import Spec
-from gpt2block.impls import _cuda_operators, cuda, cuda_fp32, cuda_mma
-from gpt2block.impls._architectures import BLACKWELL, HOPPER, TILE_K, Kernels
+from gpt2block.impls import _cuda_operators, _paged_attention, cuda, cuda_fp32, cuda_mma
+from gpt2block.impls._architectures import BLACKWELL, HEAD_DIMS, HOPPER, TILE_K, Kernels, head_macros
 from gpt2block.impls._cached_attention import attend_and_append
 from gpt2block.impls._cuda_fp8 import CudaKernels
 from gpt2block.impls._llama.composed import Fp8Linears, Stages, bias_or_zeros
@@ -19,7 +19,6 @@ from gpt2block.native.abi import LinearArgs
 from gpt2block.native.library import dense, pointers
 from gpt2block.native.stages import NativeStages, StageSource, gemm_args
 
-HEAD_DIMS = (64, 128)  # of the TMA kernels
 GEMMS = {"qkv": ("qkv",), "proj": ("proj",), "mlp": ("qkv", "proj")}  # GPT-2's stages without and with a residual
 FP8_GEMMS = {"qkv": "plain", "proj": "residual"}
 
@@ -28,11 +27,6 @@ class Layer(NamedTuple):
     matrix: Tensor | None  # (in, out), unless the kernel has packed it
     bias: Tensor
     packed: Tensor | None
-
-
-def head_macros(head_dim: int, group: int = 1) -> tuple[str, ...]:
-    """None for GPT-2's sizes, whose build is then shared."""
-    return (f"GPT2_HEAD_DIM={head_dim}",) * (head_dim != TILE_K) + (f"GPT2_KV_GROUP={group}",) * (group > 1)
 
 
 class Backend:
@@ -114,7 +108,7 @@ def make(name: str, kernels: Kernels) -> Impl:
         return (cuda.fp8_backend if spec.precision.is_quantised else cuda.backend)(kernels, stage, spec)
 
     plain = Impl(name=name, dispatch=dispatch, check=cuda.check, precisions=(*FLOAT_PRECISIONS, *FP8_PRECISIONS))
-    return port(plain, Backend(kernels.sources, kernels))
+    return port(plain, Backend(kernels.sources, kernels), paged_units=_paged_attention.units)
 
 
 def by_card(stage: str, spec: Spec) -> Impl | None:

@@ -19,7 +19,7 @@ from gpt2block.core.impl import CudaUnit, Impl, require_tunables
 from gpt2block.core.planner import bind
 from gpt2block.core.spec import ForwardContext, Span, SpanFn, Spec, Weights, chain
 from gpt2block.impls import _cuda_operators, _first_contact, fused
-from gpt2block.impls._architectures import BLACKWELL, HOPPER, Kernels
+from gpt2block.impls._architectures import BLACKWELL, HEAD_DIMS, HOPPER, Kernels, head_macros
 from gpt2block.impls._llama import cuda, triton
 from gpt2block.impls._llama.composed import merged_qkv
 from gpt2block.impls.fused.abi import BlockArgs
@@ -62,7 +62,7 @@ class Fusions:
         require_tunables(stage, spec.tunables(stage), () if stage == "layernorm" else source.tunables)
         macros = (*defines(spec.precision, spec.tunables(stage)), *self.kernels.macros)
         if stage == "qkv":
-            gemm = CudaUnit(own / "norm_qkv.cu", spec.arch, (*macros, *cuda.head_macros(spec.head_dim)))
+            gemm = CudaUnit(own / "norm_qkv.cu", spec.arch, (*macros, *head_macros(spec.head_dim)))
             return [gemm, *_cuda_operators.units(spec)]
         files = [own / "block.cu"] if stage == "layernorm" else [own / "norm_mlp.cu", *source.files[1:]]
         return [CudaUnit(file, spec.arch, macros) for file in files]
@@ -143,7 +143,7 @@ class Fusions:
 
 
 def make(name: str, unfused: Impl, kernels: Kernels) -> Impl:
-    kernels = replace(kernels, head_dims=cuda.HEAD_DIMS)
+    kernels = replace(kernels, head_dims=HEAD_DIMS)
     fusions = Fusions(name, unfused, kernels, cuda.Backend(kernels.sources, kernels).pack)
     return Impl(
         name=name,
@@ -152,6 +152,7 @@ def make(name: str, unfused: Impl, kernels: Kernels) -> Impl:
         fallback=unfused,
         families=("llama",),
         cuda_units=fusions.units,
+        paged_units=unfused.paged_units,
         kernel_stages=KERNEL_STAGES,
     )
 

@@ -177,6 +177,7 @@ def make(name: str, unfused: Impl, kernels: Kernels) -> Impl:
         fallback=unfused,
         single_launch=kernels.has_megakernels,
         cuda_units=fusions.units,
+        paged_units=unfused.paged_units,
         kernel_stages=KERNEL_STAGES,
     )
 

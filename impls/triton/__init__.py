@@ -18,6 +18,7 @@ from gpt2block.impls.triton.fp8 import TritonKernels
 from gpt2block.impls.triton.gemm import linear
 from gpt2block.impls.triton.layer import Layer, pack
 from gpt2block.impls.triton.norm import normalise
+from gpt2block.impls.triton.paged import paged_attention
 from gpt2block.native.triton_launch import compile_stage
 
 MAX_HEAD_DIM = 128
@@ -111,7 +112,7 @@ def triton_kernels(stage: str, spec: Spec, context: ForwardContext) -> list[Any]
 FUNCTIONS = {  # `check` knows their tunables
     "layernorm": StageFunction(layernorm, tunables=None),
     "qkv": StageFunction(qkv, pack_qkv, tunables=None),
-    "attention": StageFunction(attention, tunables=None, takes_lengths=True),
+    "attention": StageFunction(attention, tunables=None, takes_lengths=True, paged=paged_attention),
     "proj": StageFunction(proj, pack_proj, tunables=None),
     "mlp": StageFunction(mlp, pack_mlp, tunables=None),
 }

@@ -69,10 +69,10 @@ def test_a_starter_is_right_and_timed_on_a_gpu(key, lang, verdict_on):
     assert (run.verdict, run.timing) == ("pass", "graph"), run.reason
 
 
-@pytest.mark.parametrize(("context", "padding"), [(0, 0), (20, 0.3)])
+@pytest.mark.parametrize(("seq", "context", "padding"), [(9, 0, 0), (9, 20, 0.3), (1, 20, 0)])
 @pytest.mark.parametrize("kind", RAGGED)
-def test_the_implementations_pass_the_thorough_verdict(kind, context, padding, make_job, run_here):
-    job = make_job("eager", "hf", model=RAGGED[kind], batch=2, seq=9, thorough=True)
+def test_the_implementations_pass_the_thorough_verdict(kind, seq, context, padding, make_job, run_here):
+    job = make_job("eager", "hf", model=RAGGED[kind], batch=2, seq=seq, thorough=True)
     runs = run_here(replace(job, case=replace(job.case, context=context, padding=padding)))
     assert {run.verdict for run in runs.values()} == {"pass"}, [run.reason for run in runs.values()]
 

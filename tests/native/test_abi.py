@@ -8,7 +8,7 @@ import pytest
 from gpt2block.core.impl import CudaUnit
 from gpt2block.core.precision import find_precision
 from gpt2block.core.spec import LAUNCHES
-from gpt2block.impls import _cached_attention, _cuda_fp8, _cuda_operators
+from gpt2block.impls import _cached_attention, _cuda_fp8, _cuda_operators, _paged_attention
 from gpt2block.impls._portable_cuda import CSRC
 from gpt2block.impls.fused import abi as fused_abi
 from gpt2block.native import abi, nvcc, tools
@@ -76,6 +76,10 @@ def test_the_structs_of_cached_attention_have_the_headers_layout(tmp_path):
     assert_same_layout(tmp_path, [header], structs)
     args = _cached_attention.CachedAttentionArgs()
     assert ctypes.addressof(args.call) == ctypes.addressof(args)
+
+
+def test_the_struct_of_paged_attention_has_the_headers_layout(tmp_path):
+    assert_same_layout(tmp_path, [CSRC / "paged/args.h"], structs_of(_paged_attention))
 
 
 def test_the_fp8_structs_have_the_headers_layout(tmp_path):

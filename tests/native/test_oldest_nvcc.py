@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from gpt2block.core import registry
 from gpt2block.core.arch import OLDEST_CUDA
 from gpt2block.core.family import BLOCK, STAGES
 from gpt2block.core.impl import CudaUnit
@@ -16,7 +17,7 @@ from gpt2block.native import nvcc, toolchain, tools
 from gpt2block.native.library import defines
 from gpt2block.tasks.build.survey import survey
 from gpt2block.tasks.leetgpu import challenge, export
-from gpt2block.user_kernels.starters import starter
+from gpt2block.user_kernels.starters import paged_starter, starter
 from tests.tasks.build_task.specs import gpt2, prefill, qwen
 
 HOME = os.environ.get("OLDEST_CUDA_HOME")
@@ -48,6 +49,12 @@ def test_the_kernels_compile_fit_and_keep_their_wgmma_asynchronous(impl, spec):
     for _, _, kernel in report.rows:
         assert not kernel.serialised and kernel.shared <= report.shared_limit, kernel
         assert kernel.spilled <= (ONE_REGISTER if kernel.name == "decode_block" else 0), kernel
+
+
+def test_the_paged_kernels_and_their_starter_compile(tmp_path):
+    (file := tmp_path / "mine.cu").write_text(paged_starter("cuda"), encoding="utf-8")
+    objects = nvcc.compile_all([*registry.load("cuda").paged_units(qwen(90), "fp8"), CudaUnit(file, 90, BF16)])
+    assert all("paged" in nvcc.report(compiled) for compiled in objects)
 
 
 def test_the_rungs_compile():

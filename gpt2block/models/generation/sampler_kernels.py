@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from gpt2block.core.dense_cache_kernel import launch_on_gpu
+from gpt2block.core.append_kernel import launch_on_gpu
 from gpt2block.models.generation import sampler
 from gpt2block.models.generation.sampler import Head, State
 from gpt2block.native.triton_launch import card_of

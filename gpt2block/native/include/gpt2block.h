@@ -93,6 +93,25 @@ struct AttentionArgs {
   const int32_t *start, *length;  // (batch,) on the device, or null for 0 and `keys`
 };
 
+// Of an FP8 cache: a value is its code times `*on_device`, or times `value` if that is null.
+struct KvScale {
+  const float* on_device;
+  float value;
+};
+
+// For `paged_attention`, which a library with the attention of any family may also export. The new tokens are already
+// in the pages. Position p of row b is slot p % page_size of page pages[b * pages_stride + p / page_size].
+//
+// In `attention`, `k` and `v` are the pools, with a page for each `batch_stride` and a slot for each `seq_stride`, at
+// any alignment. `keys` is how many positions a row of the table has. Under `kv_fp8` their elements are e4m3 codes.
+struct PagedAttentionArgs {
+  AttentionArgs attention;
+  const int32_t* pages;  // an entry without a valid key may hold anything
+  int64_t pages_stride, page_count, page_size, kv_heads;
+  int32_t kv_fp8;
+  KvScale k_scale, v_scale;
+};
+
 struct MlpArgs {
   Call call;
   const Storage *x, *fc_weight, *fc_bias, *out_weight, *out_bias, *residual;

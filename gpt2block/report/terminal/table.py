@@ -171,8 +171,9 @@ def notes(result: Result) -> Iterator[Text]:
     if any(run.check for run in result.runs):
         legend["error"] = "rounding units from Hugging Face in float64 / allowed, in the worst check"
         if (moved := candidate.format_error) is not None:
-            legend["error"] += ". The reference has the dequantised weights"
-            legend["format"] = f"{result.case.matmul} itself moves a token's update by {moved:.1%}. That is not judged"
+            legend["error"] += ". The reference has the dequantised values"
+            name = result.case.kv_dtype or result.case.matmul
+            legend["format"] = f"{name} itself moves a token's update by {moved:.1%}. That is not judged"
         if result.thorough and candidate.verdict == "pass":
             legend["tried"] = tried(result)
     in_graphs = (run for run in result.runs if run.timing == "graph")

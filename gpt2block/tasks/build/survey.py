@@ -12,8 +12,10 @@ from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import BLOCK, STAGES, STEPS, first_step
 from gpt2block.core.fusions import keys_in_use
 from gpt2block.core.impl import CudaUnit, Impl
-from gpt2block.core.kv_cache import KVCache, find_cache
+from gpt2block.core.kv_cache import KVCache, allocate_cache
+from gpt2block.core.paged_cache import PagedCache
 from gpt2block.core.planner import owner, split_heads
+from gpt2block.core.precision import FP8
 from gpt2block.core.spec import AttentionMetadata, ForwardContext, Spec
 from gpt2block.native import nvcc, sass
 from gpt2block.native.tools import ToolError
@@ -40,7 +42,7 @@ def survey(impl: Choice | None, swaps: Mapping[str, Choice], spec: Spec, case: C
     """`impl` with its swaps, or every implementation if it is None."""
     context = ForwardContext(case.batch, case.seq)
     if case.context:
-        cache = find_cache(case.cache).allocate(meta_tensor(spec), case.batch, case.context + case.seq, spec)
+        cache = allocate_cache(case.cache_format, meta_tensor(spec), case.batch, case.context + case.seq, spec)
         context = context._replace(metadata=AttentionMetadata(cache))
     impls: Sequence[Choice] = registry.names() if impl is None else [impl]
     parts: dict[tuple[str, str], Part] = {}
@@ -74,6 +76,8 @@ def parts_of(impl: Impl, stage: str, spec: Spec, context: ForwardContext, cut: b
             f"{impl.name} takes no sequence lengths. Add the keywords start and length, or use context=0."
         )
     units = impl.cuda_units(stage, spec)
+    if isinstance(cache, PagedCache):
+        units = [*units, *impl.paged_units(spec, FP8.name if cache.scales else None)]
     triton = impl.triton_kernels(stage, spec, context)
     if cache and (units or triton) and (spec.arch or 0) >= OLDEST_TRITON and not appends_itself(impl, stage, spec):
         triton = [*cache_write(cache, spec, context), *triton]

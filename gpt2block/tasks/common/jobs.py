@@ -8,6 +8,7 @@ from pathlib import Path
 from gpt2block.core import registry
 from gpt2block.core.errors import UsageError, require_choice
 from gpt2block.core.precision import FP8, Precision, find_precision, matmuls
+from gpt2block.core.spec import CacheFormat
 from gpt2block.models.checkpoints import locate
 from gpt2block.native import tools
 from gpt2block.profiling.profilers import PROFILERS
@@ -58,18 +59,39 @@ def job_of(config: Config, device: Device | None, variants: Sequence[Variant], t
 
 def case_of(config: Config, on_gpu: bool) -> Case:
     workload = config.workload
-    dtype = config.dtype or (workload.dtype if on_gpu or config.matmul == FP8.name else "fp32")
+    dtype = config.dtype or (workload.dtype if on_gpu or FP8.name in (config.matmul, config.kv_dtype) else "fp32")
     precision = find_precision(dtype, config.matmul or (workload.matmul if workload.matmul in matmuls(dtype) else None))
+    context = workload.context if config.context is None else config.context
+    cache = cache_format_of(config, context, dtype)
     return Case(
         batch=config.batch or workload.batch,
         seq=config.seq or workload.seq,
         causal=workload.causal if config.causal is None else config.causal,
         dtype=dtype,
         matmul=precision.operand.name,
-        context=workload.context if config.context is None else config.context,
+        context=context,
+        cache=cache.layout,
+        page_size=cache.page_size,
+        kv_dtype=cache.kv_dtype,
         repack=workload.repack,
         padding=abs(config.padding),  # -0 is 0
     )
+
+
+def cache_format_of(config: Config, context: int, dtype: str) -> CacheFormat:
+    page_size = config.workload.page_size * bool(context) if config.page_size is None else config.page_size
+    kv_dtype = None if config.kv_dtype == dtype else config.kv_dtype
+    if page_size & (page_size - 1):
+        raise UsageError(f"page_size={page_size} is no power of two. Give one, such as 16, or 0 for a dense cache.")
+    if page_size and not context:
+        raise UsageError(f"page_size={page_size} is the layout of a cache, and there is none. Add context=1023.")
+    if kv_dtype not in (None, FP8.name) or (kv_dtype and dtype == "fp32"):
+        raise UsageError(
+            f"kv_dtype={kv_dtype} does not go with dtype={dtype}. A cache has dtype, or fp8 beside 16 bits."
+        )
+    if kv_dtype and not page_size:
+        raise UsageError("kv_dtype=fp8 is for a paged cache. Add page_size=16, and a context= if there is none.")
+    return CacheFormat("paged", page_size, kv_dtype) if page_size else CacheFormat()
 
 
 def model_of(config: Config, needs_weights: bool = True, whole: bool = False) -> Model:
@@ -114,7 +136,7 @@ def profile_of(config: Config, device: Device | None, traceable: bool = False) -
 
 def has_megakernel(variant: Variant, case: Case) -> bool:
     registered = registry.IMPLS.get(str(variant.impl))
-    covered = case.seq == 1 if case.context else not case.padding
+    covered = case.seq == 1 and not case.page_size if case.context else not case.padding
     return bool(registered and registered.traces_tiles and variant.launch == "single" and covered)
 
 

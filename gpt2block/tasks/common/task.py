@@ -75,6 +75,7 @@ class Workload:
     dtype: str = MISSING
     causal: bool = MISSING
     context: int = 0
+    page_size: int = 0
     matmul: str | None = None  # where it goes with the storage type
     repack: bool = False
     family: str = "gpt2"
@@ -107,6 +108,8 @@ class Config:
     seq: int | None = key(None, "overrides the workload", least=1)
     causal: bool | None = key(None, "overrides the workload")
     context: int | None = key(None, "how many cached positions come before the seq new tokens; 0 for no cache", least=0)
+    page_size: int | None = key(None, "of a paged cache: a power of two, or 0 for a dense one", least=0)
+    kv_dtype: str | None = key(None, "fp8 for a paged cache in FP8; default: dtype", "name")
     padding: float = key(0.0, "0 to 1: the share of positions that are left padding, spread unevenly over the rows")
     dtype: str | None = key(None, "the storage type: bf16, fp16 or fp32", "name")
     matmul: str | None = key(

@@ -39,8 +39,18 @@ def variants_of(config: Config, device: Device | None, default_baselines: bool =
         everyone[1:] = map(as_baseline, everyone[1:])
         if config.vs is None and default_baselines and device:  # which is the faster of the two
             everyone.append(unquantised(plain("libs")))
+    if config.vs is None and default_baselines and device and is_paged(config):  # no library here reads pages
+        everyone[1:] = (on_dense_cache(each) if each.impl == "libs" else each for each in everyone[1:])
     names = numbered([variant.name for variant in everyone])
     return tuple(replace(variant, name=name) for variant, name in zip(everyone, names, strict=True))
+
+
+def is_paged(config: Config) -> bool:
+    return bool(config.workload.page_size if config.page_size is None else config.page_size) and config.context != 0
+
+
+def on_dense_cache(variant: Variant) -> Variant:
+    return replace(variant, name=f"{variant.name} on a dense cache", dense=True)
 
 
 def require_storage_type(config: Config) -> None:
@@ -65,7 +75,10 @@ def unquantised(variant: Variant) -> Variant:
 
 def baselines(entry: Any, candidate: Variant) -> list[Variant]:
     if isinstance(entry, Mapping):
-        variant = changed(candidate, {key: value for key, value in entry.items() if key != "matmul"})
+        variant = changed(candidate, {key: value for key, value in entry.items() if key not in ("matmul", "page_size")})
+        if entry.get("page_size"):
+            raise UsageError("vs can override page_size only to 0, for a dense cache. Sweep others with -m.")
+        variant = on_dense_cache(variant) if "page_size" in entry else variant
         return [unquantised(variant) if "matmul" in entry else variant]
     if not isinstance(entry, str):
         raise UsageError(f"vs holds {entry}, which is no name and no set of overrides. Type it as in {VS_EXAMPLE}.")

@@ -112,7 +112,7 @@ def contexts_of(job: Job, spec: Spec) -> Iterator[ForwardContext]:
     """The case's shape, and the odd length that is verified too, for which Triton specialises anew."""
     import torch
 
-    from gpt2block.core.kv_cache import find_cache
+    from gpt2block.core.kv_cache import allocate_cache
     from gpt2block.native.triton_launch import meta_tensor
     from gpt2block.verify.trials import ODD_LENGTHS, decodes
 
@@ -121,6 +121,6 @@ def contexts_of(job: Job, spec: Spec) -> Iterator[ForwardContext]:
     for batch, seq in [(case.batch, case.seq), odd] if job.trials == "all" else [(case.batch, case.seq)]:
         cache = None
         if case.context:
-            cache = find_cache(case.cache).allocate(meta_tensor(spec), batch, case.context + seq, spec)
+            cache = allocate_cache(case.cache_format, meta_tensor(spec), batch, case.context + seq, spec)
         start = torch.empty(batch, dtype=torch.int32, device="meta") if case.padding else None
         yield ForwardContext(batch, seq, AttentionMetadata(cache, start) if case.context or case.padding else None)

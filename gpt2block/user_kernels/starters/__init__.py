@@ -15,6 +15,12 @@ SOURCES = {"triton": "triton.py", "cuda": "cuda.cu", "torch": "torch.py"}
 MARKER = re.compile(r"^(?:#|//) --- (.*)\n", re.MULTILINE)
 
 
+def paged_starter(lang: str, family: str = "gpt2") -> str:
+    """The family's attention, and then one for a paged cache."""
+    gap = "\n" if lang == "cuda" else "\n\n"
+    return starter("attention", lang, family) + gap + starter("attention", lang, "paged")
+
+
 def starter(stage: str, lang: str, family: str = "gpt2") -> str:
     _, *pieces = MARKER.split((Path(__file__).with_name(family) / SOURCES[lang]).read_text(encoding="utf-8"))
     sections = zip(pieces[::2], pieces[1::2], strict=True)

@@ -17,6 +17,7 @@ constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;  // per thread
 // What the Ops with such a CTA have in common.
 struct WarpSpecialised {
   static constexpr int kCtaThreads = kThreads, kCtasPerSm = 1;
+  static constexpr int kLentRegisters = 0;  // by each consumer thread, to the producer warpgroup
 
   // Run by the producer warpgroup's kSpareThreads idle threads, which count from 0.
   template <int kSpareThreads>

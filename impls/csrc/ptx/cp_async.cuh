@@ -28,13 +28,19 @@ __device__ __forceinline__ void cp_async_commit() {
 #endif
 }
 
-// Waits for all but the latest kInFlight groups, then for the CTA. So every thread's copies are visible afterwards,
-// and every thread has finished with what it read before.
+// Waits for all but this thread's latest kInFlight groups.
 template <int kInFlight>
-__device__ __forceinline__ void cp_async_wait_and_sync() {
+__device__ __forceinline__ void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
 #endif
+}
+
+// The same, then for the CTA. So every thread's copies are visible afterwards,
+// and every thread has finished with what it read before.
+template <int kInFlight>
+__device__ __forceinline__ void cp_async_wait_and_sync() {
+  cp_async_wait<kInFlight>();
   __syncthreads();
 }
 

@@ -91,6 +91,14 @@ __device__ __forceinline__ void load_evict_first_if(bool wanted, Vec8<Operand>& 
       : "r"(int(wanted)), "l"(from), "l"(uint64_t(Eviction::kFirst)));
 }
 
+__device__ __forceinline__ void load_evict_first_if(bool wanted, Vec8<Fp8>& vec, const Fp8* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0;\n"
+      "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v2.b32 {%0, %1}, [%3], %4; }"
+      : "+r"(vec.words[0]), "+r"(vec.words[1])
+      : "r"(int(wanted)), "l"(from), "l"(uint64_t(Eviction::kFirst)));
+}
+
 // One word from L2, whatever L1 holds.
 template <class Word>
 __device__ __forceinline__ void load_word_if(bool wanted, Word& word, const void* from) {

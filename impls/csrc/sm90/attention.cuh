@@ -63,10 +63,12 @@ struct Attention : AttentionProblem<TileShape::kCluster, Keys> {
       dependency.wait_for_rows(first, first + min(params.seq, (params.last_block(tile) + 1) * kKeyBlock));
       load_head(control.queries.address(q_state), full, params.q, tile.batch, tile.head, tile.row);
       q_state.advance();
-      load_keys<Tile::kCluster>(control.pipeline, kv_state, keys, keys.blocks(params, tile), tile, rank);
+      if constexpr (Keys::kProducerLoads) {
+        load_keys<Tile::kCluster>(control.pipeline, kv_state, keys, keys.blocks(params, tile), tile, rank);
+      }
     });
     dependency.on_loads_issued();
-    control.pipeline.producer_tail(kv_state);
+    if constexpr (Keys::kProducerLoads) control.pipeline.producer_tail(kv_state);
     control.queries.producer_tail(q_state);
   }
 

@@ -13,12 +13,12 @@ __device__ __forceinline__ void run_op(const Op& op) {
   if (warp == 1 && ptx::elect_one()) control.init();
   ptx::sync_mbarrier_init<Op::Tile::kCluster>();
   if (warp < 4) {
-    ptx::warpgroup_reg_dealloc<kProducerRegisters>();
+    ptx::warpgroup_reg_dealloc<kProducerRegisters + kConsumers * Op::kLentRegisters>();
     if (warp == 0 && ptx::elect_one()) op.produce(control, Dependency{});
     if (warp == 1) Dependency{}.on_kernel_start();
     if (warp > 0) op.template assist<kWarpgroup - kWarp>(threadIdx.x - kWarp);
   } else {
-    ptx::warpgroup_reg_alloc<kConsumerRegisters>();
+    ptx::warpgroup_reg_alloc<kConsumerRegisters - Op::kLentRegisters>();
     op.consume(control, Dependency{}, warp / 4 - 1);
   }
 }

@@ -13,6 +13,7 @@ enum NamedBarrier : int {
   kSoftmaxTurn1,
   kValuesCleared0,  // attention: all of consumer 0 has zeroed its share of a block's invalid values
   kValuesCleared1,
+  kPagesCopied,  // attention over pages: every spare warp has copied its share of a block
 };
 
 }  // namespace gpt2::sm90

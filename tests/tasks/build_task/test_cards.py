@@ -1,6 +1,7 @@
 """Compiles every default kernel for each family of cards, and holds it to that card's rules."""
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,16 @@ def test_llamas_kernels_have_no_fault_and_use_the_cards_own_instruction(arch, im
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("arch", "kv_dtype"), [(H100, None), (H100, "fp8"), (B200, "fp8")])
+def test_the_paged_kernels_have_no_fault(arch, kv_dtype):
+    spec = qwen(arch)
+    case = replace(prefill(spec), seq=1, context=1023, cache="paged", page_size=16, kv_dtype=kv_dtype)
+    for impl, kernel in (("cuda", "paged_decode"), ("triton", "attend_in_pages")):
+        report = survey("eager", {"attention": impl}, spec, case)
+        assert report.faults == [] and kernel in {row.kernel.name for row in report.rows}
+
+
+@pytest.mark.slow
 def test_the_fp32_kernels_fit_a_t4():
     report = built("cuda_fp32", T4, "fp32")
     assert report.faults == []
@@ -105,5 +116,6 @@ def test_every_cuda_file_is_compiled_by_those_cases_the_export_or_a_rung():
     sources.update(
         unit.source for stage in STAGES for unit in registry.port("fused", "llama").cuda_units(stage, qwen(H100))
     )
+    sources.update(unit.source for unit in registry.load("cuda").paged_units(qwen(H100), None))
     compiled = {path for source in sources for path in nvcc.dependencies(source)}
     assert {path.resolve() for path in IMPLS.rglob("*.cu*")} - compiled == set()

@@ -4,6 +4,7 @@
 // left them, so attention need not wait for the append. Without one, both runs lie in the same tensor.
 #pragma once
 
+#include "../../ptx/pdl.cuh"
 #include "../../ptx/tma.cuh"
 #include "../head_dim.cuh"
 #include "../kv_group.cuh"
@@ -69,6 +70,17 @@ struct KeySource {
     if (offset < 0 || offset > capacity - seq) return {0, 0, 0, false};
     const int end = min(limit, offset + seq);
     return {offset, min(max(counts.start, 0), end), end, true};
+  }
+
+  // Through L1, since every warp may ask for every row.
+  __device__ __forceinline__ KeyRange range_after_wait(int row) const {
+    ptx::pdl_wait();
+    return cached_range(row);
+  }
+
+  __device__ __forceinline__ KeyRange cached_range(int row) const {
+    const auto read = [&](const int32_t* counts, int otherwise) { return counts ? counts[row] : otherwise; };
+    return range({read(past, 0), read(start, 0), read(length, capacity)});
   }
 
   // Where the first query's key lies in `own_k`.

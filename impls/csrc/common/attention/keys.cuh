@@ -88,7 +88,7 @@ struct BlockPlace {
 // The queries' own keys and no others, all valid. Only a warpgroup's first block can need a mask.
 struct AllKeys {
   using Args = AttentionArgs;
-  static constexpr bool kMayHaveCache = false;
+  static constexpr bool kMayHaveCache = false, kProducerLoads = true;
   KvMaps maps;
 
   static const AttentionArgs& attention_of(const Args& args) { return args; }
@@ -128,7 +128,7 @@ struct AllKeys {
 // and are aligned with position 0, as pages are.
 struct BoundedKeys {
   using Args = CachedAttentionArgs;
-  static constexpr bool kMayHaveCache = true;
+  static constexpr bool kMayHaveCache = true, kProducerLoads = true;
   KvMaps earlier, own;
   KeySource source;
 
@@ -208,7 +208,7 @@ struct BoundedKeys {
 
   // The same for all 128 queries that share the tile's blocks.
   __device__ __forceinline__ Blocks blocks(const AttentionParams& params, QueryTile tile) const {
-    const KeyRange range = range_after_wait(tile.batch);
+    const KeyRange range = source.range_after_wait(tile.batch);
     const auto blocks_over = [](int first, int end) {
       return first < end ? int(unsigned(end - 1) / kKeyBlock - unsigned(first) / kKeyBlock) + 1 : 0;
     };
@@ -235,16 +235,8 @@ struct BoundedKeys {
   template <int kSpareThreads>
   __device__ __forceinline__ void append(QueryTile tile, int tokens, int thread) const {
     if (tile.head % kKvGroup) return;
-    source.append<kSpareThreads, 3>(tile.batch, kv_head_of(tile.head), range_after_wait(tile.batch), tile.row,
+    source.append<kSpareThreads, 3>(tile.batch, kv_head_of(tile.head), source.range_after_wait(tile.batch), tile.row,
                                     min(tile.row + tokens, source.seq), thread);
-  }
-
- private:
-  // Through L1, since every warp asks for every tile.
-  __device__ __forceinline__ KeyRange range_after_wait(int row) const {
-    ptx::pdl_wait();
-    const auto read = [&](const int32_t* counts, int otherwise) { return counts ? counts[row] : otherwise; };
-    return source.range({read(source.past, 0), read(source.start, 0), read(source.length, source.capacity)});
   }
 };
 

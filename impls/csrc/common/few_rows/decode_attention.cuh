@@ -166,20 +166,14 @@ struct DecodeAttention {
 
   __device__ __forceinline__ static void store(const DecodeAccumulator& from, Memory& memory, int warp, unsigned lane) {
     const float row_sum = lane_sum<4>(from.row_sum);
+    const auto partials = [&](unsigned query, int slice) -> auto& {
+      return memory.of_warps[query * kHeadSlices + slice];
+    };
 #pragma unroll
     for (int slice = 0; slice < kHeadSlices; ++slice) {
-      const auto of_query = [&](unsigned query) -> auto& { return memory.of_warps[query * kHeadSlices + slice]; };
-      if (lane % 4 == 0 && lane / 4 < kQueries) of_query(lane / 4).statistics[warp] = {from.row_max, row_sum};
-      const auto* acc = from.acc + 4 * slice;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const unsigned query = lane % 4 * 2 + i;
-        if (query >= kQueries) continue;
-        float4* to = reinterpret_cast<float4*>(of_query(query).acc[warp] + lane / 4 * 8);
-        to[0] = {acc[0][i], acc[0][2 + i], acc[1][i], acc[1][2 + i]};
-        to[1] = {acc[2][i], acc[2][2 + i], acc[3][i], acc[3][2 + i]};
-      }
+      if (lane % 4 == 0 && lane / 4 < kQueries) partials(lane / 4, slice).statistics[warp] = {from.row_max, row_sum};
     }
+    from.store<kQueries>(lane, [&](unsigned query, int slice) { return partials(query, slice).acc[warp]; });
   }
 
   // To the cluster's first CTA.

@@ -14,6 +14,9 @@ namespace gpt2 {
 constexpr int kDecodeQueries = 8, kDecodeKeys = 32 / kHeadSlices;
 constexpr int kQuadFeatures = 32, kHeadParts = kHeadDim / kQuadFeatures;  // a quad of lanes loads one part at a time
 
+// How many query heads of one token a warp takes: all that share a KV head, or the most that divide those and fit.
+constexpr int shared_heads(int most = kDecodeQueries) { return kKvGroup % most ? shared_heads(most - 1) : most; }
+
 // Where a step's keys and values lie, and how many of them are valid.
 struct KeyStep {
   const Operand *keys, *values;
@@ -60,6 +63,8 @@ struct DecodeAccumulator {
   float row_max = kEmptyMax;  // of query lane / 4
   float row_sum = 0;          // over this lane's keys
 
+  // T is the type whose bits the query and the step hold.
+  template <class T = Operand>
   __device__ __forceinline__ void update(const Vec8<Operand> (&query)[kHeadParts], const KeyFragments& step,
                                          int visible, float scale, unsigned lane, bool is_first) {
     float scores[kDecodeKeys / 8][2];
@@ -73,7 +78,7 @@ struct DecodeAccumulator {
       for (int j = 0; j < 2 * kHeadParts; ++j) {
         const uint32_t* q = query[j / 2].words;
         const uint32_t* k = step.keys[i][j / 2].words + j % 2 * 2;
-        ptx::mma_sync<Operand>(dots[j % 2], dots[j % 2] + 2, {q[0], q[2], q[1], q[3]}, k[0], k[1]);
+        ptx::mma_sync<T>(dots[j % 2], dots[j % 2] + 2, {q[0], q[2], q[1], q[3]}, k[0], k[1]);
       }
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
@@ -86,7 +91,7 @@ struct DecodeAccumulator {
     row_max = new_max;
 #pragma unroll
     for (int i = 0; i < kDecodeKeys / 8; i += 2) {
-      const uint32_t p[2] = {exponentiate(scores[i]), exponentiate(scores[i + 1])};
+      const uint32_t p[2] = {exponentiate<T>(scores[i]), exponentiate<T>(scores[i + 1])};
 #pragma unroll
       for (int j = 0; j < 4 * kHeadSlices; ++j) {
         const Vec8<Operand>* v = step.values + j / 4 * KeyFragments::kSliceValues + 2 * i;
@@ -96,16 +101,31 @@ struct DecodeAccumulator {
         };
         const ptx::MmaOperand values = {across_keys(0, kLows), across_keys(0, kHighs), across_keys(2, kLows),
                                         across_keys(2, kHighs)};
-        ptx::mma_sync<Operand>(acc[j], acc[j] + 2, values, p[0], p[1]);
+        ptx::mma_sync<T>(acc[j], acc[j] + 2, values, p[0], p[1]);
       }
     }
   }
 
+  // Writes this lane's features of the first kQueries queries. `slice_at(query, slice)` says where those 64 begin.
+  template <int kQueries, class SliceAt>
+  __device__ __forceinline__ void store(unsigned lane, SliceAt slice_at) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kHeadSlices; ++i) {
+      const unsigned query = lane % 4 * 2 + i % 2;
+      if (query >= kQueries) continue;
+      const auto* own = acc + i / 2 * 4;
+      float4* to = reinterpret_cast<float4*>(slice_at(query, i / 2) + lane / 4 * 8);
+      to[0] = {own[0][i % 2], own[0][2 + i % 2], own[1][i % 2], own[1][2 + i % 2]};
+      to[1] = {own[2][i % 2], own[2][2 + i % 2], own[3][i % 2], own[3][2 + i % 2]};
+    }
+  }
+
  private:
+  template <class T>
   __device__ __forceinline__ uint32_t exponentiate(const float (&scores)[2]) {
     const float2 p = {fast_exp2(scores[0] - row_max), fast_exp2(scores[1] - row_max)};
     row_sum += p.x + p.y;
-    return pack_pair<Operand>(p.x, p.y);
+    return pack_pair<T>(p.x, p.y);
   }
 
   __device__ __forceinline__ void rescale(float correction, unsigned lane) {

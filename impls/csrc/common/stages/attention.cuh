@@ -10,9 +10,6 @@ GPT2_DEFINE_KERNEL(attention)
 
 namespace {
 
-// How many query heads of one token a CTA takes: all that share a KV head, or the most that divide those and fit.
-constexpr int shared_heads(int most = kDecodeQueries) { return kKvGroup % most ? shared_heads(most - 1) : most; }
-
 // The keys are split until the card is full, which keeps enough loads in flight. While it has room for a fifth warp in
 // each CTA, that one spares the others the step for the new tokens.
 cudaError_t run_decode(const CachedAttentionArgs& args) {

@@ -1,0 +1,11 @@
+name: llama_serve
+family: llama
+batch: 32
+seq: 1
+context: 4095
+page_size: 16
+width: 4096
+head_dim: 128
+inner: 14336
+dtype: bf16
+causal: true
