@@ -202,7 +202,7 @@ def make(name: str, kernels: Kernels, plain: Impl, **declared: Any) -> Impl:
 
 def instead(impl: Impl, spec: Spec) -> Impl | None:
     """For the `dispatch` of a 16-bit implementation."""
-    return impl if spec.precision.is_quantised else None
+    return impl if spec.precision.is_fp8 else None
 
 
 def require_card(spec: Spec) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.impl import Impl
+from gpt2block.core.precision import FLOAT_PRECISIONS, INT4_PRECISIONS
 from gpt2block.core.spec import Spec
 from gpt2block.impls import _first_contact, _fp8, _paged_attention, cuda_fp32, cuda_mma
 from gpt2block.impls._architectures import BLACKWELL, HOPPER, TILE_K, Kernels
@@ -28,16 +29,17 @@ def check(stage: str, spec: Spec) -> None:
     check_shape("cuda", stage, spec, multiple=8)
 
 
-def fp8_backend(kernels: Kernels, stage: str, spec: Spec) -> Impl | None:
+def quantised_backend(kernels: Kernels, stage: str, spec: Spec) -> Impl | None:
     """Only attention has one, since it stays in 16 bits."""
-    _fp8.require_card(spec)
+    if spec.precision.is_fp8:
+        _fp8.require_card(spec)
     if stage == "layernorm" or (kernels.cover(stage, spec) and _first_contact.allows(kernels, spec)):
         return None
     if stage == "attention":
         return cuda_mma.IMPL
     raise Unsupported(
-        "cuda's FP8 kernels need Hopper, or Blackwell with their check passed, and widths that are multiples of "
-        f"{TILE_K}. Use {stage}=triton, or impl=triton."
+        f"cuda's kernels for {spec.precision.setting} need Hopper, or Blackwell with their check passed, and widths "
+        f"that are multiples of {TILE_K}. Use {stage}=triton, or impl=triton."
     )
 
 
@@ -48,8 +50,14 @@ def make(name: str, kernels: Kernels) -> Impl:
     plain = Impl(
         name=name, check=check, functions=functions, cuda_units=stages.units, paged_units=_paged_attention.units
     )
-    in_fp8 = make_fp8(name, kernels, plain, functools.partial(fp8_backend, kernels))
-    return replace(plain, dispatch=lambda stage, spec: _fp8.instead(in_fp8, spec) or backend(kernels, stage, spec))
+    in_fp8 = make_fp8(name, kernels, plain, functools.partial(quantised_backend, kernels))
+
+    def dispatch(stage: str, spec: Spec) -> Impl | None:
+        return _fp8.instead(in_fp8, spec) or (quantised_backend if spec.precision.is_int4 else backend)(
+            kernels, stage, spec
+        )
+
+    return replace(plain, dispatch=dispatch, precisions=(*FLOAT_PRECISIONS, *INT4_PRECISIONS))
 
 
 def by_card(stage: str, spec: Spec) -> Impl | None:

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt2block.core import fp8
+from gpt2block.core import fp8, int4
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.masking import valid_keys, visible_keys
-from gpt2block.core.precision import FLOAT_PRECISIONS, FP8_PRECISIONS
+from gpt2block.core.precision import FLOAT_PRECISIONS, FP8_PRECISIONS, INT4_PRECISIONS
 from gpt2block.impls._pytorch import applies_matmul, check
 
 
@@ -95,13 +95,15 @@ def mlp(
 def linear(x: Tensor, weight: Tensor, bias: Tensor, matmul: str | None) -> Tensor:
     if matmul == "fp8":  # emulated: FP8's values, in the storage type
         x, weight = fp8.rounded_rows(x), fp8.rounded_weight(weight)
+    elif matmul == "int4":  # emulated too
+        weight = int4.rounded_weight(weight.T).T
     return torch.addmm(bias, x, weight)
 
 
 IMPL = Impl(
     name="eager",
     check=check,
-    precisions=(*FLOAT_PRECISIONS, *FP8_PRECISIONS),
+    precisions=(*FLOAT_PRECISIONS, *FP8_PRECISIONS, *INT4_PRECISIONS),
     traceable=True,
     functions={
         "layernorm": StageFunction(layernorm, takes_matmul=False),

@@ -28,9 +28,9 @@ from gpt2block.core.family import STEPS
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.core.nvtx import in_range
 from gpt2block.core.planner import bind, split_heads
-from gpt2block.core.precision import dtype_name, torch_dtype
+from gpt2block.core.precision import INT4_PRECISIONS, dtype_name, torch_dtype
 from gpt2block.core.spec import ForwardContext, Span, Spec, Weights
-from gpt2block.impls import _cudnn, _flash, _fp8, _pytorch, eager
+from gpt2block.impls import _cudnn, _flash, _fp8, _libs_int4, _pytorch, eager
 from gpt2block.impls._glue import converted, normalise
 from gpt2block.impls._libs_fp8 import LibraryKernels
 from gpt2block.impls._pytorch import BACKENDS, attention_backends, reject_params, tf32_flags
@@ -46,7 +46,9 @@ def check(stage: str, spec: Spec) -> None:
     if spec.arch is None:
         raise Unsupported("libs is cuBLASLt and cuDNN, which need an NVIDIA GPU, and this is a CPU. Use eager or hf.")
     _pytorch.check(stage, spec)
-    if spec.precision.is_quantised:
+    if spec.precision.of([stage]).is_int4:
+        _libs_int4.check(stage, spec)
+    if spec.precision.is_fp8:
         _fp8.require_card(spec)
     if stage == "attention":
         require_choice("params.attention.backend", spec.tunables(stage).get("backend", "cudnn"), BACKENDS)
@@ -111,6 +113,13 @@ def attending(weights: Weights, spec: Spec) -> Callable[[Tensor, ForwardContext]
         return (plain if padded else cached)(stored, stored, context)[0].to(qkv.dtype)
 
     return attend
+
+
+def attention_alone(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
+    if steps != ("attention",):
+        return None
+    attend = attending(weights, spec)
+    return Span(steps, "libs", lambda qkv, residual, context: (attend(qkv, context), residual), takes_metadata=True)
 
 
 def layernorm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -211,7 +220,7 @@ def triton_kernels(stage: str, spec: Spec, context: ForwardContext) -> list[Any]
 ATTENTION = StageFunction(attention, tunables=("backend",), takes_lengths=True)
 IMPL = Impl(
     name="libs",
-    dispatch=lambda stage, spec: _fp8.instead(IN_FP8, spec),
+    dispatch=lambda stage, spec: IN_INT4 if spec.precision.is_int4 else _fp8.instead(IN_FP8, spec),
     check=check,
     fuse=fuse,
     functions={
@@ -224,3 +233,10 @@ IMPL = Impl(
     triton_kernels=triton_kernels,
 )
 IN_FP8: Impl = _fp8.make("libs", LibraryKernels(ATTENTION), IMPL)
+IN_INT4: Impl = Impl(
+    name="libs",
+    check=check,
+    fuse=attention_alone,
+    functions={**IMPL.functions, **_libs_int4.FUNCTIONS},
+    precisions=INT4_PRECISIONS,
+)

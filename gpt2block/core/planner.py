@@ -80,7 +80,7 @@ def assign(choices: Mapping[str, Impl], spec: Spec) -> dict[str, Impl]:
     owners = {key: owner(impl, key, spec) for key, impl in choices.items()}
     if spec.launch == "single" and not any(impl.single_launch for impl in owners.values()):
         if spec.precision.is_quantised:
-            raise Unsupported(f"launch=single has no kernel for matmul={spec.matmul}. Use launch=auto.")
+            raise Unsupported(f"launch=single has no kernel for {spec.precision.setting}. Use launch=auto.")
         raise Unsupported("launch=single belongs to fused, which runs no stage here. Use impl=fused, or launch=auto.")
     return owners
 

@@ -17,7 +17,7 @@ WITH_LINEAR_LAYERS = ("qkv", "proj", "mlp", BLOCK)
 class Format(NamedTuple):
     name: str  # as in dtype= and matmul=. In upper case behind GPT2_, it is the macro of gpt2block.h
     torch_name: str  # of the type that holds it
-    bytes: int
+    bytes: float
     rounding: float  # the relative error that the verdict counts as one unit
     peak: str  # which of a card's peak rates its GEMMs can reach
 
@@ -28,6 +28,8 @@ FP32 = Format("fp32", torch_name="float32", bytes=4, rounding=2**-18, peak="fp32
 TF32 = Format("tf32", torch_name="float32", bytes=4, rounding=2**-9, peak="tf32")
 # Hugging Face's own error is taken with its activations rounded to FP8, so a unit needs little beside that.
 FP8 = Format("fp8", torch_name="float8_e4m3fn", bytes=1, rounding=2**-6, peak="fp8")
+INT4 = "int4"  # names the operand of weights=int4. Only the weights are quantised, and products are in the storage type
+INT4_BYTES = (4 + 32 / 128) / 8  # with each group's scale and zero point
 
 
 class Precision(NamedTuple):
@@ -37,7 +39,15 @@ class Precision(NamedTuple):
 
     @property
     def is_quantised(self) -> bool:
+        return self.is_fp8 or self.is_int4
+
+    @property
+    def is_fp8(self) -> bool:
         return self.operand == FP8
+
+    @property
+    def is_int4(self) -> bool:
+        return self.operand.name == INT4
 
     def of(self, names: Iterable[str]) -> Self:
         """That of some steps, stages or fusions. Only linear layers are quantised."""
@@ -45,9 +55,13 @@ class Precision(NamedTuple):
             return self._replace(operand=self.storage)
         return self
 
+    @property
+    def setting(self) -> str:
+        """The operand type, as it is typed."""
+        return f"{'weights' if self.is_int4 else 'matmul'}={self.operand.name}"
+
     def __str__(self) -> str:
-        name = self.storage.name
-        return name if self.operand == self.storage else f"{name} with matmul={self.operand.name}"
+        return self.storage.name if self.operand == self.storage else f"{self.storage.name} with {self.setting}"
 
 
 FLOAT_PRECISIONS = (
@@ -58,13 +72,32 @@ FLOAT_PRECISIONS = (
     Precision(storage=FP32, operand=FP16, stock=FP16),
 )
 FP8_PRECISIONS = (Precision(storage=BF16, operand=FP8, stock=BF16), Precision(storage=FP16, operand=FP8, stock=FP16))
-PRECISIONS = [*FLOAT_PRECISIONS, *FP8_PRECISIONS]  # an implementation runs only those that it declares
+INT4_PRECISIONS = tuple(Precision(each, each._replace(name=INT4, bytes=INT4_BYTES), each) for each in (BF16, FP16))
+PRECISIONS = [
+    *FLOAT_PRECISIONS,
+    *FP8_PRECISIONS,
+    *INT4_PRECISIONS,
+]  # an implementation runs only those that it declares
 
 
 def matmuls(dtype: str) -> list[str]:
     """The operand types that go with a storage type."""
     require_choice("dtype", dtype, dict.fromkeys(known.storage.name for known in PRECISIONS))
-    return [known.operand.name for known in PRECISIONS if known.storage.name == dtype]
+    return [known.operand.name for known in PRECISIONS if known.storage.name == dtype and not known.is_int4]
+
+
+def operand_of(matmul: str | None, weights: str | None) -> str | None:
+    """The one operand type that the user's two keys name."""
+    if matmul == INT4:
+        raise UsageError("int4 is a format of the weights alone. Use weights=int4 in place of matmul=int4.")
+    if weights is None:
+        return matmul
+    require_choice("weights", weights, [INT4], "or leave it out")
+    if matmul is not None:
+        raise UsageError(
+            f"weights=int4 multiplies in the storage type, so it does not go with matmul={matmul}. Leave one out."
+        )
+    return weights
 
 
 def find_precision(dtype: str, matmul: str | None = None) -> Precision:
@@ -72,6 +105,8 @@ def find_precision(dtype: str, matmul: str | None = None) -> Precision:
         if known.storage.name == dtype and known.operand.name == (matmul or dtype):
             return known
     choices = ", ".join(matmuls(dtype))
+    if matmul == INT4:
+        raise UsageError(f"weights=int4 does not go with dtype={dtype}. Use dtype=bf16 or dtype=fp16.")
     others = " or ".join(f"dtype={known.storage.name}" for known in PRECISIONS if known.operand.name == matmul)
     if not others:
         raise UsageError(f"matmul={matmul} is not known. Choose from {choices}.")
@@ -82,7 +117,7 @@ def torch_dtype(name: str) -> torch.dtype:
     """The type that holds a format."""
     import torch
 
-    formats = {known.operand.name: known.operand for known in PRECISIONS}
+    formats = {known.operand.name: known.operand for known in PRECISIONS if not known.is_int4}
     require_choice("matmul", name, formats)
     return getattr(torch, formats[name].torch_name)
 

@@ -18,7 +18,7 @@ class Registration:
     summary: str
     backend: bool = False  # another implementation dispatches to it, so `vs=all` leaves it out
     triton_on_cpu: bool = False  # it runs in Triton's interpreter there
-    quantises: bool = False  # it takes matmul=fp8. As a baseline, any other then runs in the storage type
+    quantises: bool = False  # it takes matmul=fp8 and weights=int4. Any other is a baseline in 16 bits then
     traces_tiles: bool = False  # profile=tiles can look into its megakernels
 
 

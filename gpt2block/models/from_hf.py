@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from gpt2block.core import nvtx, planner
+from gpt2block.core import int4, nvtx, planner
 from gpt2block.core.block import Block, on_device
 from gpt2block.core.errors import Unsupported, UsageError, require_choice
 from gpt2block.core.family import BLOCK, SWAPS, Family, HFBlock
 from gpt2block.core.fusions import canonical, identifier, keys_in_use, require_disjoint
-from gpt2block.core.precision import dtype_name, find_precision
+from gpt2block.core.precision import dtype_name, find_precision, operand_of
 from gpt2block.core.registry import default_impl
 from gpt2block.core.spec import LAUNCHES, OpenRange, Spec, Weights
 from gpt2block.families import family_of
@@ -35,6 +35,7 @@ def from_hf(
     *,
     causal: bool = True,
     matmul: str | None = None,
+    weights: str | None = None,
     launch: str = "auto",
     params: Mapping[str, Mapping[str, Any]] | None = None,
     keep_weights: bool = True,
@@ -43,9 +44,10 @@ def from_hf(
     """An inference-only block that shares the parameters of a Hugging Face block: GPT-2's, Llama's or Qwen's.
 
     `impl` runs every stage that is not named as a keyword, as in `attention="cuda"`. Left out, it is `fused` on a
-    GPU from sm_80 up and `eager` elsewhere. `matmul` is the operand type, the parameters' own unless set. `params`
-    holds tunables by stage. A file that fuses two steps is named as `layernorm_qkv="mine.py"`, or under the command
-    line's `layernorm+qkv`. `keep_weights=False` frees the original matrices for good, once they are packed.
+    GPU from sm_80 up and `eager` elsewhere. `matmul` is the operand type, the parameters' own unless set.
+    `weights="int4"` quantises the linear layers. `params` holds tunables by stage. A file that fuses two steps is named
+    as `layernorm_qkv="mine.py"`, or under the command line's `layernorm+qkv`. `keep_weights=False` frees the original
+    matrices for good, once they are packed.
 
     Raises ValueError for a wrong argument or a case that a kernel does not cover.
     """
@@ -55,7 +57,9 @@ def from_hf(
     chosen = "" if impl is None else choose("impl", impl)
     swaps = {key: choose(key, name) for key, name in named.items() if name is not None}
     require_disjoint(swaps)
-    built = build_block(block, Variant("", chosen, swaps, launch=launch, params=tunables), matmul, causal=causal)
+    built = build_block(
+        block, Variant("", chosen, swaps, launch=launch, params=tunables), operand_of(matmul, weights), causal=causal
+    )
     if not keep_weights:
         drop_weights(built)
     return built
@@ -74,8 +78,8 @@ def by_key(given: Mapping[str, T], known: Sequence[str]) -> dict[str, T]:
 
 def arguments_of(variant: Variant, case: Case) -> dict[str, Any]:
     """For `from_hf` or `patch`, on a causal model."""
-    matmul = None if variant.unquantised else case.matmul
-    return dict(impl=variant.impl, matmul=matmul, launch=variant.launch, params=variant.params, **variant.swaps)
+    operand = {} if variant.unquantised else {"weights" if case.precision.is_int4 else "matmul": case.matmul}
+    return dict(impl=variant.impl, **operand, launch=variant.launch, params=variant.params, **variant.swaps)
 
 
 def build_block(source: HFBlock, variant: Variant, matmul: str | None, **settings: Any) -> Block:
@@ -90,6 +94,11 @@ def make_plan(source: HFBlock, variant: Variant, matmul: str | None, settings: M
     spec = read_spec(
         weights, None if variant.unquantised else matmul, launch=variant.launch, params=variant.params, **settings
     )
+    if spec.precision.is_int4:
+        for step, keys in spec.family.parameters.items():
+            for key, tensor in zip(keys, weights[step], strict=True):
+                if tensor is not None and tensor.dim() == 2:
+                    int4.require_finite(key, tensor)
     impl = variant.impl or default_impl(spec.arch)
     with torch.no_grad(), on_device(weights["qkv"][0].device):
         choices = {key: load(variant.swaps.get(key, impl)) for key in keys_in_use(variant.swaps)}

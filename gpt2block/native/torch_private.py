@@ -82,6 +82,15 @@ class LeanModule(WatchedModule):
         return self.forward(*args, **kwargs)
 
 
+def pack_int4(pairs: Tensor, inner_k_tiles: int) -> Tensor:
+    """`pairs` is uint8 `(out, in / 2)`, with the first input in the high half."""
+    return torch._convert_weight_to_int4pack(pairs, inner_k_tiles)
+
+
+def int4_mm(x: Tensor, packed: Tensor, group: int, scales_and_offsets: Tensor) -> Tensor:
+    return torch._weight_int4pack_mm(x, packed, group, scales_and_offsets)
+
+
 def submodules(module: nn.Module) -> Iterator[nn.Module]:
     """`modules()` without `module` itself, in a fraction of the time."""
     for child in module._modules.values():

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt2block.core.errors import UsageError
+from gpt2block.core.precision import INT4
 from gpt2block.results import documents
 from gpt2block.results.folders import RESULT
 from gpt2block.results.job import numbered
@@ -36,7 +37,8 @@ class LabelledResult(Result):
         case, hparams = self.case, self.hparams
         return {
             **{key: getattr(case, key) for key in ("batch", "seq", "causal", "dtype")},
-            "matmul": None if case.matmul == case.dtype else case.matmul,
+            "matmul": None if case.matmul in (case.dtype, INT4) else case.matmul,
+            "weights": INT4 if case.matmul == INT4 else None,
             "context": case.context,
             "page_size": case.page_size or None,
             "kv_dtype": case.kv_dtype,

@@ -94,8 +94,8 @@ def work(steps: Sequence[str], case: Case, model: Model) -> Work:
     weight_format = precision.storage if reads_originals else precision.operand
     return Work(
         flops=flops,
-        weight_bytes=sum(map(math.prod, shapes)) * weight_format.bytes,
-        activation_bytes=rows * features * precision.storage.bytes,
+        weight_bytes=int(sum(map(math.prod, shapes)) * weight_format.bytes),
+        activation_bytes=int(rows * features * precision.storage.bytes),
         cache_bytes=cached,
     )
 
@@ -116,4 +116,4 @@ def visible_pairs(cached: int, new: int, causal: bool) -> int:
 
 def cache_bytes(case: Case, hparams: Hyperparameters) -> int:
     positions = case.context and case.positions - case.padded_positions
-    return 2 * positions * hparams.kv_width * (FP8 if case.kv_dtype else case.precision.storage).bytes
+    return int(2 * positions * hparams.kv_width * (FP8 if case.kv_dtype else case.precision.storage).bytes)

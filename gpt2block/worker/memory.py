@@ -33,7 +33,7 @@ def weights_of(model: Model) -> int:
 def needed(job: Job) -> int:
     """Bytes that the harness holds at once. What a kernel allocates for itself comes on top."""
     case, hparams = job.case, job.model.hparams
-    size = case.precision.storage.bytes
+    size = int(case.precision.storage.bytes)
     weight_copies, cache_copies = STORED_COPIES, STORED_CACHES
     widths, for_flushing = INPUTS, 0
     if job.timed:
@@ -74,7 +74,7 @@ def require_room(job: Job) -> None:
 
 def require_room_for_model(model: Model, case: Case, device: Device | None) -> None:
     """Counts every block in the storage type and in float64. The embeddings and the logits come on top."""
-    need = model.depth * weights_of(model) * (case.precision.storage.bytes + 8)
+    need = model.depth * weights_of(model) * int(case.precision.storage.bytes + 8)
     what = f"A model of {model.depth} blocks of width {model.hparams.width} in {case.dtype}"
     require(need, device, what, "Choose a smaller model= or width=.")
 

@@ -121,7 +121,7 @@ def outcome_of(status: int, output: str, errors: str) -> Outcome:
 
 def warning_of(outcome: Outcome, spec: Spec, card: str, file: Path) -> str:
     instead = "The slower mma.sync kernels (cuda_mma) run in their place."
-    if spec.precision.is_quantised:
+    if spec.precision.is_fp8:
         instead = "In FP8, fused runs Triton's kernels (fused_triton) in their place, and cuda is refused."
     if not outcome.conclusive:
         return f"The tcgen05 kernels could not be checked on this {card}: {outcome.fault}. {instead}"

@@ -141,7 +141,7 @@ def fault_of(call: Call, expected: Tensor, spec: Spec) -> str | None:
         return f"failed: {str(error).splitlines()[0].rstrip('.')}"
     finally:
         signal.alarm(0)
-    allowed = FP8_ERROR if spec.precision.is_quantised else ROUNDINGS * torch.finfo(torch_dtype(spec.dtype)).eps
+    allowed = FP8_ERROR if spec.precision.is_fp8 else ROUNDINGS * torch.finfo(torch_dtype(spec.dtype)).eps
     errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
     if wrong := int((~(errors <= allowed)).sum()):
         return f"gave {wrong} of {len(errors)} rows wrong"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gpt2block.core.impl import CudaUnit, Impl, StageFunction
-from gpt2block.core.precision import FLOAT_PRECISIONS, FP8_PRECISIONS
+from gpt2block.core.precision import FLOAT_PRECISIONS, FP8_PRECISIONS, INT4_PRECISIONS
 from gpt2block.core.spec import Spec
 from gpt2block.impls import _cuda_operators, _paged_attention, cuda, cuda_fp32, cuda_mma
 from gpt2block.impls._architectures import BLACKWELL, HEAD_DIMS, HOPPER, TILE_K, Kernels, head_macros
@@ -50,7 +50,7 @@ class Backend:
             with_cache=self.attend_and_append if self._kernels else None,
         )
         stages = Stages(
-            lambda spec: Fp8Linears(self._fp8) if self._fp8 and spec.precision.is_quantised else self,
+            lambda spec: Fp8Linears(self._fp8) if self._fp8 and spec.precision.is_fp8 else self,
             _cuda_operators.CudaOperators(),
         )
         return stages.functions(attention, tunables, reads_matrices=False)
@@ -61,7 +61,7 @@ class Backend:
         units = [] if stage == "proj" else _cuda_operators.units(spec)
         if stage == "layernorm":
             return units
-        if self._fp8 and spec.precision.is_quantised:
+        if self._fp8 and spec.precision.is_fp8:
             gemms = self._fp8.units(stage, spec, [FP8_GEMMS[gemm] for gemm in GEMMS[stage]])
             return [*units, *self._fp8.units("layernorm", spec), *gemms]
         tuned = replace(spec, params=dict.fromkeys(GEMMS[stage], spec.tunables(stage)))
@@ -105,9 +105,14 @@ def make(name: str, kernels: Kernels) -> Impl:
     kernels = replace(kernels, head_dims=HEAD_DIMS)
 
     def dispatch(stage: str, spec: Spec) -> Impl | None:
-        return (cuda.fp8_backend if spec.precision.is_quantised else cuda.backend)(kernels, stage, spec)
+        return (cuda.quantised_backend if spec.precision.is_quantised else cuda.backend)(kernels, stage, spec)
 
-    plain = Impl(name=name, dispatch=dispatch, check=cuda.check, precisions=(*FLOAT_PRECISIONS, *FP8_PRECISIONS))
+    plain = Impl(
+        name=name,
+        dispatch=dispatch,
+        check=cuda.check,
+        precisions=(*FLOAT_PRECISIONS, *FP8_PRECISIONS, *INT4_PRECISIONS),
+    )
     return port(plain, Backend(kernels.sources, kernels), paged_units=_paged_attention.units)
 
 

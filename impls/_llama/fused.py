@@ -8,7 +8,6 @@ FP8 goes to `cuda`, and other cards, precisions and head sizes to `triton`.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,12 +16,13 @@ from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import STAGES, STEPS
 from gpt2block.core.impl import CudaUnit, Impl, require_tunables
 from gpt2block.core.planner import bind
+from gpt2block.core.precision import FLOAT_PRECISIONS, INT4_PRECISIONS
 from gpt2block.core.spec import ForwardContext, Span, SpanFn, Spec, Weights, chain
 from gpt2block.impls import _cuda_operators, _first_contact, fused
 from gpt2block.impls._architectures import BLACKWELL, HEAD_DIMS, HOPPER, Kernels, head_macros
 from gpt2block.impls._llama import cuda, triton
-from gpt2block.impls._llama.composed import merged_qkv
-from gpt2block.impls.fused.abi import BlockArgs
+from gpt2block.impls._llama.composed import bias_or_zeros, merged_qkv
+from gpt2block.impls.fused.abi import BlockArgs, FoldedArgs
 from gpt2block.impls.fused.plain_call import plain_call, run_whole
 from gpt2block.native.library import contiguous, defines, dense, pointers
 
@@ -47,11 +47,13 @@ class Fusions:
             raise Unsupported(f"launch=single has no kernel for {spec.family.name} blocks. Use launch=auto.")
         if not all(kernels.cover(each, spec) for each in STAGES):
             return triton.IMPL
-        if spec.precision.is_quantised:
+        if spec.precision.is_fp8:
             return self.unfused if _first_contact.allows(kernels, spec) else triton.IMPL
         if kernels.defer(spec.tunables(stage), kernels.sources[stage]):
             return triton.IMPL
-        return None if _first_contact.allows(kernels, spec) else cuda.MMA
+        if _first_contact.allows(kernels, spec):
+            return None
+        return triton.IMPL if spec.precision.is_int4 else cuda.MMA
 
     def units(self, stage: str, spec: Spec) -> list[CudaUnit]:
         """The RMSNorms have no kernels of their own, so the whole block's source is listed under them."""
@@ -114,29 +116,34 @@ class Fusions:
             name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in small if tensor is not None
         }
         weight, bias = merged_qkv(weights["qkv"])
-        weight = halves_interleaved(weight.mul_(*weights["ln_1"]), spec.head_dim)
+        weight = halves_interleaved(weight, spec.head_dim)
         bias = None if bias is None else halves_interleaved(bias, spec.head_dim)
-        return {**copies, "qkv": self.pack("qkv", weight, bias, spec).packed}
+        return {**copies, "qkv": self.fold("qkv", weights["ln_1"][0], weight, bias, spec)}
 
     def pack_mlp(self, weights: Weights, spec: Spec) -> dict[str, Tensor | None]:
         gate, up, down = weights["mlp"]
-        gate_and_up = torch.stack([gate, up], 1).flatten(0, 1).mul_(*weights["ln_2"])
-        return {
-            name: self.pack("mlp", weight, None, spec).packed for name, weight in (("mlp", gate_and_up), ("down", down))
-        }
+        gate_and_up = self.fold("mlp", weights["ln_2"][0], torch.stack([gate, up], 1).flatten(0, 1), None, spec)
+        return {"mlp": gate_and_up, "down": self.pack("mlp", down, None, spec).packed}
 
-    def behind_norm(self, stage: str, settings: BlockArgs, packed: Any, spec: Spec) -> SpanFn:
+    def fold(self, stage: str, norm_weight: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec) -> Tensor | None:
+        """Packs the layer behind an RMSNorm."""
+        tensors = [dense(tensor) for tensor in (norm_weight, weight.T, bias_or_zeros(weight, bias))]
+        args = FoldedArgs(width=spec.width, features=len(weight))
+        args.norm_weight, args.weight, args.bias = pointers(tensors)
+        return fused.built(f"norm_{stage}", tuple(self.units(stage, spec))).pack(args, weight.device)
+
+    def behind_norm(self, stage: str, settings: BlockArgs, packed: dict[str, Tensor | None], spec: Spec) -> SpanFn:
         """`packed` is what `settings` points to."""
         function = fused.built(f"norm_{stage}", tuple(self.units(stage, spec)))
 
-        def run(value: Tensor, residual: Tensor, context: ForwardContext, _kept: Any = packed) -> tuple[Tensor, Tensor]:
+        def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
             x, cache = dense(value), context.metadata and context.metadata.cache
             out = x.new_empty(len(x), spec.qkv_width if stage == "qkv" else spec.width)
             counts = contiguous(context.positions, cache.past if cache else None)
             args = BlockArgs.from_buffer_copy(settings)
             args.batch, args.seq = context.batch, context.seq
             args.x, args.out, args.positions, args.cache.past = pointers((x, out, *counts))
-            function(args, x.device, None)
+            function(args, x.device, packed[stage])
             return out, out if stage == "mlp" else residual
 
         return run
@@ -151,6 +158,7 @@ def make(name: str, unfused: Impl, kernels: Kernels) -> Impl:
         fuse=fusions.fuse,
         fallback=unfused,
         families=("llama",),
+        precisions=(*FLOAT_PRECISIONS, *INT4_PRECISIONS),
         cuda_units=fusions.units,
         paged_units=unfused.paged_units,
         kernel_stages=KERNEL_STAGES,

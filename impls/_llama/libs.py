@@ -12,9 +12,9 @@ from torch import Tensor
 from gpt2block.core.family import STEPS
 from gpt2block.core.impl import Impl
 from gpt2block.core.nvtx import in_range
-from gpt2block.core.precision import FLOAT_PRECISIONS, FP8_PRECISIONS, torch_dtype
+from gpt2block.core.precision import FLOAT_PRECISIONS, FP8_PRECISIONS, INT4_PRECISIONS, torch_dtype
 from gpt2block.core.spec import ForwardContext, Span, Spec, Weights
-from gpt2block.impls import libs
+from gpt2block.impls import _libs_int4, libs
 from gpt2block.impls._libs_fp8 import LibraryKernels
 from gpt2block.impls._llama.composed import Fp8Linears, Linears, Stages
 from gpt2block.impls._pytorch import reject_params, tf32_flags
@@ -33,16 +33,23 @@ class LibraryLinears:
         return out if residual is None else torch.add(out, residual, out=out)
 
 
+class Int4Linears:
+    def pack(self, stage: str, weight: Tensor, bias: Tensor | None, spec: Spec) -> _libs_int4.Layer:
+        return _libs_int4.pack(weight, bias)
+
+    def apply(self, stage: str, x: Tensor, layer: Any, spec: Spec, residual: Tensor | None = None) -> Tensor:
+        return _libs_int4.linear(x, layer, residual)
+
+
 def linears(spec: Spec) -> Linears:
-    return Fp8Linears(LibraryKernels(libs.ATTENTION)) if spec.precision.is_quantised else LibraryLinears()
+    if spec.precision.is_int4:
+        return Int4Linears()
+    return Fp8Linears(LibraryKernels(libs.ATTENTION)) if spec.precision.is_fp8 else LibraryLinears()
 
 
 def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
-    if steps == ("attention",):
-        attend = libs.attending(weights, spec)
-        return Span(steps, "libs", lambda qkv, residual, context: (attend(qkv, context), residual), takes_metadata=True)
     if steps != STEPS[3:] or spec.matmul != spec.dtype:
-        return None
+        return libs.attention_alone(steps, weights, spec)
     reject_params(steps, spec)
     proj, (norm_weight,) = weights["proj"], weights["ln_2"]
     gate_and_up, (down, _) = weights.keep(STAGES.pack_mlp(*weights["mlp"], spec=spec))
@@ -64,7 +71,7 @@ def fuse(steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
 
 
 def triton_kernels(stage: str, spec: Spec, context: ForwardContext) -> list[Any]:
-    if stage == "attention":
+    if stage == "attention" or spec.precision.is_int4:
         return []
     return compile_stage(stage, IMPL.functions[spec.family.signatures[stage].function], spec, context)
 
@@ -76,6 +83,6 @@ IMPL = Impl(
     fuse=fuse,
     functions=STAGES.functions(libs.ATTENTION, dict.fromkeys(("qkv", "proj", "mlp"), ())),
     families=("llama",),
-    precisions=(*FLOAT_PRECISIONS, *FP8_PRECISIONS),
+    precisions=(*FLOAT_PRECISIONS, *FP8_PRECISIONS, *INT4_PRECISIONS),
     triton_kernels=triton_kernels,
 )

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from gpt2block.core.impl import Impl
-from gpt2block.core.precision import FLOAT_PRECISIONS, FP8_PRECISIONS
+from gpt2block.core.precision import FLOAT_PRECISIONS, FP8_PRECISIONS, INT4_PRECISIONS
 from gpt2block.core.spec import ForwardContext, Spec
 from gpt2block.impls import triton as stages
 from gpt2block.impls._llama.composed import Fp8Linears, Linears, Stages, bias_or_zeros
@@ -25,7 +25,7 @@ class TritonLinears:
 
 
 def linears(spec: Spec) -> Linears:
-    return Fp8Linears(TritonKernels()) if spec.precision.is_quantised else TritonLinears()
+    return Fp8Linears(TritonKernels()) if spec.precision.is_fp8 else TritonLinears()
 
 
 def triton_kernels(stage: str, spec: Spec, context: ForwardContext) -> list[Any]:
@@ -40,6 +40,6 @@ IMPL = Impl(
     check=stages.check,
     functions=FUNCTIONS,
     families=("llama",),
-    precisions=(*FLOAT_PRECISIONS, *FP8_PRECISIONS),
+    precisions=(*FLOAT_PRECISIONS, *FP8_PRECISIONS, *INT4_PRECISIONS),
     triton_kernels=triton_kernels,
 )

@@ -11,6 +11,7 @@ from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import STAGES, STEPS
 from gpt2block.core.impl import CudaUnit, Impl, require_tunables
 from gpt2block.core.planner import bind
+from gpt2block.core.precision import FLOAT_PRECISIONS, INT4_PRECISIONS
 from gpt2block.core.spec import LAUNCHES, ForwardContext, Span, SpanFn, Spec, TileRun, Weights, chain
 from gpt2block.impls import _first_contact, _fp8, cuda, cuda_mma, fused_triton
 from gpt2block.impls._architectures import BLACKWELL, HOPPER, Kernels
@@ -55,12 +56,14 @@ class Fusions:
         kernels = self.kernels
         if spec.launch == "single" and spec.arch in kernels.archs and not kernels.has_megakernels:
             raise Unsupported(f"launch=single is written for Hopper, and this is {spec.where}. Use launch=chain.")
+        if spec.launch == "single" and spec.precision.is_int4:
+            raise Unsupported("launch=single has no kernel for weights=int4. Use launch=auto.")
         if not all(kernels.cover(folded, spec) for folded in FOLDED):
             return fused_triton.IMPL
         if kernels.defer(spec.tunables(stage), self.source(stage)):
             return fused_triton.IMPL
         if not _first_contact.allows(kernels, spec):
-            return cuda_mma.IMPL
+            return fused_triton.IMPL if spec.precision.is_int4 else cuda_mma.IMPL
         return self.unfused if stage == "attention" and not kernels.cover(stage, spec) else None
 
     def dispatch_fp8(self, stage: str, spec: Spec) -> Impl | None:
@@ -76,8 +79,11 @@ class Fusions:
             macros = (*defines(spec.precision), *trace.defines(spec))
         else:
             require_tunables(stage, spec.tunables(stage), self.source(stage).tunables)
-            macros = defines(spec.precision, spec.tunables(stage))
-        return [CudaUnit(file, spec.arch, (*macros, *self.kernels.macros)) for file in self.source(stage).files]
+            macros = defines(spec.precision.of([stage]), spec.tunables(stage))
+        files = self.source(stage).files[
+            : 1 if stage == "layernorm" and spec.precision.is_int4 else None
+        ]  # no megakernel
+        return [CudaUnit(file, spec.arch, (*macros, *self.kernels.macros)) for file in files]
 
     def fuse(self, steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
         if steps == STEPS:
@@ -175,6 +181,7 @@ def make(name: str, unfused: Impl, kernels: Kernels) -> Impl:
         dispatch=lambda stage, spec: _fp8.instead(in_fp8, spec) or fusions.dispatch(stage, spec),
         fuse=fusions.fuse,
         fallback=unfused,
+        precisions=(*FLOAT_PRECISIONS, *INT4_PRECISIONS),
         single_launch=kernels.has_megakernels,
         cuda_units=fusions.units,
         paged_units=unfused.paged_units,

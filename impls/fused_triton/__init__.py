@@ -75,7 +75,7 @@ def triton_kernels(stage: str, spec: Spec, context: ForwardContext) -> list[Any]
 IN_FP8: Impl = _fp8.make("fused_triton", TritonKernels(), replace(stages.IMPL, check=check))
 IMPL = Impl(
     name="fused_triton",
-    dispatch=lambda stage, spec: _fp8.instead(IN_FP8, spec),
+    dispatch=lambda stage, spec: stages.IMPL if spec.precision.is_int4 else _fp8.instead(IN_FP8, spec),  # no fold
     check=check,
     fuse=fuse,
     fallback=stages.IMPL,

@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from gpt2block.core import int4
 from gpt2block.core.errors import Unsupported
 from gpt2block.core.impl import Impl, StageFunction
+from gpt2block.core.precision import FLOAT_PRECISIONS, INT4_PRECISIONS
 from gpt2block.core.spec import ForwardContext, Spec
 from gpt2block.impls import _fp8
 from gpt2block.impls.triton import tiles
@@ -96,12 +98,14 @@ def check(stage: str, spec: Spec) -> None:
         raise Unsupported("On a CPU, Triton's interpreter cannot compute in dtype=bf16. Use dtype=fp32 or dtype=fp16.")
     if spec.arch is not None and spec.arch < 80:
         raise Unsupported(f"The Triton kernels need sm_80 or later, and this card is sm_{spec.arch}. Use impl=eager.")
-    if spec.precision.is_quantised and spec.arch is not None:
+    if spec.precision.is_fp8 and spec.arch is not None:
         _fp8.require_card(spec)
     if stage == "attention" and spec.head_dim > MAX_HEAD_DIM:
         raise Unsupported(
             f"Triton's attention covers head sizes up to {MAX_HEAD_DIM}, not {spec.head_dim}. Use attention=eager."
         )
+    if spec.precision.is_int4 and spec.tunables(stage).get("block_k", 0) > int4.GROUP:
+        raise Unsupported(f"With weights=int4, params.{stage}.block_k is at most a group, {int4.GROUP}.")
     tiles.check_tunables(stage, spec.tunables(stage), card_has_tma=spec.arch is None or spec.arch >= 90)
 
 
@@ -121,6 +125,7 @@ IMPL = Impl(
     dispatch=lambda stage, spec: _fp8.instead(IN_FP8, spec),
     check=check,
     functions=FUNCTIONS,
+    precisions=(*FLOAT_PRECISIONS, *INT4_PRECISIONS),
     triton_kernels=triton_kernels,
 )
 IN_FP8: Impl = _fp8.make("triton", TritonKernels(), IMPL)

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpt2block.core import int4
 from gpt2block.impls.triton.epilogue import finish, load_factors, load_statistics, load_terms
 from gpt2block.impls.triton.layer import Layer
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, load_tile, multiply_add, store_tile
@@ -25,6 +26,7 @@ from gpt2block.impls.triton.tiles import accumulator_widths, for_gemm
 from gpt2block.native.library import dense, has_vector_strides
 from gpt2block.native.triton_launch import card_of, describe, launch
 
+INT4_GROUP = tl.constexpr(int4.GROUP)
 GROUP = tl.constexpr(8)  # tiles that run at the same time come from this many rows of tiles, and share loads in L2
 
 
@@ -49,16 +51,18 @@ def linear(
     x = dense(x)
     # A GELU's result feeds only the next GEMM, so it is stored as an operand.
     dtype = layer.weight.dtype if gelu else (x if residual is None else residual).dtype
-    if layer.matmul == "fp8" and out_scale is None:
+    if layer.matmul in ("fp8", "int4") and out_scale is None:
         dtype = layer.bias.dtype
     out = x.new_empty(rows, outputs, dtype=dtype) if into is None else into
     precision = layer.matmul if layer.matmul != "fp16" or torch.float32 not in (x.dtype, dtype) else "mixed"
     tile = for_gemm(card, precision, rows, inputs, outputs, residual is not None)._replace(**tunables)
     m, k = tile.block_m, tile.block_k
     left, right = accumulator_widths(tile.block_n)
-    tma = tile.tma and all(map(has_vector_strides, (x, layer.weight, out)))
+    tma = tile.tma and layer.zeros is None and all(map(has_vector_strides, (x, layer.weight, out)))
 
     def weight_and_out(n: int) -> tuple[Any, Any]:
+        if n and layer.zeros is not None:
+            return (layer.weight, layer.zeros, layer.scale), out
         weight_tile = (k, n) if layer.matmul == "fp32" else (n, k)
         return (describe(layer.weight, weight_tile, tma), describe(out, (m, n), tma)) if n else (None, None)
 
@@ -69,7 +73,7 @@ def linear(
         x.device,
         *(describe(x, (m, k), tma), *weight_and_out(left), *weight_and_out(right)),
         *(layer.bias, layer.column_sums, statistics, None if residual is None else dense(residual)),
-        *(x_scales, layer.scale, out_scale),
+        *(x_scales, None if x_scales is None else layer.scale, out_scale),
         *(rows, outputs, inputs),
         SCALE_STRIDE=int(x_scales is not None and len(x_scales) == rows),
         BLOCK_M=m,
@@ -175,9 +179,31 @@ def load_weight(
     MATMUL: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
-    """A `BLOCK_K x WIDTH` tile, from either layout that `layer.pack` leaves."""
-    if MATMUL == "fp32":
+    """A `BLOCK_K x WIDTH` tile, from any layout that `layer.pack` leaves."""
+    if MATMUL == "int4":
+        tile = load_int4(weight, k, column, inputs, outputs, BLOCK_K, WIDTH).T
+    elif MATMUL == "fp32":
         tile = load_tile(weight, k, column, inputs, outputs, BLOCK_K, WIDTH, TMA)
     else:
         tile = load_tile(weight, column, k, outputs, inputs, WIDTH, BLOCK_K, TMA).T
     return tile
+
+
+@triton.jit
+def load_int4(
+    weight: tl.tuple,
+    k: tl.tensor,
+    column: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """A `WIDTH x BLOCK_K` tile within one group, dequantised in registers."""
+    codes, zeros, scales = weight
+    pairs = load_tile(codes, column, k // 2, outputs, (inputs + 1) // 2, WIDTH, BLOCK_K // 2, False)
+    columns = column + tl.arange(0, WIDTH)[:, None]
+    group = columns * tl.cdiv(inputs, INT4_GROUP) + k // INT4_GROUP
+    zero, scale = tl.load(zeros + group, columns < outputs, 0), tl.load(scales + group, columns < outputs, 0.0)
+    steps = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32) - zero.to(tl.float32)
+    return (steps * scale.to(tl.float32)).to(scale.dtype)

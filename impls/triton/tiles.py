@@ -93,6 +93,8 @@ def for_gemm(card: Card, precision: str, rows: int, inputs: int, outputs: int, r
     """The tile with which the busiest SM finishes first."""
     if card.arch and precision in FP32_GEMMS:
         return FP32_GEMMS[precision]
+    if precision == "int4":  # its tiles pass through registers, and few rows need many narrow ones
+        return GemmTile(16, 32, 128, 4, 4) if rows <= 16 else GemmTile(64, 64, 64, 4, 3)
     table = GEMM_TABLES.get(card.arch, CONSUMER)
 
     def cost(tile: GemmTile) -> float:

@@ -140,17 +140,15 @@ def test_under_torch_compile(case):
     check_block(case, TINY[2], 5, [0, 0])
 
 
-def test_fused_packs_partners_side_by_side_with_the_norm_folded_in():
+def test_fused_packs_partners_side_by_side(monkeypatch):
     layer = new_model(shape := Shape("qwen2", 128, 2, 1, 64, 64)).model.layers[0]
-    fusions = fused.Fusions(
-        "fused", cuda.IMPL, None, lambda stage, weight, bias, spec: cuda.Layer(None, bias, (weight, bias))
-    )
+    monkeypatch.setattr(fused.Fusions, "fold", lambda self, stage, norm_weight, weight, bias, spec: (weight, bias))
+    fusions = fused.Fusions("fused", cuda.IMPL, None, lambda *_: cuda.Layer(None, None, None))
     weight, bias = fusions.pack_qkv(weights_of(layer), spec_of(layer))["qkv"]
     keys = slice(shape.heads * 64, (shape.heads + 1) * 64)
-    assert torch.equal(weight[keys][1::2], layer.self_attn.k_proj.weight[32:] * layer.input_layernorm.weight)
+    assert torch.equal(weight[keys][1::2], layer.self_attn.k_proj.weight[32:])
     assert torch.equal(bias[keys][::2], layer.self_attn.k_proj.bias[:32])
-    weight, _ = fusions.pack_mlp(weights_of(layer), spec_of(layer))["mlp"]
-    assert torch.equal(weight[1::2], layer.mlp.up_proj.weight * layer.post_attention_layernorm.weight)
+    assert torch.equal(fusions.pack_mlp(weights_of(layer), spec_of(layer))["mlp"][0][1::2], layer.mlp.up_proj.weight)
 
 
 def test_wrong_positions_say_what_was_expected():

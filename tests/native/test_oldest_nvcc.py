@@ -57,6 +57,11 @@ def test_the_paged_kernels_and_their_starter_compile(tmp_path):
     assert all("paged" in nvcc.report(compiled) for compiled in objects)
 
 
+def test_the_int4_kernels_compile():
+    (compiled,) = nvcc.compile_all(registry.load("cuda").cuda_units("proj", gpt2(90, "fp16-int4")))
+    assert "WideningGemm" in nvcc.report(compiled)
+
+
 def test_the_rungs_compile():
     sources = [Path(ladder.__file__).parent / rung.source for rung in RUNGS if rung.source]
     objects = nvcc.compile_all([CudaUnit(source, 90, BF16) for source in sources])

@@ -61,6 +61,15 @@ def test_scaled_mm_multiplies_codes_and_both_scales():
     torch.testing.assert_close(got, 2 * x.float() @ weight.float().T)
 
 
+@pytest.mark.gpu
+def test_int4_mm_multiplies_by_the_centred_codes_scaled_and_offset():
+    x = normal(3, 128, device="cuda", dtype=torch.bfloat16)
+    codes = torch.randint(16, (16, 128), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).cuda()
+    pairs = torch.tensor([0.25, 0.5], device="cuda", dtype=torch.bfloat16).repeat(1, 16, 1)
+    got = torch_private.int4_mm(x, torch_private.pack_int4(codes[:, ::2] << 4 | codes[:, 1::2], 8), 128, pairs)
+    torch.testing.assert_close(got.float(), x.float() @ ((codes.float() - 8) * 0.25 + 0.5).T, atol=0.05, rtol=2**-7)
+
+
 @pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], ids=lambda backend: backend.name)
 def test_choose_attention_backend_follows_sdpa_kernel(backend):
     q = normal(1, 1, 8, 64)

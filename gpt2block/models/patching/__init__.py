@@ -38,6 +38,7 @@ def patch(
     impl: str | None = None,
     *,
     matmul: str | None = None,
+    weights: str | None = None,
     launch: str = "auto",
     params: Mapping[str, Mapping[str, Any]] | None = None,
     keep_weights: bool = True,
@@ -51,7 +52,9 @@ def patch(
     """
     if "causal" in stages:
         raise UsageError("A patched model is always causal. Leave causal= out.")
-    request = PatchCall({"impl": impl, "matmul": matmul, "launch": launch, "params": params, **stages})
+    request = PatchCall(
+        {"impl": impl, "matmul": matmul, "weights": weights, "launch": launch, "params": params, **stages}
+    )
     bodies = bodies_of(model)
     blocks = [(body, block) for body in bodies for block in body.blocks]
     for body, block in blocks:

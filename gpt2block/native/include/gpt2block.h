@@ -24,6 +24,7 @@
 #define GPT2_FP32 3
 #define GPT2_TF32 4
 #define GPT2_FP8 5
+#define GPT2_INT4 6
 
 #if GPT2_DTYPE == GPT2_BF16
 typedef __nv_bfloat16 Storage;
@@ -41,10 +42,11 @@ typedef __nv_bfloat16 Operand;
 typedef __half Operand;
 #elif !defined(GPT2_MATMUL) || GPT2_MATMUL == GPT2_FP32 || GPT2_MATMUL == GPT2_TF32
 typedef float Operand;
-#elif GPT2_MATMUL == GPT2_FP8  // which a linear layer quantises to by itself. Attention stays in 16 bits
+#elif GPT2_MATMUL == GPT2_FP8 || GPT2_MATMUL == GPT2_INT4
+// A linear layer quantises to these by itself, the second being weights=int4. Attention stays in 16 bits.
 typedef Storage Operand;
 #else
-#error "GPT2_MATMUL is not an operand type. Define it as GPT2_BF16, GPT2_FP16, GPT2_FP32, GPT2_TF32 or GPT2_FP8."
+#error "GPT2_MATMUL is not an operand type. Define it as GPT2_BF16, _FP16, _FP32, _TF32, _FP8 or _INT4."
 #endif
 
 struct Call {

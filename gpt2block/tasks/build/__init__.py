@@ -161,7 +161,7 @@ TASK = Task(
     config=Config,
     prepare=prepare,
     run=run,
-    takes=("context", "page_size", "kv_dtype"),
+    takes=("context", "page_size", "kv_dtype", "weights"),
     sweeps=True,
     examples={"task=build gpu=b200": "registers, spills and instructions of every kernel"},
 )

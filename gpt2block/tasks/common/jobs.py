@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpt2block.core import registry
 from gpt2block.core.errors import UsageError, require_choice
-from gpt2block.core.precision import FP8, Precision, find_precision, matmuls
+from gpt2block.core.precision import FP8, INT4, Precision, find_precision, matmuls, operand_of
 from gpt2block.core.spec import CacheFormat
 from gpt2block.models.checkpoints import locate
 from gpt2block.native import tools
@@ -59,8 +59,13 @@ def job_of(config: Config, device: Device | None, variants: Sequence[Variant], t
 
 def case_of(config: Config, on_gpu: bool) -> Case:
     workload = config.workload
-    dtype = config.dtype or (workload.dtype if on_gpu or FP8.name in (config.matmul, config.kv_dtype) else "fp32")
-    precision = find_precision(dtype, config.matmul or (workload.matmul if workload.matmul in matmuls(dtype) else None))
+    operand = operand_of(config.matmul, config.weights)
+    dtype = config.dtype or (workload.dtype if on_gpu or {FP8.name, INT4} & {operand, config.kv_dtype} else "fp32")
+    precision = find_precision(dtype, operand or (workload.matmul if workload.matmul in matmuls(dtype) else None))
+    if config.weights and workload.repack:
+        raise UsageError(
+            f"workload={workload.name} converts the weights in every call, and int4 is made once. Leave one out."
+        )
     context = workload.context if config.context is None else config.context
     cache = cache_format_of(config, context, dtype)
     return Case(

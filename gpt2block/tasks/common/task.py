@@ -115,6 +115,7 @@ class Config:
     matmul: str | None = key(
         None, "the GEMMs' operand type: dtype; also fp8 with bf16 or fp16, and tf32 or fp16 with fp32", "name"
     )
+    weights: str | None = key(None, "int4 for four-bit weights in the linear layers; default: dtype", "name")
     model: str = key(MISSING, "auto, random, a hub name, a folder or a weights file", "text")
     layer: int | str | None = key(None, "which block, or all with task=verify", "name", least=0)
     family: str | None = key(None, "of a random model: gpt2, llama, or Llama's variants qwen2 and qwen3", "name")

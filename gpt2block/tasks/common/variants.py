@@ -35,7 +35,7 @@ def variants_of(config: Config, device: Device | None, default_baselines: bool =
     if config.vs is None and default_baselines:
         library = "libs" if device else "hf"
         everyone += [plain(name) for name in dict.fromkeys((impl, library)) if name != candidate.name]
-    if config.matmul == FP8.name:
+    if is_quantised(config):
         everyone[1:] = map(as_baseline, everyone[1:])
         if config.vs is None and default_baselines and device:  # which is the faster of the two
             everyone.append(unquantised(plain("libs")))
@@ -43,6 +43,10 @@ def variants_of(config: Config, device: Device | None, default_baselines: bool =
         everyone[1:] = (on_dense_cache(each) if each.impl == "libs" else each for each in everyone[1:])
     names = numbered([variant.name for variant in everyone])
     return tuple(replace(variant, name=name) for variant, name in zip(everyone, names, strict=True))
+
+
+def is_quantised(config: Config) -> bool:
+    return config.matmul == FP8.name or bool(config.weights)
 
 
 def is_paged(config: Config) -> bool:
@@ -57,9 +61,10 @@ def require_storage_type(config: Config) -> None:
     """A baseline's own `matmul` can only undo the case's quantising."""
     dtype = config.dtype or config.workload.dtype
     for entry in config.vs or ():
-        if isinstance(entry, Mapping) and "matmul" in entry and (config.matmul, entry["matmul"]) != (FP8.name, dtype):
+        if isinstance(entry, Mapping) and "matmul" in entry and not (is_quantised(config) and entry["matmul"] == dtype):
             raise UsageError(
-                f"vs can override matmul only under matmul=fp8, and then to dtype: 'vs=[{{matmul:{dtype}}}]'."
+                f"vs can override matmul only under matmul=fp8 or weights=int4, and then to dtype: "
+                f"'vs=[{{matmul:{dtype}}}]'."
             )
 
 

@@ -129,6 +129,7 @@ def render(result: Generation, name: str, setting: str) -> Group:
 
 TASK = Task(
     summary="continue a text with the whole model, against Hugging Face's generate",
+    takes=("weights",),
     config=GenerateConfig,
     prepare=prepare,
     run=run,

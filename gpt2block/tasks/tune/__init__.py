@@ -125,7 +125,7 @@ TASK = Task(
     config=TuneConfig,
     prepare=prepare,
     run=run,
-    takes=("context", "page_size", "kv_dtype", "padding", "trials", "json"),
+    takes=("context", "page_size", "kv_dtype", "weights", "padding", "trials", "json"),
     sweeps=True,
     examples={f"task=tune {EXAMPLE}": "the fastest tile, saved as a config"},
 )

@@ -1,22 +1,33 @@
 // A GEMM on packed weights, as the persistent TMA kernels take it.
 #pragma once
 
+#include "../int4/format.cuh"
 #include "../ptx/tma.cuh"
 #include "launch.cuh"
 
 namespace gpt2 {
 
 // A linear layer in one buffer: the (out, in) matrix, then in fp32 the bias and each output column's sum of weights.
-// With FP8 weights, their scale stands in the sums' place.
+// With FP8 weights, their scale stands in the sums' place. Four-bit ones are followed by a folded norm's weight.
 struct PackedLinear {
   void* data;
   int in, out;
 
   __host__ __device__ LinearOperand* weight() const { return static_cast<LinearOperand*>(data); }
-  __host__ __device__ float* bias() const { return reinterpret_cast<float*>(weight() + size_t(in) * out); }
+  __host__ __device__ size_t weight_bytes() const {
+    return GPT2_INT4_WEIGHTS ? size_t(out / int4_weights::kStripColumns) * int4_weights::strip_bytes(in)
+                             : size_t(in) * out * sizeof(LinearOperand);
+  }
+  __host__ __device__ unsigned char* strip(int index) const {
+    return static_cast<unsigned char*>(data) + size_t(index) * int4_weights::strip_bytes(in);
+  }
+  __host__ __device__ float* bias() const {
+    return reinterpret_cast<float*>(static_cast<char*>(data) + weight_bytes());
+  }
   __host__ __device__ float* column_sums() const { return bias() + out; }
   __host__ __device__ float* scale() const { return column_sums(); }
-  size_t bytes() const { return (in * sizeof(LinearOperand) + 2 * sizeof(float)) * out; }
+  __host__ __device__ Operand* gamma() const { return reinterpret_cast<Operand*>(column_sums() + out); }
+  size_t bytes() const { return weight_bytes() + 2 * sizeof(float) * out + GPT2_INT4_WEIGHTS * sizeof(Operand) * in; }
 
   // The layer that is stored right behind this one and takes its output back to the input's width.
   PackedLinear next_layer() const { return {static_cast<char*>(data) + bytes(), out, in}; }

@@ -20,6 +20,13 @@
 #endif
 static_assert(GPT2_DEPENDENT_LAUNCH == 0 || GPT2_DEPENDENT_LAUNCH == 1, "GPT2_DEPENDENT_LAUNCH must be 0 or 1.");
 
+// Whether the persistent kernels are Hopper's, and not Blackwell's.
+#if __CUDA_ARCH_LIST__ >= 1000 || defined(GPT2_TCGEN05_MODEL)
+#define GPT2_HOPPER 0
+#else
+#define GPT2_HOPPER 1
+#endif
+
 #define GPT2_TRY(call)                                    \
   do {                                                    \
     if (const cudaError_t status = (call)) return status; \

@@ -6,25 +6,18 @@
 // outputs. The epilogue then reads and writes 16 bytes a thread, straight from registers.
 #pragma once
 
-#include "gemm_problem.cuh"
-#include "math.cuh"
+#include "linear.cuh"
+#if GPT2_INT4_WEIGHTS
+#include "../int4/pack.cuh"
+#endif
 
 namespace gpt2 {
 
-constexpr int kGroupColumns = 32;  // output columns that are permuted among themselves
-
-struct Linear {
-  const Storage *weight, *bias;
-  const Storage *gamma = nullptr, *beta = nullptr;  // of the LayerNorm to fold in
-  const float* scale = nullptr;                     // of FP8 weights
-};
-
-// Output 8q + 2j + e of a group is computed in the instruction's column 8j + 2q + e.
-__host__ __device__ constexpr int permuted(int column) { return column % 8 / 2 * 8 + column / 8 * 2 + column % 2; }
+#if !GPT2_INT4_WEIGHTS
+constexpr int kPackThreads = kGroupColumns * kWarp;
 
 // A CTA takes one group of columns, and transposes it through shared memory 32 rows at a time.
-static __global__ void __launch_bounds__(kGroupColumns* kWarp, 1)
-    pack_weights(const Linear layer, const PackedLinear packed) {
+static __global__ void __launch_bounds__(kPackThreads, 1) pack_weights(const Linear layer, const PackedLinear packed) {
   __shared__ float tile[kWarp][kGroupColumns + 1];
   const int lane = threadIdx.x % kWarp;
   const int warp = threadIdx.x / kWarp;
@@ -53,13 +46,14 @@ static __global__ void __launch_bounds__(kGroupColumns* kWarp, 1)
     packed.column_sums()[first + warp] = kIsQuantised ? *layer.scale : column_sum;
   }
 }
+#endif
 
 // An empty kernel. Under PDL a GEMM loads weights before it waits for the previous kernel, which therefore must not be
 // the one that packs them.
 static __global__ void pack_fence() {}
 
 inline cudaError_t pack(const Linear& layer, const PackedLinear& packed, cudaStream_t stream) {
-  Launch how = {unsigned(packed.out / kGroupColumns), kGroupColumns * kWarp, stream};
+  Launch how = {unsigned(packed.out / kGroupColumns), kPackThreads, stream};
   how.dependent = false;
   GPT2_TRY(launch<pack_weights>(how, layer, packed));
   how.grid = 1;

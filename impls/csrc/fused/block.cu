@@ -28,14 +28,14 @@ cudaError_t launch_chain(const BlockArgs& args) {
 }  // namespace
 
 extern "C" size_t block_workspace_bytes(const BlockArgs* args) {
-#if GPT2_HOPPER
+#if GPT2_HOPPER && !GPT2_INT4_WEIGHTS
   if (uses_megakernel(*args)) return megakernel_workspace_bytes(*args);
 #endif
   return Dataflow{*args, false}.bytes();
 }
 
 extern "C" int block(const BlockArgs* args) {
-#if GPT2_HOPPER
+#if GPT2_HOPPER && !GPT2_INT4_WEIGHTS
   if (uses_megakernel(*args)) return launch_megakernel(*args);
 #endif
   return launch_chain(*args);

@@ -28,7 +28,7 @@ namespace {
 // `epilogue(source)` gives the epilogue that takes its moments from there.
 template <class Kernel, class MakeEpilogue>
 cudaError_t folded_gemm(const GemmProblem& problem, MakeEpilogue epilogue, RowMoments moments, cudaStream_t stream) {
-  return few_rows_or<Kernel, PlainSkinnyTiles>(problem, epilogue(InlineMoments{}), stream, [&] {
+  return few_rows_or<Kernel, PlainSkinnyTiles>(problem, epilogue(InlineMoments{}), stream, [&](const auto& problem) {
     if constexpr (arch::kHasInlineMoments) {
       if (!moments.parts && prefers_inline_moments(problem)) {
         return arch::InlineMomentTiles::launch<Kernel>(problem, epilogue(InlineMoments{}), stream);

@@ -18,6 +18,10 @@ cudaError_t llama::run_norm_mlp(const Dataflow& flow, const Storage* x, fused::R
   return run_mlp_out({flow.hidden(), flow.rows, {args.down, flow.inner, flow.width}}, {args.out, x}, args.call.stream);
 }
 
+extern "C" size_t norm_mlp_packed_bytes(const FoldedArgs* args) { return fused::first_layer(*args).bytes(); }
+
+extern "C" int norm_mlp_pack(const FoldedArgs* args) { return fused::pack_first_layer(*args); }
+
 extern "C" size_t norm_mlp_workspace_bytes(const BlockArgs* args) { return Dataflow{*args}.bytes(); }
 
 extern "C" int norm_mlp(const BlockArgs* args) {

@@ -31,6 +31,10 @@ cudaError_t llama::run_norm_qkv(const Dataflow& flow, Operand* out) {
   return cudaError_t(rope(&rest));
 }
 
+extern "C" size_t norm_qkv_packed_bytes(const FoldedArgs* args) { return fused::first_layer(*args).bytes(); }
+
+extern "C" int norm_qkv_pack(const FoldedArgs* args) { return fused::pack_first_layer(*args); }
+
 extern "C" size_t norm_qkv_workspace_bytes(const BlockArgs* args) { return Dataflow{*args}.bytes(); }
 
 extern "C" int norm_qkv(const BlockArgs* args) { return run_norm_qkv({*args}, args->out); }

@@ -99,6 +99,10 @@ __device__ __forceinline__ void load_evict_first_if(bool wanted, Vec8<Fp8>& vec,
       : "r"(int(wanted)), "l"(from), "l"(uint64_t(Eviction::kFirst)));
 }
 
+__device__ __forceinline__ void prefetch_line_to_l2(const void* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
 // One word from L2, whatever L1 holds.
 template <class Word>
 __device__ __forceinline__ void load_word_if(bool wanted, Word& word, const void* from) {

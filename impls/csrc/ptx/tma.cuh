@@ -16,6 +16,16 @@ __device__ __forceinline__ void prefetch_to_l2(const void* from, unsigned bytes)
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
+// Contiguous bytes. Both addresses and the size are multiples of 16.
+__device__ __forceinline__ void bulk_load(uint32_t to, Mbarrier& full, const void* from, unsigned bytes,
+                                          Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(full.address()), "l"(uint64_t(eviction))
+      : "memory");
+}
+
 // With kCtas > 1 the load is a multicast: the box is written at the same address in each CTA of the cluster, and its
 // bytes count on each CTA's own barrier.
 template <int kCtas = 1>

@@ -3,6 +3,9 @@
 
 #include "../common/gemm_tiles.cuh"
 #include "gemm.cuh"
+#if GPT2_INT4_WEIGHTS
+#include "../int4/widening_gemm.cuh"
+#endif
 
 namespace gpt2::sm90 {
 
@@ -33,7 +36,11 @@ struct CostModel {
 };
 
 template <class... Choices>
+#if GPT2_INT4_WEIGHTS
+using Tiles = GemmTiles<int4_weights::WideningGemm, CostModel, Choices...>;
+#else
 using Tiles = GemmTiles<Gemm, CostModel, Choices...>;
+#endif
 
 // The three schedules. GemmTile explains them.
 template <int kRows, int kColumns, int kMulticast = 1>
@@ -75,6 +82,13 @@ using ResidualTiles = Tiles<SplitK<BLOCK_M, BLOCK_N, SPLIT_K>>;
 #else
 using ResidualTiles = PlainTiles;
 #endif
+#elif GPT2_INT4_WEIGHTS
+// With fewer than 128 rows to share a tile's weights, the tensor cores would wait for their dequantising.
+using PlainTiles = Tiles<Cooperative<128, 64>, Cooperative<128, 96>, Cooperative<128, 128>, Cooperative<128, 192>>;
+[[maybe_unused]] constexpr bool kHasInlineMoments = false;
+using InlineMomentTiles = PlainTiles;
+using ResidualTiles =
+    Tiles<SplitK<128, 64, 4>, Cooperative<128, 64>, Cooperative<128, 96>, Cooperative<128, 128>, Cooperative<128, 192>>;
 #else
 // Small tiles spread few rows over the card, and the many widths let one wave fill it. With many waves, 192 divides
 // GPT-2's 768 and 160 its 1600.

@@ -34,7 +34,7 @@ __device__ __forceinline__ void wgmma_wait() {
 }
 
 static_assert(kIsBf16OrFp16<Operand>, "These wgmma wrappers take bf16 or fp16 operands.");
-#if GPT2_MATMUL == GPT2_BF16 || (GPT2_MATMUL == GPT2_FP8 && GPT2_DTYPE == GPT2_BF16)
+#if GPT2_MATMUL == GPT2_BF16 || ((GPT2_MATMUL == GPT2_FP8 || GPT2_MATMUL == GPT2_INT4) && GPT2_DTYPE == GPT2_BF16)
 #define GPT2_TYPES "f32.bf16.bf16"
 #else
 #define GPT2_TYPES "f32.f16.f16"

@@ -75,6 +75,8 @@ def test_the_fp8_kernels_have_no_fault_and_use_the_cards_own_instruction(arch, i
         (B200, "fused", "bf16", 128),
         (H100, "cuda", "bf16-fp8", 64),
         (A100, "cuda", "bf16", 64),
+        (H100, "fused", "bf16-int4", 128),
+        (H100, "triton", "fp16-int4", 128),
         (H100, "triton", "bf16", 128),
     ],
 )
@@ -98,6 +100,14 @@ def test_the_paged_kernels_have_no_fault(arch, kv_dtype):
     for impl, kernel in (("cuda", "paged_decode"), ("triton", "attend_in_pages")):
         report = survey("eager", {"attention": impl}, spec, case)
         assert report.faults == [] and kernel in {row.kernel.name for row in report.rows}
+
+
+@pytest.mark.slow
+def test_four_bit_weights_build_for_a_b200():
+    spec = gpt2(B200, "bf16-int4")
+    report = survey("fused", {}, spec, prefill(spec))
+    assert (report.faults, report.not_covered) == ([], {})
+    assert all("StreamedWeights" in row.kernel.name for row in report.rows if "Gemm" in row.kernel.name)
 
 
 @pytest.mark.slow

@@ -32,7 +32,6 @@ struct SkinnyTile {
   // Whether a chunk's two steps have accumulators of their own, which halves a chain of dependent MMAs.
   static constexpr bool kTwoChains = kFolded || kMmasM * kMmasN == 1;
   static_assert(kChunks * kChunkStride == kTileK);
-  static_assert(kRows * kColumns / 2 <= kWarps * kWarp, "A thread finishes one pair of outputs.");
 };
 
 // A warp's share of one pass's weights.
@@ -156,6 +155,7 @@ struct SkinnyGemm {
   using Accumulator = SkinnyAccumulator<Tile, Pair::kNeedsMoments>;
   static constexpr int kCtaThreads = Tile::kWarps * kWarp, kCtasPerSm = Tile::kCtasPerSm;
   static constexpr int kSharedBytes = Tile::kWarps * Accumulator::kWarpBytes;
+  static_assert(Tile::kRows * Tile::kColumns / 2 <= kCtaThreads, "A thread finishes one pair of outputs.");
 
   GemmProblem problem;
   Epilogue epilogue;

@@ -1,73 +1,62 @@
 // The GEMM for few rows and large weights, as in the decode of a large model, where the time is the weights' way from
 // memory. Its aim is that they never stop streaming, across kernel boundaries too.
 //
-// It is persistent, with a producer warp that feeds four consumer warps through a TMA pipeline. A CTA takes under half
-// an SM's shared memory, so the next GEMM's starts beside it, fills its own stages with weights and prefetches more of
-// them to L2. Those loads keep the memory busy while one kernel drains and the next waits. The arithmetic is the skinny
-// GEMM's.
+// It is persistent, with a producer warp that feeds the consumer warps through a TMA pipeline. With most tiles a CTA
+// takes under half an SM's shared memory, so the next GEMM's starts beside it, fills its own stages with weights and
+// prefetches more of them to L2. Those loads keep the memory busy while one kernel drains and the next waits. The
+// arithmetic is the skinny GEMM's, and the weights' format is a part that plugs in (streaming_weights.cuh).
 #pragma once
 
 #include "../pipeline.cuh"
-#include "../tensor_map.cuh"
-#include "skinny_gemm.cuh"
+#include "streaming_weights.cuh"
 
-#ifndef GPT2_STREAM_AHEAD
-#define GPT2_STREAM_AHEAD 4
-#endif
-#ifndef GPT2_STREAM_KB
-#define GPT2_STREAM_KB 96
+#ifndef GPT2_STREAM_AHEAD_KB
+#define GPT2_STREAM_AHEAD_KB 64  // of weights that a CTA prefetches to L2 before its wait, beyond its stages
 #endif
 
 namespace gpt2 {
 
-// A stage has 512 values along K, of 16 columns and then of up to kMaxRows rows. Each is one box of eight K blocks.
-template <int kMaxRows>
-struct StreamingTile : SkinnyTile<round_up(kMaxRows, 8), 16, 512, 4, 2> {
-  static constexpr int kKBlocks = StreamingTile::kTileK / kBoxWidth;
-  static constexpr int kRowBytes = kKBlocks * kBoxRowBytes;
-  static constexpr int kWeightBytes = StreamingTile::kColumns * kRowBytes;
-  static constexpr int kStageBytes = kWeightBytes + kMaxRows * kRowBytes;
-  static constexpr int kStages = GPT2_STREAM_KB * 1024 / kStageBytes;
-  static constexpr int kPrefetchedStages = GPT2_STREAM_AHEAD;
-};
-
-template <class Tile, class Epilogue>
+template <class Tile, template <class, bool> class Format, class Epilogue>
 struct StreamingGemm {
   using Pair = typename Epilogue::Pair;
-  using Accumulator = SkinnyAccumulator<Tile, Pair::kNeedsMoments>;
-  using MainPipeline = Pipeline<Tile::kStages, Tile::kStageBytes>;
-  static constexpr int kConsumerThreads = Tile::kWarps * kWarp;
+  using OfWarps = typename Tile::OfWarps;
+  using Weights = Format<Tile, Pair::kNeedsMoments>;
+  using Accumulator = SkinnyAccumulator<OfWarps, Pair::kNeedsMoments>;
+  static constexpr int kWarps = Tile::kWarpsN * Tile::kWarpsK, kConsumerThreads = kWarps * kWarp;
   static constexpr int kCtaThreads = kConsumerThreads + kWarp, kCtasPerSm = Tile::kCtasPerSm;
+  static constexpr int kSumBytes = kWarps * Accumulator::kWarpBytes;
+  static constexpr int kStageBytes = round_up(Tile::kInputBytes + Weights::kBytes, 1024);
+  static constexpr int kStages = std::min(8, ((kCtasPerSm > 1 ? 102 : 226) * 1024 - kSumBytes) / kStageBytes);
+  using MainPipeline = Pipeline<kStages, kStageBytes>;
 
   struct Control {
     MainPipeline pipeline;
-    float2 sums[Tile::kWarps * Accumulator::kWarpBytes / sizeof(float2)];
+    float2 sums[kSumBytes / sizeof(float2)];
   };
   using Shared = SharedMemory<MainPipeline::kEnd, Control>;
 
-  CUtensorMap weight, input;
+  CUtensorMap input;
+  Weights weights;
   GemmProblem problem;
   Epilogue epilogue;
+  int box_rows, tiles_m, tiles;
 
   cudaError_t describe() {
-    const auto by_k_block = [&](CUtensorMap& map, const Operand* data, cuuint64_t rows, cuuint32_t box_rows) {
-      const cuuint64_t depth = problem.layer.in;
-      return encode_map(map, data, {kBoxWidth, rows, depth / kBoxWidth}, {depth * sizeof(Operand), kBoxRowBytes},
-                        {kBoxWidth, box_rows, Tile::kKBlocks});
-    };
-    GPT2_TRY(by_k_block(weight, problem.layer.weight(), problem.layer.out, Tile::kColumns));
-    return by_k_block(input, problem.x, problem.rows, problem.rows);
+    box_rows = std::min(problem.rows, Tile::kMaxRows);
+    tiles_m = ceil_div(problem.rows, box_rows);
+    tiles = tiles_m * ceil_div(problem.layer.out, Tile::kColumns);
+    GPT2_TRY(weights.describe(problem.layer));
+    return by_k_block(input, problem.x, problem.rows, problem.layer.in, box_rows, Tile::kKBlocks);
   }
 
   __device__ __forceinline__ void run() const {
     Control& control = Shared::control();
     const int warp = ptx::warp_index();
-    if (warp == 0 && ptx::elect_one()) control.pipeline.init(Tile::kWarps);
-    if (warp == 1 && ptx::elect_one()) ptx::prefetch_tensor_map(weight);
-    if (warp == 2 && ptx::elect_one()) ptx::prefetch_tensor_map(input);
+    if (warp == 0 && ptx::elect_one()) control.pipeline.init(kWarps);
+    if (warp == 1 && ptx::elect_one()) ptx::prefetch_tensor_map(input);
     ptx::sync_mbarrier_init<1>();
     ptx::pdl_launch_dependents();
-    if (warp < Tile::kWarps) {
+    if (warp < kWarps) {
       consume(control, warp);
     } else if (ptx::elect_one()) {
       produce(control.pipeline);
@@ -75,119 +64,143 @@ struct StreamingGemm {
   }
 
  private:
-  // A place in this CTA's stream of weights.
+  // A place in this CTA's stream of stages.
   struct Cursor {
-    int2 at = {int(blockIdx.x) * Tile::kColumns, 0};  // a tile's first column, and a stage's first K block
-
-    __device__ __forceinline__ bool is_inside(const PackedLinear& layer) const { return at.x < layer.out; }
-
-    __device__ __forceinline__ void advance(const PackedLinear& layer) {
-      at.y += Tile::kKBlocks;
-      if (at.y * kBoxWidth >= layer.in) at = {at.x + int(gridDim.x) * Tile::kColumns, 0};
-    }
+    unsigned tile = blockIdx.x;
+    int k_block = 0;
   };
+
+  __device__ __forceinline__ int first_row(unsigned tile) const { return tile % tiles_m * box_rows; }
+  __device__ __forceinline__ int first_column(unsigned tile) const { return tile / tiles_m * Tile::kColumns; }
+
+  __device__ __forceinline__ void advance(Cursor& cursor) const {
+    cursor.k_block += Tile::kKBlocks;
+    if (cursor.k_block * kBoxWidth >= problem.layer.in) cursor = {cursor.tile + gridDim.x, 0};
+  }
 
   __device__ __forceinline__ void produce(MainPipeline& pipeline) const {
     const PackedLinear& layer = problem.layer;
-    const auto load_weight = [&](typename MainPipeline::State state, Cursor cursor) {
-      ptx::Mbarrier& full = pipeline.producer_acquire(state, Tile::kWeightBytes + problem.rows * Tile::kRowBytes);
-      ptx::tma_load_rows(pipeline.address(state), full, weight, cursor.at, ptx::Eviction::kFirst);
+    const auto load_weights = [&](typename MainPipeline::State state, Cursor cursor) {
+      const int2 at = {first_column(cursor.tile), cursor.k_block};
+      ptx::Mbarrier& full = pipeline.producer_acquire(state, weights.bytes(layer, at) + box_rows * Tile::kRowBytes);
+      const auto eviction = tiles_m == 1 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+      weights.load(pipeline.address(state) + Tile::kInputBytes, full, layer, at, eviction);
     };
     Cursor ahead;
 #pragma unroll 1
-    for (int i = 0; i < Tile::kStages + Tile::kPrefetchedStages && ahead.is_inside(layer); ++i, ahead.advance(layer)) {
-      if (i < Tile::kStages) load_weight({i, 0}, ahead);
-      if (i >= Tile::kStages) ptx::prefetch_rows_to_l2(weight, ahead.at);
+    for (int i = 0; i < kStages + GPT2_STREAM_AHEAD_KB * 1024 / Weights::kBytes && ahead.tile < tiles;
+         ++i, advance(ahead)) {
+      if (i < kStages) load_weights({i, 0}, ahead);
+      if (i >= kStages) weights.prefetch(layer, {first_column(ahead.tile), ahead.k_block});
     }
     ptx::pdl_wait();
     typename MainPipeline::State state;
     Cursor cursor;
 #pragma unroll 1
-    for (int i = 0; cursor.is_inside(layer); ++i, cursor.advance(layer), state.advance()) {
-      if (i >= Tile::kStages) load_weight(state, cursor);
-      ptx::tma_load_rows(pipeline.address(state) + Tile::kWeightBytes, pipeline.full[state.stage], input,
-                         {0, cursor.at.y}, ptx::Eviction::kNormal);
+    for (int i = 0; cursor.tile < tiles; ++i, advance(cursor), state.advance()) {
+      if (i >= kStages) load_weights(state, cursor);
+      ptx::tma_load_rows(pipeline.address(state), pipeline.full[state.stage], input,
+                         {first_row(cursor.tile), cursor.k_block}, ptx::Eviction::kNormal);
     }
   }
 
+  // One of a tile's pairs of outputs.
+  struct Output {
+    Pair pair;
+    unsigned row, column;  // within the tile
+    bool exists;
+  };
+
+  __device__ __forceinline__ Output output(unsigned tile, unsigned index) const {
+    const unsigned row = index / (Tile::kColumns / 2), column = index % (Tile::kColumns / 2) * 2;
+    const unsigned token = first_row(tile) + row, packed = first_column(tile) + column;
+    const bool exists = row < box_rows && token < problem.rows && packed < problem.layer.out;
+    const int own = exists ? packed / kGroupColumns * kGroupColumns + permuted(packed % kGroupColumns) : 0;
+    return {Pair(epilogue, problem.layer, exists ? token : 0, own), row, column, exists};
+  }
+
   __device__ __forceinline__ void consume(Control& control, int warp) const {
-    const PackedLinear& layer = problem.layer;
     const unsigned lane = threadIdx.x % kWarp;
-    const unsigned row = threadIdx.x / (Tile::kColumns / 2), column = threadIdx.x % (Tile::kColumns / 2) * 2;
-    const bool finishes = row < problem.rows;
     const uint32_t sums = ptx::shared_address(control.sums);
+    const auto finish = [&](const Output& own) {
+      const uint32_t of_warps = sums + own.column / OfWarps::kColumns * Tile::kWarpsK * Accumulator::kWarpBytes;
+      if (own.exists)
+        Accumulator::finish(own.pair, of_warps + own.row * Accumulator::kRowBytes, own.column % OfWarps::kColumns);
+    };
     typename MainPipeline::State state;
 #pragma unroll 1
-    for (unsigned left = blockIdx.x * Tile::kColumns; left < layer.out; left += gridDim.x * Tile::kColumns) {
-      Pair pair(epilogue, layer, row, left / kGroupColumns * kGroupColumns + permuted(left % kGroupColumns + column));
+    for (unsigned tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+      Output first = output(tile, threadIdx.x);
       ptx::pdl_wait();
-      pair.fetch(finishes);
+      first.pair.fetch(first.exists);
       Accumulator acc;
 #pragma unroll 1
-      for (int k = 0; k < layer.in; k += Tile::kTileK, state.advance()) {
+      for (int left = problem.layer.in / kBoxWidth; left > 0; left -= Tile::kKBlocks, state.advance()) {
         control.pipeline.consumer_wait(state);
-        multiply(acc, control.pipeline.address(state), warp, lane);
+        const int k_block = warp % Tile::kWarpsK * 2;
+        if (k_block + 1 < left) {
+          multiply<2>(acc, control.pipeline.address(state), warp / Tile::kWarpsK, k_block, lane);
+        } else if (k_block < left) {
+          multiply<1>(acc, control.pipeline.address(state), warp / Tile::kWarpsK, k_block, lane);
+        }
         __syncwarp();
         control.pipeline.consumer_release(state);
       }
       ptx::named_sync(1, kConsumerThreads);  // the last tile's sums have been read
       acc.store(sums + warp * Accumulator::kWarpBytes + lane % 4 * 2 * Accumulator::kRowBytes, lane);
       ptx::named_sync(1, kConsumerThreads);
-      if (finishes) Accumulator::finish(pair, sums + row * Accumulator::kRowBytes, column);
+      finish(first);
+      if constexpr (Tile::kMaxRows * Tile::kColumns / 2 > kConsumerThreads) {
+#pragma unroll 2
+        for (int index = threadIdx.x + kConsumerThreads; index < box_rows * Tile::kColumns / 2;
+             index += kConsumerThreads) {
+          Output later = output(tile, index);
+          later.pair.fetch(later.exists);
+          finish(later);
+        }
+      }
     }
   }
 
-  // A warp takes two K blocks of the stage. A lane takes every other 16 bytes of a row, so that under the swizzle the
-  // two rows which are read together lie on different banks.
-  __device__ __forceinline__ void multiply(Accumulator& acc, uint32_t stage, int warp, unsigned lane) const {
-    SkinnyOperands<Tile> weights;
-    Vec8<Operand> x[Tile::kChunks][Tile::kMmasN];
+  // kBlocks K blocks of a stage from `first` on, for the warp's strips. Rows that the box lacks repeat its last.
+  template <int kBlocks>
+  __device__ __forceinline__ void multiply(Accumulator& acc, uint32_t stage, int warp_n, int first,
+                                           unsigned lane) const {
 #pragma unroll
-    for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
-      const auto load = [&](uint32_t box, int box_rows, unsigned row) {
-        const unsigned line = (2 * warp + chunk / 2) * box_rows + row;
-        return ptx::load_shared(box + line * kBoxRowBytes + ((lane % 4 * 2 + chunk % 2) ^ line % 8) * 16);
-      };
-      const Vec8<Operand> upper = load(stage, Tile::kColumns, lane / 4),
-                          lower = load(stage, Tile::kColumns, lane / 4 + 8);
+    for (int block = 0; block < kBlocks; ++block) {
+      StripShare shares[Tile::kStrips];
 #pragma unroll
-      for (int i = 0; i < 4; i += 2)
-        weights[chunk][0][i / 2] = {upper.words[i], lower.words[i], upper.words[i + 1], lower.words[i + 1]};
+      for (int m = 0; m < Tile::kStrips; ++m)
+        shares[m] = Weights::read(stage + Tile::kInputBytes, warp_n * Tile::kStrips + m, first + block, lane);
 #pragma unroll
-      for (int n = 0; n < Tile::kMmasN; ++n) {
-        x[chunk][n] = load(stage + Tile::kWeightBytes, problem.rows, min(8 * n + lane / 4, problem.rows - 1));
+      for (int chunk = 0; chunk < 2; ++chunk) {
+        SkinnyOperands<OfWarps> operands;
+        Vec8<Operand> x[1][OfWarps::kMmasN];
+#pragma unroll
+        for (int i = 0; i < 2 * Tile::kStrips; ++i) {
+          const uint32_t *upper = shares[i / 2].upper[chunk].words + i % 2 * 2,
+                         *lower = shares[i / 2].lower[chunk].words + i % 2 * 2;
+          operands[0][i / 2][i % 2] = {upper[0], lower[0], upper[1], lower[1]};
+        }
+#pragma unroll
+        for (int n = 0; n < OfWarps::kMmasN; ++n) {
+          x[0][n] =
+              read_line(stage, (first + block) * box_rows + min(8 * n + int(lane) / 4, box_rows - 1), chunk, lane);
+        }
+        acc.multiply(operands, x);
       }
     }
-    acc.multiply(weights, x);
   }
 };
 
-template <class Kernel, int kMaxRows, class Epilogue>
-cudaError_t launch_streaming_tile(const GemmProblem& problem, const Epilogue& epilogue, cudaStream_t stream) {
-  using Tile = StreamingTile<kMaxRows>;
-  using Op = StreamingGemm<Tile, Epilogue>;
+template <class Kernel, class Tile, template <class, bool> class Format, class Epilogue>
+cudaError_t launch_streaming_gemm(const GemmProblem& problem, const Epilogue& epilogue, cudaStream_t stream) {
+  using Op = StreamingGemm<Tile, Format, Epilogue>;
   Op op = {{}, {}, problem, epilogue};
   GPT2_TRY(op.describe());
-  const int tiles = problem.layer.out / Tile::kColumns;
-  Launch how = {unsigned(ceil_div(tiles, ceil_div(tiles, problem.sms))), Op::kCtaThreads, stream};
+  Launch how = {unsigned(ceil_div(op.tiles, ceil_div(op.tiles, problem.sms))), Op::kCtaThreads, stream};
   how.shares_sm = true;
   return launch<Kernel::template of<Op>, Op::Shared::kBytes>(how, op);
-}
-
-template <class Kernel, class Epilogue>
-cudaError_t launch_streaming_gemm(const GemmProblem& problem, const Epilogue& epilogue, cudaStream_t stream) {
-  if (problem.rows <= 2) return launch_streaming_tile<Kernel, 2>(problem, epilogue, stream);
-  if (problem.rows <= 8) return launch_streaming_tile<Kernel, 8>(problem, epilogue, stream);
-  return launch_streaming_tile<Kernel, 16>(problem, epilogue, stream);
-}
-
-#ifndef GPT2_STREAM_WIDTH
-#define GPT2_STREAM_WIDTH 1664
-#endif
-
-// It goes by the block's width, as `is_skinny` does.
-inline bool is_streamed(const GemmProblem& problem) {
-  return problem.rows <= 16 && std::min(problem.layer.in, problem.layer.out) >= GPT2_STREAM_WIDTH;
 }
 
 }  // namespace gpt2

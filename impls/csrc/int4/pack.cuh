@@ -1,0 +1,52 @@
+// Quantises a linear layer and packs it, with the arithmetic of gpt2block/core/int4.py, bit for bit.
+#pragma once
+
+#include "../common/linear.cuh"
+
+namespace gpt2 {
+
+constexpr int kPackThreads = kGroupColumns;
+
+// A thread takes one output column from top to bottom.
+static __global__ void __launch_bounds__(kPackThreads) pack_weights(const Linear layer, const PackedLinear packed) {
+  using namespace int4_weights;
+  constexpr float kLargestCode = 15;
+  const int column = blockIdx.x * kGroupColumns + threadIdx.x, place = column - threadIdx.x + permuted(threadIdx.x);
+  unsigned char* strip = packed.strip(place / kStripColumns);
+  const int row = place % 8, half = place % kStripColumns / 8;
+  const auto weight = [&](int k) { return float(layer.weight[size_t(k) * packed.out + column]); };
+  const auto as_code = [&](float value) { return fminf(fmaxf(value, 0), kLargestCode); };
+  float column_sum = 0, beta_dot = 0;
+  for (int top = 0; top < packed.in; top += kGroup) {
+    const int end = min(top + kGroup, packed.in);
+    float least = INFINITY, most = -INFINITY;
+#pragma unroll 16
+    for (int k = top; k < end; ++k) {
+      least = fminf(least, weight(k));
+      most = fmaxf(most, weight(k));
+    }
+    const float low = fminf(least, 0), range = fmaxf(most, 0) - low;
+    const float scale = Operand(least == most ? range : range * float(1.0 / 15)), step = scale > 0 ? scale : 1;
+    const float zero = as_code(rintf(-low / step));
+    const uint32_t header = pack_pair<Operand>(scale, 0) | (kBias + uint32_t(zero)) << 16;
+    reinterpret_cast<uint32_t*>(strip + header_offset(top / kBlockK))[2 * row + half] = header;
+    for (int first = top; first < end; first += 8) {
+      uint32_t word = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float code = as_code(rintf(weight(first + i) / step) + zero);
+        const float dequantised = Operand((code - zero) * scale);
+        word |= uint32_t(code) << (i / 2 * 4 + i % 2 * 16);
+        if (layer.gamma) column_sum += float(Operand(dequantised * float(layer.gamma[first + i])));
+        if (layer.beta) beta_dot += dequantised * float(layer.beta[first + i]);
+      }
+      const int lane = 4 * row + first % kBlockK / 16;
+      reinterpret_cast<uint32_t*>(strip + brick_offset(first / kBlockK))[4 * lane + 2 * half + first / 8 % 2] = word;
+    }
+  }
+  packed.bias()[column] = float(layer.bias[column]) + beta_dot;
+  packed.column_sums()[column] = column_sum;
+  for (int k = column; k < packed.in; k += packed.out) packed.gamma()[k] = layer.gamma ? layer.gamma[k] : Operand(1);
+}
+
+}  // namespace gpt2
