@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks.runs import FP8, JUDGED, LLAMA, PRINTED, PROFILES, ROOT, RUNS, TUTORIAL, WORKLOADS
+from benchmarks.runs import FP8, INT4, JUDGED, LLAMA, PERPLEXITIES, PRINTED, PROFILES, ROOT, RUNS, TUTORIAL, WORKLOADS
 from gpt2block.core.spec import LAUNCHES
 from gpt2block.report.load import LabelledResult, load
 from gpt2block.report.terminal import table as terminal
@@ -25,6 +25,7 @@ PAGES = (
     TUTORIAL,
     ROOT / "docs/results.md",
     ROOT / "docs/guide/paged-cache.md",
+    ROOT / "docs/guide/int4.md",
     ROOT / "docs/internals/blackwell.md",
     *(ROOT / f"docs/ladder/{n.replace('_', '-')}.md" for n in LADDERS),
 )
@@ -122,10 +123,32 @@ def paged(card: Path) -> str:
     return table(header, ([case, *(cells.get(name, "") for name in names)] for case, cells in cases.items()))
 
 
-def paged_sweep() -> str:
-    if not (plot := PROFILES / "h100/paged_sweep/sweep.png").exists():
-        return not_stored("paged_sweep")
-    return f"![Time and share of the bandwidth](../../{plot.relative_to(ROOT)})\n"
+def sweep(name: str, what: str) -> str:
+    if not (plot := PROFILES / "h100" / name / "sweep.png").exists():
+        return not_stored(name)
+    return f"![{what}](../../{plot.relative_to(ROOT)})\n"
+
+
+def int4(card: Path) -> str:
+    cases: dict[str, dict[str, str]] = {}
+    for row in rows_of(card / "int4" / PRINTED):
+        cases.setdefault("{rows} × {inputs} × {outputs}".format(**row), {})[row["contender"]] = (
+            f"{float(row['us']):.1f}"
+        )
+    header = "Four-bit weights: rows × in × out, µs", *next(iter(cases.values()))
+    return table(header, ([case, *cells.values()] for case, cells in cases.items()))
+
+
+def perplexities(card: Path) -> str:
+    def row(result: LabelledResult) -> list[str]:
+        found = result.candidate.all_layers
+        assert found
+        figures = found.unquantised_perplexity, found.ours.perplexity
+        return [f"{result.checkpoint.name}, `{result.case.precision.setting}`", *(f"{each:.1f}" for each in figures)]
+
+    return table(
+        ("Perplexity on the bundled text", "Stock", "Quantised"), map(row, results(card, *PERPLEXITIES).values())
+    )
 
 
 def masked(card: Path) -> str:
@@ -174,6 +197,9 @@ TABLES: dict[tuple[str, ...], Callable[[Path], str]] = {  # each is shown if one
         card, ["llama_serve"], "Paged, against a dense cache", "libs on a dense cache"
     ),
     ("paged",): paged,
+    tuple(INT4): lambda card: headline(card, INT4, "int4, against `libs` in 16 bits", "libs in 16 bits"),
+    ("int4",): int4,
+    tuple(PERPLEXITIES): perplexities,
     ("generate_calls",): generate_calls,
     ("generate_smollm2",): lambda card: generate_calls(card, "generate_smollm2", "SmolLM2's `generate`"),
     ("generate",): generation,
@@ -255,7 +281,8 @@ def refreshed(page: Path) -> str:
         "tutorial": lambda: as_printed("tutorial"),
         "cards": lambda: "\n".join(map(details, cards)),
         "estimate": estimate,
-        "paged_sweep": paged_sweep,
+        "paged_sweep": lambda: sweep("paged_sweep", "Time and share of the bandwidth"),
+        "int4_sweep": lambda: sweep("int4_sweep", "The speed-up over bf16, by rows"),
         "commands": lambda: table(["Folder", "`python …`"], ([f"`{n}`", f"`{c}`"] for n, c in RUNS.items())),
         **{name: functools.partial(ladder, name) for name in LADDERS},
     }

@@ -23,13 +23,21 @@ LLAMA = {
     "llama_decode": "run.py impl=fused workload=llama_decode",
     "llama_8b_decode": f"run.py impl=fused workload=llama_decode {SIZES_8B}",
 }
+INT4 = {f"int4_{name}": f"{LLAMA[name]} weights=int4" for name in ("llama", "llama_decode", "llama_8b_decode")}
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PERPLEXITIES = {
+    f"perplexity_{name}_{operand}": f"run.py task=verify layer=all seq=512 model={model} {key}={operand}"
+    for name, model in (("gpt2", "openai-community/gpt2"), ("smollm2", SMOLLM2))
+    for key, operand in (("matmul", "fp8"), ("weights", "int4"))
+}
 JUDGED = {"judge_cuda": "solution.cu", "judge_triton": "solution.py"}
 EXPORT = "run.py task=export out=entries"
 RUNS = {
     **WORKLOADS,
     **FP8,
     **LLAMA,
+    **INT4,
+    **PERPLEXITIES,
     "llama_serve": "run.py impl=fused workload=llama_serve",
     "pytorch": "run.py impl=fused model=random vs=hf,compile",
     "counters": "run.py impl=fused model=random vs=none profile=ncu",
@@ -41,6 +49,8 @@ RUNS = {
     "operators_smollm2": f"-m benchmarks.operators --model {SMOLLM2}",
     "paged": "-m benchmarks.paged",
     "paged_sweep": "-m benchmarks.paged --sweep sweep.png",
+    "int4": "-m benchmarks.int4",
+    "int4_sweep": "-m benchmarks.int4 --sweep sweep.png",
     "masked": "benchmarks/masked.py",
     "decode_shapes": "benchmarks/masked.py --decode",
     "leetgpu": "run.py impl=fused model=random workload=leetgpu",
