@@ -283,7 +283,6 @@ def refreshed(page: Path) -> str:
         "estimate": estimate,
         "paged_sweep": lambda: sweep("paged_sweep", "Time and share of the bandwidth"),
         "int4_sweep": lambda: sweep("int4_sweep", "The speed-up over bf16, by rows"),
-        "commands": lambda: table(["Folder", "`python …`"], ([f"`{n}`", f"`{c}`"] for n, c in RUNS.items())),
         **{name: functools.partial(ladder, name) for name in LADDERS},
     }
     return SLOT.sub(lambda slot: f"{slot[1]}\n{figures[slot[2]]()}\n{slot[3]}", page.read_text(encoding="utf-8"))

@@ -1,6 +1,13 @@
 """Estimates the fused block's time on a B200, from its SASS and published figures. It measures nothing.
 
-python -m benchmarks.blackwell.estimate     prints the table as CSV. docs/internals/blackwell.md has the method
+python -m benchmarks.blackwell.estimate     prints the table as CSV
+
+A K block     the slower of the cost model's loads, and the rate of learn-cuda's hand-written pair GEMM
+An epilogue   its SASS instructions at one a cycle and scheduler, or the special function unit's rate. Only a CTA's
+              last is exposed
+A launch      cuBLAS's time on 1024³, less the two terms above. PDL earns no credit
+Attention     FlashAttention-4's causal rate at 1k tokens, or the longest tile at its long-sequence rate if that is
+              slower. The SASS of our loop allows more
 """
 
 import csv
