@@ -6,10 +6,8 @@
 // outputs. The epilogue then reads and writes 16 bytes a thread, straight from registers.
 #pragma once
 
-#include "linear.cuh"
-#if GPT2_INT4_WEIGHTS
 #include "../int4/pack.cuh"
-#endif
+#include "linear.cuh"
 
 namespace gpt2 {
 

@@ -5,6 +5,7 @@
 
 namespace gpt2 {
 
+#if GPT2_INT4_WEIGHTS
 constexpr int kPackThreads = kGroupColumns;
 
 // A thread takes one output column from top to bottom.
@@ -48,5 +49,6 @@ static __global__ void __launch_bounds__(kPackThreads) pack_weights(const Linear
   packed.column_sums()[column] = column_sum;
   for (int k = column; k < packed.in; k += packed.out) packed.gamma()[k] = layer.gamma ? layer.gamma[k] : Operand(1);
 }
+#endif
 
 }  // namespace gpt2

@@ -2,10 +2,8 @@
 #pragma once
 
 #include "../common/gemm_tiles.cuh"
-#include "gemm.cuh"
-#if GPT2_INT4_WEIGHTS
 #include "../int4/widening_gemm.cuh"
-#endif
+#include "gemm.cuh"
 
 namespace gpt2::sm90 {
 
