@@ -36,9 +36,9 @@ def check(stage: str, spec: Spec) -> None:
 def pack(weight: Tensor, bias: Tensor | None) -> Layer:
     """`weight` is `(out, in)`. PyTorch has no short group, so where there is one all are cut to its size."""
     (codes, zeros, scales), inputs = int4.quantise(weight), weight.shape[1]
-    group = math.gcd(inputs, int4.GROUP)
+    group = math.gcd(inputs, int4.GROUP_SIZE)
     pairs = torch.stack([scales, ((MIDDLE_CODE - zeros.float()) * scales).to(scales.dtype)], 2)
-    pairs = pairs.repeat_interleave(int4.GROUP // group, 1)[:, : inputs // group].transpose(0, 1).contiguous()
+    pairs = pairs.repeat_interleave(int4.GROUP_SIZE // group, 1)[:, : inputs // group].transpose(0, 1).contiguous()
     return Layer(torch_private.pack_int4(codes[:, ::2] << 4 | codes[:, 1::2], group // 16), group, pairs, bias)
 
 

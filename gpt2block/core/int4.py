@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpt2block.core.errors import Unsupported
 
-GROUP = 128
+GROUP_SIZE = 128
 LARGEST_CODE = 15
 
 
@@ -25,8 +25,8 @@ class Quantised(NamedTuple):
 def quantise(weight: Tensor) -> Quantised:
     """`weight` is `(out, in)`. A constant group gets its own size as the scale, which makes it exact."""
     inputs = weight.shape[1]
-    filled = F.pad(weight.float()[None], (0, -inputs % GROUP), mode="replicate")[0]
-    groups = filled.unflatten(1, (-1, GROUP))
+    filled = F.pad(weight.float()[None], (0, -inputs % GROUP_SIZE), mode="replicate")[0]
+    groups = filled.unflatten(1, (-1, GROUP_SIZE))
     least, most = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
     low, high = least.clamp_max(0), most.clamp_min(0)
     scales = torch.where(least == most, high - low, (high - low) * (1 / LARGEST_CODE)).to(weight.dtype)
@@ -43,7 +43,7 @@ def quantise(weight: Tensor) -> Quantised:
 def rounded_weight(weight: Tensor) -> Tensor:
     """Quantised and dequantised again."""
     codes, *by_group = quantise(weight)
-    zeros, scales = (each.float().repeat_interleave(GROUP, 1)[:, : codes.shape[1]] for each in by_group)
+    zeros, scales = (each.float().repeat_interleave(GROUP_SIZE, 1)[:, : codes.shape[1]] for each in by_group)
     return ((codes - zeros) * scales).to(weight.dtype)
 
 

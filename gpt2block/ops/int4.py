@@ -83,7 +83,7 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @quantise.register_fake
 def empty_quantised(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    groups = len(weight), -(-weight.shape[1] // int4.GROUP)
+    groups = len(weight), -(-weight.shape[1] // int4.GROUP_SIZE)
     return (
         weight.new_empty(weight.shape, dtype=torch.uint8),
         weight.new_empty(groups, dtype=torch.uint8),

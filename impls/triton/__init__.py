@@ -104,8 +104,8 @@ def check(stage: str, spec: Spec) -> None:
         raise Unsupported(
             f"Triton's attention covers head sizes up to {MAX_HEAD_DIM}, not {spec.head_dim}. Use attention=eager."
         )
-    if spec.precision.is_int4 and spec.tunables(stage).get("block_k", 0) > int4.GROUP:
-        raise Unsupported(f"With weights=int4, params.{stage}.block_k is at most a group, {int4.GROUP}.")
+    if spec.precision.is_int4 and spec.tunables(stage).get("block_k", 0) > int4.GROUP_SIZE:
+        raise Unsupported(f"With weights=int4, params.{stage}.block_k is at most a group, {int4.GROUP_SIZE}.")
     tiles.check_tunables(stage, spec.tunables(stage), card_has_tma=spec.arch is None or spec.arch >= 90)
 
 

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt2block.core import int4
+from gpt2block.core.int4 import GROUP_SIZE
 from gpt2block.impls.triton.epilogue import finish, load_factors, load_statistics, load_terms
 from gpt2block.impls.triton.layer import Layer
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, load_tile, multiply_add, store_tile
@@ -26,7 +26,7 @@ from gpt2block.impls.triton.tiles import accumulator_widths, for_gemm
 from gpt2block.native.library import dense, has_vector_strides
 from gpt2block.native.triton_launch import card_of, describe, launch
 
-INT4_GROUP = tl.constexpr(int4.GROUP)
+INT4_GROUP = tl.constexpr(GROUP_SIZE)
 GROUP = tl.constexpr(8)  # tiles that run at the same time come from this many rows of tiles, and share loads in L2
 
 
