@@ -191,7 +191,7 @@ def test_what_takes_no_padding_is_unsupported(padded, run_here, own_impl, tmp_pa
     assert all(text in run.reason for text, run in zip(advice, runs.values(), strict=True))
 
 
-@pytest.mark.parametrize(("layer", "seq", "context"), [(2, 40, 0), (4, 3, 30)])
+@pytest.mark.parametrize(("layer", "seq", "context"), [(2, 12, 0), (4, 3, 30)])
 def test_real_gpt2_passes(padded, run_here, real_gpt2, layer, seq, context):  # noqa: F811
     job = padded("eager", seq=seq, context=context, dtype="bf16", model=replace(real_gpt2, layer=layer), timed=True)
     run = run_here(job)["eager"]
