@@ -24,6 +24,7 @@ from gpt2block.worker import devices
 
 CHOICES = (*SWAPS, BLOCK, SOLVE)
 INTERPRETED = "width=128 seq=33"  # small enough for Triton's interpreter
+INTERPRETED_DECODE = "width=128 batch=2 seq=1 context=33"
 
 
 @dataclass
@@ -90,15 +91,20 @@ def advice(stage: str, lang: str, file: Path, config: NewConfig) -> str:
     command = f"\n  {program()} {stage}={shlex.quote(str(file))}"
     if (model_type := model_of(config, needs_weights=False).architecture.model_type) != config.workload.family:
         command += f" family={model_type}"
-    if config.workload.family != gpt2.FAMILY.name:
+    if named := config.workload.family != gpt2.FAMILY.name:
         command += f" workload={config.workload.name}"
-    if stage == "attention" and config.page_size:
-        command += f" page_size={config.page_size}" + (" seq=1 context=255" if not config.workload.context else "")
+    paged = stage == "attention" and config.page_size
+    if paged:
+        command += f" page_size={config.page_size}"
+    if lang == "triton" and not devices.visible():
+        sizes = INTERPRETED_DECODE if paged or (named and config.workload.context) else INTERPRETED
+        sizes += " inner=256" if named else ""
+        return f"There is no GPU here. Verify it in Triton's interpreter with:{command} task=verify {sizes}"
+    if paged and not (named and config.workload.context):
+        command += " seq=1 context=255"
     if lang == "torch" or devices.visible():
         return f"Verify and time it with:{command}"
-    if lang == "cuda":
-        return f"There is no GPU here to run it on. Compile it with:{command} task=build gpu=h100"
-    return f"There is no GPU here. Verify it in Triton's interpreter with:{command} task=verify {INTERPRETED}"
+    return f"There is no GPU here to run it on. Compile it with:{command} task=build gpu=h100"
 
 
 TASK = Task(

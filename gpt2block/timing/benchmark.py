@@ -17,6 +17,7 @@ from gpt2block.results.run import Run
 from gpt2block.timing import audit, timers
 from gpt2block.timing.calls import CallBatch, block_call, copies, method_of, needs_flush, repeats
 from gpt2block.timing.timers import GraphTimer, HostTimer, StreamTimer
+from gpt2block.verify.quantised import source_for
 from gpt2block.verify.trials import Trials
 from gpt2block.verify.verifier import failed_stage
 
@@ -66,7 +67,8 @@ class Benchmark:
             self.announce(f"Preparing to time {name}", name)
             blocks = self._blocks[name] = self.kept.blocks.get(repr(variant), [])
             for source in sources[len(blocks) : needs[name]]:
-                blocks.append(build_block(source, variant, case.matmul, **case.settings))
+                own = source_for(variant, case.precision, source)
+                blocks.append(build_block(own, variant, case.matmul, **case.settings))
             run = replace(verified[name], timing=method_of(job, variant))
             runs[name] = run if variant.capturable else replace(run, notices=(*run.notices, UNCAPTURABLE))
         runs |= self._time_graphs([run for run in runs.values() if run.timing == "graph"])

@@ -18,7 +18,7 @@ from gpt2block.models.whole_model import HFModel, blocks_of, converted, load_mod
 from gpt2block.results.job import Announce, Job, Variant
 from gpt2block.results.run import Check, Closeness, ModelCheck, Run
 from gpt2block.verify import tolerance
-from gpt2block.verify.quantised import Change, dequantised, emulated
+from gpt2block.verify.quantised import Change, changes_for, dequantised, emulated
 from gpt2block.verify.tolerance import ACTIVATIONS, finite
 from gpt2block.verify.trials import Trial
 
@@ -49,6 +49,8 @@ def check_model(variant: Variant, job: Job, device: torch.device, announce: Anno
         trial = Trial(TRIAL, source, state.to(whole.dtype), ACTIVATIONS, case)
         wanted = trial.expect(STEPS).value_out
         announce(f"Verifying {variant.name}", variant.name)
+        for change in changes_for(variant, case.precision):
+            change(source)
         block = build_block(source, variant, case.matmul, causal=True)
         blocks.append(tolerance.compare(block(trial.x), wanted, trial.allowed, trial.name))
     announce(f"Verifying {variant.name}", variant.name)

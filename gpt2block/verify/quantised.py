@@ -9,6 +9,8 @@ from torch import nn
 from gpt2block.core import fp8, int4
 from gpt2block.core.family import HFBlock
 from gpt2block.core.precision import Precision, torch_dtype
+from gpt2block.models.blocks import duplicate
+from gpt2block.results.job import Variant
 
 Change = Callable[[HFBlock], None]
 
@@ -23,6 +25,18 @@ def dequantised(precision: Precision) -> tuple[Change, ...]:
 def emulated(precision: Precision) -> tuple[Change, ...]:
     """For the error that Hugging Face itself would have, and for the format's."""
     return *dequantised(precision), *[round_activations] * precision.is_fp8
+
+
+def changes_for(variant: Variant, precision: Precision) -> tuple[Change, ...]:
+    """A baseline in 16 bits is held to the same answer. Four bits move that far, so it gets the dequantised weights."""
+    return dequantised(precision) if variant.unquantised and precision.is_int4 else ()
+
+
+def source_for(variant: Variant, precision: Precision, source: HFBlock) -> HFBlock:
+    """`source` itself, or a copy with those changes."""
+    for change in changes_for(variant, precision):
+        change(source := duplicate(source))
+    return source
 
 
 def linear_layers(block: HFBlock) -> list[nn.Module]:

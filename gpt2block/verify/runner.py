@@ -24,6 +24,7 @@ from gpt2block.user_kernels.python import MalformedOutput
 from gpt2block.verify import tolerance
 from gpt2block.verify.guards import guarded, padded, poison_free_memory
 from gpt2block.verify.kv_cases import CacheContents, hparams_of
+from gpt2block.verify.quantised import source_for
 from gpt2block.verify.trials import Trial, decodes
 
 REUSED_OUTPUT = f"a call overwrote the tensor that the call before it returned. {OWN_GRAPHS.removesuffix('.')}"
@@ -52,7 +53,8 @@ class Runner:
         self._announce = announce
         self._cache_format = trial.case.cache_of(variant)
         self._remarks: list[str] = []
-        self._copy = duplicate(trial.source)
+        self._source = source_for(variant, trial.case.precision, trial.source)
+        self._copy = duplicate(self._source)
         self._place = padded if variant.files else torch.empty_like
         for parameter in self._copy.parameters() if variant.files else ():
             parameter.data = padded(parameter)
@@ -123,7 +125,7 @@ class Runner:
         if guards and (overrun := guards.overrun()):
             return Finding(steps, None, f"{overrun}, in the {trial.name}"), None
         changed_input = restore([(value, expected.value), (residual, expected.residual)])
-        changed_weight = restore(zip(self._copy.parameters(), trial.source.parameters(), strict=True))
+        changed_weight = restore(zip(self._copy.parameters(), self._source.parameters(), strict=True))
         finding = inspect(outputs, trial, steps, cache)
         if changed_input or changed_weight:
             what = "a weight" if changed_weight else "its input"

@@ -1,6 +1,7 @@
 """Blocks and models under `weights=int4`, and their verdict."""
 
 import copy
+import json
 import random
 from dataclasses import replace
 
@@ -116,6 +117,21 @@ def test_the_key_reaches_the_heading_and_shows_the_formats_error(tmp_path, capsy
     assert main(f"family=llama width=64 seq=9 weights=int4 gpu=cpu out={tmp_path}".split()) == 0
     printed = capsys.readouterr().out
     assert all(words in printed for words in ("bf16 with weights=int4", "hf in 16 bits", "int4 itself moves"))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "width=64 seq=9",
+        "family=llama width=64 seq=1 context=20 page_size=4 kv_dtype=fp8",
+        "width=64 seq=9 task=verify layer=all",
+    ],
+)
+def test_baselines_in_16_bits_pass(keys, tmp_path):
+    command = f"{keys} weights=int4 dtype=fp16 model=random gpu=cpu vs=[hf,{{matmul:fp16}}] out={tmp_path}"
+    assert main(command.split()) == 0
+    runs = json.loads((tmp_path / "result.json").read_text())["runs"]
+    assert {run["name"]: run["reason"] for run in runs} == dict.fromkeys(["eager", "hf in 16 bits", "eager in 16 bits"])
 
 
 @pytest.mark.parametrize(

@@ -172,8 +172,11 @@ def notes(result: Result) -> Iterator[Text]:
         legend["error"] = "rounding units from Hugging Face in float64 / allowed, in the worst check"
         if (moved := candidate.format_error) is not None:
             legend["error"] += ". The reference has the dequantised values"
-            name = result.case.kv_dtype or result.case.matmul
-            legend["format"] = f"{name} itself moves a token's update by {moved:.1%}. That is not judged"
+            case = result.case
+            formats = [case.matmul] * case.precision.is_quantised + [f"the {case.kv_dtype} cache"] * bool(case.kv_dtype)
+            legend["format"] = (
+                f"{' with '.join(formats)} itself moves a token's update by {moved:.1%}. That is not judged"
+            )
         if result.thorough and candidate.verdict == "pass":
             legend["tried"] = tried(result)
     in_graphs = (run for run in result.runs if run.timing == "graph")

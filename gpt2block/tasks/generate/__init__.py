@@ -97,14 +97,17 @@ def run(request: GenerateRequest, folder: Path, terminal: Terminal) -> Outcome:
     generation: Generation = request.findings[-1]
     name = job.variants[0].name
     device = job.device.name if job.device else "CPU"
-    terminal.out.print(render(generation, name, f"{job.model.name} in {job.case.dtype} on the {device}"))
+    precision = job.case.precision
+    terminal.out.print(
+        render(generation, name, f"{job.model.name} in {precision} on the {device}", precision.is_quantised)
+    )
     setting = {"format": FORMAT, "name": name, "model": job.model.name, "device": device, "seed": job.seed}
     setting |= {"dtype": job.case.dtype, "matmul": job.case.matmul, "prompt": request.prompt}
     file.write_text(json.dumps(setting | asdict(generation)), encoding="utf-8")
     return Outcome(CORRECT if generation.ours else WRONG, written=(file,))
 
 
-def render(result: Generation, name: str, setting: str) -> Group:
+def render(result: Generation, name: str, setting: str, quantised: bool) -> Group:
     ours, stock = result.ours, result.stock
     grid = grid_of(("", "verdict", "error", "tokens/s", "first token ms", "speed-up"), left=("", "verdict"))
     speeds = (figure(ours.tokens_per_s), figure(ours.first_token_ms)) if ours else ()
@@ -120,7 +123,8 @@ def render(result: Generation, name: str, setting: str) -> Group:
     if not ours:
         closing = Text(f"{name}: fail. It chose an unlikely {result.check.where}. Try task=verify.", "red")
     elif result.agreed < len(result.tokens):
-        closing = Text(f"The first {result.agreed} tokens are Hugging Face's. Rounding then decided a near tie.")
+        cause = "Its weights are not quantised" if quantised else "Rounding then decided a near tie"
+        closing = Text(f"The first {result.agreed} tokens are Hugging Face's. {cause}.")
     else:
         closing = Text("Every token is Hugging Face's.")
     heading = Text(f"{setting}: {len(result.tokens)} tokens after a prompt of {result.prompt_tokens}", "bold")
