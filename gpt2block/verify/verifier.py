@@ -25,6 +25,10 @@ LARGE_VALUES = (
     f"Its scores reach ±{large_values.HIGHEST} and real GPT-2's 103, so a softmax must subtract each row's maximum, "
     "and neither its input nor the MLP activation's may be clamped."
 )
+OWN_INT4 = (
+    "Under weights=int4 your function gets the 16-bit weights, and must quantise them as "
+    "torch.ops.gpt2block.int4_quantise does."
+)
 LIKE_TF32 = (
     "TF32 gives errors of this size, and it is what Triton's tl.dot makes of fp32 by default. "
     'Pass input_precision="ieee" to it, or add matmul=tf32 to be judged and compared at that precision.'
@@ -117,6 +121,9 @@ class Examination:
         stage = failed_stage(first.steps)
         blame = list(self._configurations.blame())
         advice = advice or (LIKE_TF32 if not blame and self._is_like_tf32(first, faults) else None)
+        from_file = any(span.from_file and span.steps == first.steps for span in ran)
+        if from_file and self._job.case.precision.of(first.steps).is_int4:
+            advice = advice or OWN_INT4
         reason = " ".join(filter(None, [f"In {stage or 'the block'}, {first.fault}.", *blame, advice]))
         return replace(
             run, verdict="fail", reason=reason, notices=notices, failed_stage=stage, diagnosis=first.diagnosis

@@ -134,6 +134,12 @@ def test_baselines_in_16_bits_pass(keys, tmp_path):
     assert {run["name"]: run["reason"] for run in runs} == dict.fromkeys(["eager", "hf in 16 bits", "eager in 16 bits"])
 
 
+def test_a_file_that_does_not_quantise_is_told_to(tmp_path, capsys):
+    (file := tmp_path / "mine.py").write_text("def qkv(x, weight, bias):\n    return x @ weight + bias\n")
+    assert main([f"qkv={file}", f"out={tmp_path / 'out'}", *["width=64", "seq=9", "weights=int4", "gpu=cpu"]]) == 1
+    assert "int4_quantise" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("command", "said"),
     [
