@@ -125,7 +125,11 @@ def test_the_keys_reach_the_heading_and_the_result(tmp_path, capsys):
     command = f"width=64 seq=1 context=9 page_size=2 kv_dtype=fp8 gpu=cpu vs=[{{page_size:0}}] out={tmp_path}"
     assert main(command.split()) == 0
     printed = capsys.readouterr().out
-    assert "after 9 cached in fp8 pages of 2" in printed and "on a dense cache" in printed and "fp8 itself" in printed
+    assert (
+        "after 9 cached in fp8 pages of 2" in printed
+        and "on a dense cache" in printed
+        and "fp8 cache itself" in printed
+    )
     case = json.loads((tmp_path / "result.json").read_text())["case"]
     assert (case["cache"], case["page_size"], case["kv_dtype"]) == ("paged", 2, "fp8")
 
