@@ -19,7 +19,7 @@ def packed_shapes(outputs: int, inputs: int, dtype: torch.dtype) -> list[tuple[t
         raise Unsupported(
             f"cuda's int4 takes sizes that are multiples of {TILE_K}, not {outputs} × {inputs}. Use triton's."
         )
-    groups = (inputs + int4.GROUP_SIZE - 1) // int4.GROUP_SIZE
+    groups = int4.groups_in(inputs)
     return [((outputs * (inputs // 2 + 4 * groups + 8) + 2 * inputs,), torch.uint8), ((outputs,), dtype)]
 
 

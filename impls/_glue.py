@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpt2block.native.library import contiguous
 from gpt2block.native.triton_launch import launch
 
 CONVERT_BLOCK = 2048
@@ -21,7 +22,7 @@ def normalise(
     """Writes the LayerNorm of `x` to `normed`, and `x + next_bias` to `biased` if given."""
     rows, width = x.shape
     block = triton.next_power_of_2(width)
-    inputs = [None if tensor is None else tensor.contiguous() for tensor in (x, *norm, next_bias)]
+    inputs = contiguous(x, *norm, next_bias)
     launch(
         norm_and_bias, (rows,), x.device, *inputs, normed, biased, eps, width, block, num_warps=max(2, block // 1024)
     )

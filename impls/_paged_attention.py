@@ -15,7 +15,7 @@ from gpt2block.core.spec import AttentionMetadata, Spec
 from gpt2block.impls._architectures import BLACKWELL, HEAD_DIMS, HOPPER, head_macros
 from gpt2block.impls._portable_cuda import CSRC
 from gpt2block.native.abi import HeadsView, PagedAttentionArgs, fields
-from gpt2block.native.library import has_vector_strides, with_vector_strides
+from gpt2block.native.library import has_vector_strides, heads_view, with_vector_strides
 from gpt2block.native.paged import paged_args
 from gpt2block.native.stages import NativeStages, StageSource, arch_of
 
@@ -88,8 +88,7 @@ def append_and_attend(
     if refusal(q, cache.k, cache.v):
         return None
     past, new = cache.past.contiguous(), [with_vector_strides(tensor) for tensor in (k, v)]
-    views = (HeadsView(view.data_ptr(), *view.stride()[:3]) for view in new)
     given = q, cache.k, cache.v, cache.pages, causal, scale, metadata.start, metadata.length, cache.scales
     with paged_args(*given) as (paged, out):
-        launch(AppendingPagedArgs(paged, *views, past.data_ptr()), q, cache.k)
+        launch(AppendingPagedArgs(paged, *map(heads_view, new), past.data_ptr()), q, cache.k)
     return out

@@ -25,6 +25,7 @@ from gpt2block.impls import eager
 from gpt2block.impls._inductor_ranges import compile_options
 from gpt2block.impls._pytorch import attention_backends, check, operands, reject_params, tf32_flags
 from gpt2block.native import torch_private
+from gpt2block.native.library import contiguous
 
 
 class GraphKey(NamedTuple):
@@ -116,7 +117,7 @@ def masked_attention(
     length: Tensor | None,
     matmul: str,
 ) -> Tensor:
-    start, length = (None if counts is None else counts.contiguous() for counts in (start, length))
+    start, length = contiguous(start, length)
     case = q.shape, k.shape[2], q.dtype, q.device, k.stride(1) < k.stride(2), start is None, length is None
     function = compiled_attention(causal, scale, matmul, case)
     with torch.no_grad(), tf32_flags(matmul), attention_backends(q.device):

@@ -17,10 +17,8 @@ from gpt2block.tasks.common.task import Config, Gpu, Option, Workload, group_opt
 from gpt2block.tasks.common.variants import candidate_of, flatten
 
 LARGEST = 2**31 - 1
-MOST = {
-    "seeds": 1000,
-    "page_size": 2**16,
-}  # where that is less, since each costs time and no memory check would refuse it
+# Where that is less, since each costs time and no memory check would refuse it.
+MOST = {"seeds": 1000, "page_size": 2**16}
 AS_IF_UNSET = ("model=auto", "profile=none", "workload=prefill", "context=0", "page_size=0")
 
 # A composed config is every task's at once.

@@ -144,6 +144,10 @@ class Architecture(Protocol):
     def hparams(self) -> Hyperparameters: ...
 
 
+def linear_layers(block: HFBlock) -> list[Any]:
+    return [module for module in block.modules() if any(p.dim() == 2 for p in module.parameters(recurse=False))]
+
+
 class Sizes(NamedTuple):
     """Of a random model. The family chooses those that are None."""
 

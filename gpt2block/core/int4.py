@@ -22,6 +22,10 @@ class Quantised(NamedTuple):
     scales: Tensor  # (out, groups), in the storage type
 
 
+def groups_in(inputs: int) -> int:
+    return (inputs + GROUP_SIZE - 1) // GROUP_SIZE
+
+
 def quantise(weight: Tensor) -> Quantised:
     """`weight` is `(out, in)`. A constant group gets its own size as the scale, which makes it exact."""
     inputs = weight.shape[1]

@@ -32,6 +32,11 @@ INT4 = "int4"  # names the operand of weights=int4. Only the weights are quantis
 INT4_BYTES = (4 + 32 / 128) / 8  # with each group's scale and zero point
 
 
+def has_linear_layers(names: Iterable[str]) -> bool:
+    """Of some steps, stages or fusions."""
+    return any(part in WITH_LINEAR_LAYERS for name in names for part in name.split("+"))
+
+
 class Precision(NamedTuple):
     storage: Format  # of the weights, the activations and the cache
     operand: Format  # what GEMMs multiply. They accumulate in fp32
@@ -51,7 +56,7 @@ class Precision(NamedTuple):
 
     def of(self, names: Iterable[str]) -> Self:
         """That of some steps, stages or fusions. Only linear layers are quantised."""
-        if self.is_quantised and not any(part in WITH_LINEAR_LAYERS for name in names for part in name.split("+")):
+        if self.is_quantised and not has_linear_layers(names):
             return self._replace(operand=self.storage)
         return self
 
@@ -73,11 +78,8 @@ FLOAT_PRECISIONS = (
 )
 FP8_PRECISIONS = (Precision(storage=BF16, operand=FP8, stock=BF16), Precision(storage=FP16, operand=FP8, stock=FP16))
 INT4_PRECISIONS = tuple(Precision(each, each._replace(name=INT4, bytes=INT4_BYTES), each) for each in (BF16, FP16))
-PRECISIONS = [
-    *FLOAT_PRECISIONS,
-    *FP8_PRECISIONS,
-    *INT4_PRECISIONS,
-]  # an implementation runs only those that it declares
+# An implementation runs only those that it declares.
+PRECISIONS = [*FLOAT_PRECISIONS, *FP8_PRECISIONS, *INT4_PRECISIONS]
 
 
 def matmuls(dtype: str) -> list[str]:

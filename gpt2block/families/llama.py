@@ -137,9 +137,7 @@ def read_config(config: Mapping[str, Any]) -> LlamaArchitecture:
     """A file from before transformers 5 has `rope_theta` and `rope_scaling` in place of `rope_parameters`."""
     model_type = config["model_type"]
     width, heads = config.get("hidden_size", 0), config.get("num_attention_heads", 1)
-    is_sized = (
-        isinstance(width, int) and isinstance(heads, int) and width >= heads > 0
-    )  # or the conversion names the fault
+    is_sized = isinstance(width, int) and isinstance(heads, int) and width >= heads > 0  # or the conversion says why
     rope = msgspec.convert(config.get("rope_scaling") or config.get("rope_parameters") or {}, dict[str, Any])
     rope = {"rope_theta": config.get("rope_theta", 10_000.0), "rope_type": rope.pop("type", "default")} | rope
     windowed = config.get("use_sliding_window") and config.get("sliding_window", True)

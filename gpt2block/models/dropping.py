@@ -7,7 +7,9 @@ from torch import nn
 
 from gpt2block.core.block import Block
 from gpt2block.core.errors import Unsupported, UsageError
+from gpt2block.core.family import linear_layers
 from gpt2block.core.plan_keeper import DROPPED
+from gpt2block.core.precision import has_linear_layers
 
 
 class DroppedLayer(nn.Module):
@@ -28,19 +30,15 @@ def require_weights(module: nn.Module) -> None:
 def drop_weights(block: Block) -> None:
     """Raises Unsupported, and frees nothing, if a kernel reads the originals."""
     plan = block.plan
-    if span := next((span for span in plan.spans if span.reads_matrices and has_matrices(span.steps)), None):
+    if span := next((span for span in plan.spans if span.reads_matrices and has_linear_layers(span.steps)), None):
         raise Unsupported(
             f"keep_weights=False needs kernels that read only their packed copy, and {span.name}'s {span.stages[-1]} "
             f"on {plan.spec.where} reads the originals. Leave keep_weights out."
         )
-    layers = [layer for layer in block.modules() if any(p.dim() == 2 for p in layer.parameters(recurse=False))]
+    layers = linear_layers(block)
     for tensor in (*plan.weights.parameters, *(layer.get_parameter("weight") for layer in layers)):
         if tensor.dim() == 2:  # the spans hold these very objects
             tensor.data = tensor.new_full((), torch.nan).expand_as(tensor)
     for layer in layers:
         layer.__class__ = DroppedLayer
     block.keeper.is_final = True
-
-
-def has_matrices(steps: tuple[str, ...]) -> bool:
-    return bool({"qkv", "proj", "mlp"} & set(steps))

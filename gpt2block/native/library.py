@@ -55,6 +55,10 @@ def with_vector_strides(view: Tensor) -> Tensor:
     return view if has_vector_strides(view) else view.clone(memory_format=torch.contiguous_format)
 
 
+def heads_view(view: Tensor) -> abi.HeadsView:
+    return abi.HeadsView(view.data_ptr(), *view.stride()[:3])
+
+
 def pointers(tensors: Sequence[Tensor | None]) -> list[int | None]:
     return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
 

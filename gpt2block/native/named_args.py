@@ -101,6 +101,10 @@ def made_dense(tensors: Tensors) -> dict[str, Tensor | None]:
     return {name: None if tensor is None else dense(tensor) for name, tensor in tensors.items()}
 
 
+def settings_of(spec: Spec) -> dict[str, Any]:
+    return {name: getattr(spec, name) for name in SETTINGS}
+
+
 def filled(tensors: Tensors, spec: Spec) -> abi.Args:
     addresses = dict(zip(tensors, pointers(list(tensors.values())), strict=True))
-    return spec.family.c_args(**addresses, **{name: getattr(spec, name) for name in SETTINGS})
+    return spec.family.c_args(**addresses, **settings_of(spec))

@@ -10,6 +10,7 @@ from gpt2block.core.errors import Unsupported
 from gpt2block.core.family import PAGED
 from gpt2block.core.paged_cache import Scales
 from gpt2block.native import abi
+from gpt2block.native.library import heads_view
 from gpt2block.native.stages import NativeStages, attention_args
 
 
@@ -30,7 +31,7 @@ def paged_args(
         raise Unsupported("A CUDA kernel needs each head of a paged cache to be contiguous. Use attention=triton.")
     pages = pages if pages.stride(1) == 1 else pages.contiguous()
     with attention_args(q, q, q, causal, scale, start, length) as (own, out):
-        own.k, own.v = (abi.HeadsView(pool.data_ptr(), *pool.stride()[:3]) for pool in (k, v))
+        own.k, own.v = heads_view(k), heads_view(v)
         own.keys = pages.shape[1] * k.shape[1]
         args = abi.PagedAttentionArgs(own, pages.data_ptr(), pages.stride(0), *k.shape[:3], bool(kv_scales))
         args.k_scale, args.v_scale = (

@@ -15,7 +15,7 @@ from gpt2block.core.impl import CudaUnit, StageFunction, require_tunables
 from gpt2block.core.precision import Precision, dtype_name, find_precision
 from gpt2block.core.spec import Spec
 from gpt2block.native import abi
-from gpt2block.native.library import CFunction, contiguous, defines, dense, pointers, with_vector_strides
+from gpt2block.native.library import CFunction, contiguous, defines, dense, heads_view, pointers, with_vector_strides
 
 Tensors = Sequence[Tensor]
 
@@ -155,7 +155,7 @@ def attention_args(
     views = [with_vector_strides(t) for t in (q, k, v)]
     counts = contiguous(start, length)
     args = abi.AttentionArgs(out=out.data_ptr(), causal=causal, scale=scale, keys=k.shape[1])
-    args.q, args.k, args.v = [abi.HeadsView(view.data_ptr(), *view.stride()[:3]) for view in views]
+    args.q, args.k, args.v = map(heads_view, views)
     args.batch, args.seq, args.heads, args.head_dim = q.shape
     args.start, args.length = pointers(counts)
     yield args, out

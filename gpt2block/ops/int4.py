@@ -51,7 +51,8 @@ def register(impl: str) -> None:
         with on_device(weight.device):
             return kernels_of(impl).pack(weight, weight.new_zeros(len(weight)) if bias is None else bias.clone())
 
-    def empty_result(x: Tensor, packed: list[Tensor]) -> Tensor:
+    def result_shape(x: Tensor, packed: list[Tensor]) -> tuple[int, ...]:
+        """Raises for wrong arguments."""
         require_dims("x", x, "..., in")
         require_16_bits("x", x)
         outputs = packed[-1].numel() if packed else 0
@@ -61,13 +62,16 @@ def register(impl: str) -> None:
         ]
         if [(tuple(each.shape), each.dtype, each.device, each.is_contiguous()) for each in packed] != wanted:
             raise UsageError(f"packed is not what {impl}_int4_pack makes of a weight for x, which is {described(x)}.")
-        return x.new_empty(*x.shape[:-1], outputs)
+        return *x.shape[:-1], outputs
+
+    def empty_result(x: Tensor, packed: list[Tensor]) -> Tensor:
+        return x.new_empty(result_shape(x, packed))
 
     def linear(x: Tensor, packed: list[Tensor]) -> Tensor:
-        if not (empty := empty_result(x, packed)).numel():
-            return empty
+        if 0 in (shape := result_shape(x, packed)):
+            return x.new_empty(shape)
         with on_device(x.device):
-            return kernels_of(impl).linear(x.reshape(-1, x.shape[-1]), packed).view(empty.shape)
+            return kernels_of(impl).linear(x.reshape(-1, x.shape[-1]), packed).view(shape)
 
     torch.library.custom_op(f"gpt2block::{impl}_int4_pack", pack, mutates_args=()).register_fake(empty_packed)
     torch.library.custom_op(f"gpt2block::{impl}_int4_linear", linear, mutates_args=()).register_fake(empty_result)
@@ -83,7 +87,7 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @quantise.register_fake
 def empty_quantised(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    groups = len(weight), -(-weight.shape[1] // int4.GROUP_SIZE)
+    groups = len(weight), int4.groups_in(weight.shape[1])
     return (
         weight.new_empty(weight.shape, dtype=torch.uint8),
         weight.new_empty(groups, dtype=torch.uint8),

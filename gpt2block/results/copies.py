@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from gpt2block.core.precision import has_linear_layers
 from gpt2block.results import roofline
 from gpt2block.results.job import Job
 
@@ -15,7 +16,7 @@ LARGEST_L2 = 128 * 2**20  # bytes. Only a CUDA context tells a card's own
 def streamed_bytes(job: Job, steps: Sequence[str]) -> int:
     """What one call must read from device memory. A LayerNorm's two vectors are too small to count."""
     work = roofline.work(steps, job.case, job.model)
-    return work.streamed_bytes if work.cache_bytes or {"qkv", "proj", "mlp"} & set(steps) else 0
+    return work.streamed_bytes if work.cache_bytes or has_linear_layers(steps) else 0
 
 
 def copies_for(job: Job, steps: Sequence[str], l2_bytes: int) -> int:

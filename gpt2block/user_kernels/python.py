@@ -24,13 +24,7 @@ from gpt2block.user_kernels.sources import python_sources
 Namespace = Mapping[str, Any]
 Caller = Callable[..., Any]  # gets a device, a function and its arguments
 PAGED_ARGUMENTS = ("q", "k", "v", "pages", "causal", "scale")
-SUPPLIED = (
-    "matmul",
-    "packed",
-    "start",
-    "length",
-    "kv_scales",
-)  # keywords that belong to the contract, so never tunables
+SUPPLIED = ("matmul", "packed", "start", "length", "kv_scales")  # the contract's keywords, so never tunables
 
 
 class MalformedOutput(UsageError):

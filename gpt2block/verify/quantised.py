@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gpt2block.core import fp8, int4
-from gpt2block.core.family import HFBlock
+from gpt2block.core.family import HFBlock, linear_layers
 from gpt2block.core.precision import Precision, torch_dtype
 from gpt2block.models.blocks import duplicate
 from gpt2block.results.job import Variant
@@ -37,10 +37,6 @@ def source_for(variant: Variant, precision: Precision, source: HFBlock) -> HFBlo
     for change in changes_for(variant, precision):
         change(source := duplicate(source))
     return source
-
-
-def linear_layers(block: HFBlock) -> list[nn.Module]:
-    return [module for module in block.modules() if any(p.dim() == 2 for p in module.parameters(recurse=False))]
 
 
 def round_weights(block: HFBlock) -> None:

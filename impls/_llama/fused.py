@@ -25,6 +25,7 @@ from gpt2block.impls._llama.composed import bias_or_zeros, merged_qkv
 from gpt2block.impls.fused.abi import BlockArgs, FoldedArgs
 from gpt2block.impls.fused.plain_call import plain_call, run_whole
 from gpt2block.native.library import contiguous, defines, dense, pointers
+from gpt2block.native.named_args import settings_of
 
 KERNEL_STAGES = {**fused.KERNEL_STAGES, "rope": ("qkv",), "norm_gate_up": ("layernorm", "mlp")}
 
@@ -72,9 +73,7 @@ class Fusions:
     def fuse(self, steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:
         if steps != STEPS and steps not in fused.PARTS:
             return None
-        settings = BlockArgs(causal=spec.causal)
-        for name in ("width", "heads", "kv_heads", "head_dim", "inner", "eps", "scale", "rope_scale"):
-            setattr(settings, name, getattr(spec, name))
+        settings = BlockArgs(**settings_of(spec))
         if steps != STEPS:
             return self.part(steps, settings, weights, spec)
         parts = tuple(self.part(part, settings, weights, spec) for part in fused.PARTS)

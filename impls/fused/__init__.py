@@ -80,9 +80,9 @@ class Fusions:
         else:
             require_tunables(stage, spec.tunables(stage), self.source(stage).tunables)
             macros = defines(spec.precision.of([stage]), spec.tunables(stage))
-        files = self.source(stage).files[
-            : 1 if stage == "layernorm" and spec.precision.is_int4 else None
-        ]  # no megakernel
+        files = self.source(stage).files
+        if stage == "layernorm" and spec.precision.is_int4:
+            files = files[:1]  # no megakernel
         return [CudaUnit(file, spec.arch, (*macros, *self.kernels.macros)) for file in files]
 
     def fuse(self, steps: tuple[str, ...], weights: Weights, spec: Spec) -> Span | None:

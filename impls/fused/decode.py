@@ -9,7 +9,7 @@ from gpt2block.core.dense_cache import DenseCache
 from gpt2block.core.spec import AttentionMetadata, ForwardContext, Spec
 from gpt2block.impls._cached_attention import works_in_place
 from gpt2block.impls.fused.abi import CacheView, DecodeArgs
-from gpt2block.native.library import CFunction, dense, pointers
+from gpt2block.native.library import CFunction, contiguous, dense, pointers
 
 MOST_ROWS = 64  # the kernel multiplies eight rows at a time, so many rows are work for the GEMMs
 
@@ -26,9 +26,7 @@ def step(function: CFunction, packed: Sequence[Tensor], spec: Spec, x: Tensor, m
     """`packed` has the weights of qkv, proj and the MLP."""
     cache = metadata.cache
     assert isinstance(cache, DenseCache)
-    counts = [
-        None if tensor is None else tensor.contiguous() for tensor in (cache.past, metadata.start, metadata.length)
-    ]
+    counts = contiguous(cache.past, metadata.start, metadata.length)
     x = dense(x)
     out = torch.empty_like(x)
     args = DecodeArgs(

@@ -23,7 +23,7 @@ from gpt2block.core.errors import UsageError
 from gpt2block.core.precision import dtype_name, torch_dtype
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, multiply_add
 from gpt2block.impls.triton.tiles import for_attention
-from gpt2block.native.library import dense, has_vector_strides
+from gpt2block.native.library import contiguous, dense, has_vector_strides
 from gpt2block.native.triton_launch import card_of, describe, launch
 
 GROUP_BYTES = 16 * 2**20  # of keys and values: a third of an H100's L2, which holds shared lines twice
@@ -65,7 +65,7 @@ def attend(
         *(describe(view, (1, 1, count, block_d), tma) for view, count in zip(views, tokens, strict=True)),
         *(None if tma else view.stride()[:3] for view in views),
         *(batch, heads, seq, scale * math.log2(math.e), k.shape[1]),
-        *(None if count is None else count.contiguous() for count in (start, length)),
+        *contiguous(start, length),
         out_scale,
         GROUP=heads // k.shape[2],
         HEAD_DIM=head_dim,

@@ -9,7 +9,7 @@ from gpt2block.impls.triton import gemm, layer
 
 
 def packed_shapes(outputs: int, inputs: int, dtype: torch.dtype) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    groups = outputs, (inputs + int4.GROUP_SIZE - 1) // int4.GROUP_SIZE
+    groups = outputs, int4.groups_in(inputs)
     return [((outputs, (inputs + 1) // 2), torch.uint8), (groups, torch.uint8), (groups, dtype), ((outputs,), dtype)]
 
 
