@@ -69,11 +69,20 @@ def test_a_baseline_is_verified_once_and_still_timed_in_turn_with_the_candidate(
     assert bench.idle.unfit is None
 
 
-@pytest.mark.parametrize("text", [WRONG, RIGHT.replace("torch.addmm(bias, x, weight)", "x.new_empty(len(x), 192)")])
-def test_a_warm_verdict_is_that_of_a_new_worker(bench, make_job, text):
+def test_a_warm_verdict_is_that_of_a_new_worker(bench, make_job):
     assert bench.attempt(RIGHT).verdict == "pass"
-    warm, cold = bench.attempt(text), Bench(make_job).attempt(text)
+    warm, cold = bench.attempt(WRONG), Bench(make_job).attempt(WRONG)
     assert (warm.verdict, warm.reason, warm.check) == ("fail", cold.reason, cold.check)
+
+
+def test_an_unwritten_output_does_not_pass_on_what_the_last_attempt_left(bench):
+    """Only the span's guarded call is sure to read NaN. The block's error depends on what the allocator hands out."""
+    assert bench.attempt(RIGHT).verdict == "pass"
+    run = bench.attempt(RIGHT.replace("torch.addmm(bias, x, weight)", "x.new_empty(len(x), 192)"))
+    assert (run.verdict, run.reason) == (
+        "fail",
+        "In qkv, the output is NaN or infinite at row 0, token 0 of the probe.",
+    )
 
 
 @pytest.mark.parametrize("change", [{"seq": 19}, {"seed": 1}, {"causal": False}, {"trials": "shape"}])
