@@ -26,7 +26,8 @@ def attend(
         return kernel(q, k, v, causal, scale, start=start, length=length)
     seq = q.shape[1]
     filled, overflows = cache.append(k, v)
-    if gathers and seq == cache.capacity:  # only a row with no past has room, so the new keys are all there are
+    if gathers and seq == cache.capacity and not cache.scales:
+        # Only a row with no past has room, so the new keys are all there are. FP8 would round them.
         return fill_nan(kernel(q, k, v, causal, scale, start=start, length=length), overflows)
     if gathers:
         k, v = cache.gather()

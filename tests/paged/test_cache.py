@@ -56,7 +56,7 @@ def check(case, three, seq, past, page_size, layout="older-vllm", in_fp8=False, 
 
     got = block(x, kv=pools, **in_pages)
     want = exact(x.float(), kv=(wide := tuple(tensor.float().clone() for tensor in kv)), **given)
-    if in_fp8:  # where the new tokens may be rounded before they are attended to
+    if in_fp8:  # which rounds the new tokens before they are attended to
         rounded = peer(x, kv=tuple(pool.clone() for pool in before), **in_pages)
     else:
         rounded = peer(x, kv=tuple(tensor.clone() for tensor in kv), **given)
@@ -132,6 +132,13 @@ def test_rows_share_the_pages_of_a_prefix(case):
     first, second = block(x[:1].expand_as(x), **given)
     assert first.isfinite().all()
     torch.testing.assert_close(first, second, rtol=0.02, atol=0.02)
+
+
+@each(ON_CPU[:2])
+def test_new_tokens_are_rounded_to_fp8_even_if_they_fill_the_table(case):
+    block, x, given = small_call(case, seq=4, past=(0, 0), in_fp8=True)
+    roomy, full = (block(x, **given | {"pages": given["pages"][:, :most]}, kv_scales=SCALES) for most in (3, 1))
+    torch.testing.assert_close(full, roomy, rtol=0.002, atol=0.002)
 
 
 @pytest.mark.parametrize("page_size", [1, 4])
