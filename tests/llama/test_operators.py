@@ -6,6 +6,7 @@ import torch
 from benchmarks import operators as benchmark
 from gpt2block.core.errors import Unsupported
 from tests.impls.cases import cases, each
+from tests.impls.reference import ROUNDING
 from tests.llama.layers import TINY, compare, new_model
 
 (INTERPRETED,) = cases("cpu", "triton", "fp16")
@@ -37,6 +38,8 @@ def check(case, name, args):
     wide = [arg.double() if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args]
     wide[3:4] = args[3:4]
     results = operator(case, name)(*args), benchmark.NATIVE[name](*wide), benchmark.NATIVE[name](*args)
+    if name == "masked_softmax":  # one key can hold most of a row, so each element is held to its own size
+        return torch.testing.assert_close(results[0].double(), results[1], rtol=2 * ROUNDING[case.dtype], atol=2**-24)
     for each_result in zip(*map(benchmark.as_tuple, results), strict=True):
         compare(*(result.flatten(0, -2) for result in each_result), case)
 
