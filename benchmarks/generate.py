@@ -2,9 +2,10 @@
 
     python benchmarks/generate.py > generate.csv
     python benchmarks/generate.py --model random --contenders patched
-    python benchmarks/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct
+    python benchmarks/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct --most-shortfall 0.25
 
-`shortfall` is how far the worst greedy token's logit lies below the best, in fp32 on the same weights.
+`shortfall` is how far the worst greedy token's logit lies below the best, in fp32 on the same weights. Rounding alone
+can pass the default limit in a deep model: in bf16, stock SmolLM2's gap between its two best logits is off by up to 0.21.
 """
 
 import argparse
@@ -101,7 +102,9 @@ def shortfall_of(texts: Tensor, mask: Tensor, exact: HFModel) -> float:
     return float(torch.cat(gaps).max())
 
 
-def measure(contender: str, generate: Callable[..., Tensor], call: Call, exact: HFModel) -> tuple[str, ...]:
+def measure(
+    contender: str, generate: Callable[..., Tensor], call: Call, exact: HFModel, limit: float
+) -> tuple[str, ...]:
     prompt = prompt_of(exact, call.batch)
     options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "pad_token_id": eos_of(exact)[0]}
     texts: list[Tensor] = []
@@ -119,12 +122,12 @@ def measure(contender: str, generate: Callable[..., Tensor], call: Call, exact: 
         return call.name, contender, speed, ""
     distinct = [texts[0], *(text for text in texts if not torch.equal(text, texts[0]))]
     shortfall = max(shortfall_of(text, prompt["attention_mask"], exact) for text in distinct)
-    if contender == "patched" and not shortfall <= MOST_SHORTFALL:  # Hugging Face's own logits are only bf16
+    if contender == "patched" and not shortfall <= limit:  # Hugging Face's own logits are only bf16
         sys.exit(f"{call.name}: a patched token's logit is {shortfall:.3f} below the best, so it gets no figure.")
     return call.name, contender, speed, f"{shortfall:.3f}"
 
 
-def report(stock: HFModel, contenders: list[str]) -> None:
+def report(stock: HFModel, contenders: list[str], limit: float = MOST_SHORTFALL) -> None:
     exact = copy.deepcopy(stock).float()
     write = csv.writer(sys.stdout).writerow
     write(("call", "contender", "tokens_per_s", "shortfall"))
@@ -134,7 +137,7 @@ def report(stock: HFModel, contenders: list[str]) -> None:
         for contender in contenders:
             generate = generate_of(contender, stock)
             for call in CALLS:
-                write(measure(contender, generate, call, exact))
+                write(measure(contender, generate, call, exact, limit))
                 sys.stdout.flush()
 
 
@@ -142,8 +145,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=PRETRAINED, help="a name on the hub, a folder, or random")
     parser.add_argument("--contenders", nargs="+", choices=list(REPEATS), default=list(REPEATS))
+    parser.add_argument("--most-shortfall", type=float, default=MOST_SHORTFALL, help="for a patched figure")
     options = parser.parse_args()
-    report(load(options.model), options.contenders)
+    report(load(options.model), options.contenders, options.most_shortfall)
 
 
 if __name__ == "__main__":

@@ -155,7 +155,7 @@ def model_rows(model: HFModel, replacements: Operators) -> Iterator[tuple[str, .
     exact = converted(copy.deepcopy(body), torch.float32)(ids)[0][0]
     stock = body(ids)[0][0]
     for label, call in calls.items():
-        require_right(label, call()[0], exact, stock, tolerance.PROBE)
+        require_right(f"forward pass ({label})", call()[0], exact, stock, tolerance.ACTIVATIONS)
     yield "forward", "us"
     yield from ((label, f"{micros:.1f}") for label, micros in medians(calls, 1, model.device).items())
 

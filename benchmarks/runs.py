@@ -44,7 +44,7 @@ RUNS = {
     "tiles": "run.py impl=fused model=random launch=single vs=fused profile=tiles",
     "generate": "run.py task=generate impl=fused model=random seq=128 tokens=256",
     "generate_calls": "benchmarks/generate.py --model random",
-    "generate_smollm2": f"benchmarks/generate.py --model {SMOLLM2}",
+    "generate_smollm2": f"benchmarks/generate.py --model {SMOLLM2} --most-shortfall 0.25",
     "operators": "-m benchmarks.operators",
     "operators_smollm2": f"-m benchmarks.operators --model {SMOLLM2}",
     "paged": "-m benchmarks.paged",
