@@ -36,6 +36,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
+def pivot(title: str, cells: Iterable[tuple[str, str, str]]) -> str:
+    """Each cell has its row, its column and its text. Both keep the order in which they first come."""
+    texts = {(row, column): text for row, column, text in cells}
+    rows, columns = map(dict.fromkeys, zip(*texts, strict=True))
+    return table((title, *columns), ([row, *(texts.get((row, column), "") for column in columns)] for row in rows))
+
+
+def with_share(row: dict[str, str]) -> str:
+    return f"{float(row['us']):,.1f} ({float(row['share']):.0%})"
+
+
 def rows_of(file: Path) -> list[dict[str, str]]:
     return list(csv.DictReader(file.read_text(encoding="utf-8").splitlines()))
 
@@ -73,11 +84,11 @@ def implementations(card: Path, workload: str, *more: str) -> str:
 
 
 def kernels(card: Path) -> str:
-    shapes: dict[str, dict[str, str]] = {}
-    for row in rows_of(card / "kernels" / PRINTED):
-        shapes.setdefault(row["shape"], {})[row["layer"]] = f"{float(row['chosen']):.1f} / {float(row['library']):.1f}"
-    header = "Kernels alone, µs: `cuda` / cuBLASLt or cuDNN", *next(iter(shapes.values()))
-    return table(header, ([shape.replace("x", " × "), *layers.values()] for shape, layers in shapes.items()))
+    cells = (
+        (row["shape"].replace("x", " × "), row["layer"], f"{float(row['chosen']):.1f} / {float(row['library']):.1f}")
+        for row in rows_of(card / "kernels" / PRINTED)
+    )
+    return pivot("Kernels alone, µs: `cuda` / cuBLASLt or cuDNN", cells)
 
 
 def generation(card: Path) -> str:
@@ -91,20 +102,15 @@ def generation(card: Path) -> str:
 def generate_calls(card: Path, name: str = "generate_calls", title: str = "`model.generate`") -> str:
     if not (card / name).exists():
         return not_stored(name)
-    calls: dict[str, dict[str, str]] = {}
-    for row in rows_of(card / name / PRINTED):
-        calls.setdefault(row["call"], {})[row["contender"].capitalize()] = f"{float(row['tokens_per_s']):,.0f}"
-    header = f"{title}, tokens/s", *next(iter(calls.values()))
-    return table(header, ([call, *speeds.values()] for call, speeds in calls.items()))
+    rows = rows_of(card / name / PRINTED)
+    cells = ((row["call"], row["contender"].capitalize(), f"{float(row['tokens_per_s']):,.0f}") for row in rows)
+    return pivot(f"{title}, tokens/s", cells)
 
 
 def operators(card: Path) -> str:
-    sizes: dict[str, dict[str, str]] = {}
-    for row in rows_of(card / "operators" / PRINTED):
-        cell = f"{float(row['us']):,.1f} ({float(row['share']):.0%})"
-        sizes.setdefault(f"`{row['operator']}`, {row['size']}", {})[f"`{row['contender']}`"] = cell
-    header = "Operator, µs (share of the bandwidth)", *next(iter(sizes.values()))
-    return table(header, ([size, *cells.values()] for size, cells in sizes.items()))
+    rows = rows_of(card / "operators" / PRINTED)
+    cells = ((f"`{row['operator']}`, {row['size']}", f"`{row['contender']}`", with_share(row)) for row in rows)
+    return pivot("Operator, µs (share of the bandwidth)", cells)
 
 
 def operators_in_model(card: Path) -> str:
@@ -115,12 +121,8 @@ def operators_in_model(card: Path) -> str:
 
 
 def paged(card: Path) -> str:
-    cases: dict[str, dict[str, str]] = {}
-    for row in rows_of(card / "paged" / PRINTED):
-        cases.setdefault(row["case"], {})[row["contender"]] = f"{float(row['us']):,.1f} ({float(row['share']):.0%})"
-    names = next(iter(cases.values()))
-    header = "Paged attention: heads, rows × keys; µs (share of the bandwidth)", *names
-    return table(header, ([case, *(cells.get(name, "") for name in names)] for case, cells in cases.items()))
+    cells = ((row["case"], row["contender"], with_share(row)) for row in rows_of(card / "paged" / PRINTED))
+    return pivot("Paged attention: heads, rows × keys; µs (share of the bandwidth)", cells)
 
 
 def sweep(name: str, what: str) -> str:
@@ -130,13 +132,11 @@ def sweep(name: str, what: str) -> str:
 
 
 def int4(card: Path) -> str:
-    cases: dict[str, dict[str, str]] = {}
-    for row in rows_of(card / "int4" / PRINTED):
-        cases.setdefault("{rows} × {inputs} × {outputs}".format(**row), {})[row["contender"]] = (
-            f"{float(row['us']):.1f}"
-        )
-    header = "Four-bit weights: rows × in × out, µs", *next(iter(cases.values()))
-    return table(header, ([case, *cells.values()] for case, cells in cases.items()))
+    rows = rows_of(card / "int4" / PRINTED)
+    cells = (
+        ("{rows} × {inputs} × {outputs}".format(**row), row["contender"], f"{float(row['us']):.1f}") for row in rows
+    )
+    return pivot("Four-bit weights: rows × in × out, µs", cells)
 
 
 def perplexities(card: Path) -> str:
@@ -161,12 +161,12 @@ def masked(card: Path) -> str:
 
 
 def decode_shapes(card: Path) -> str:
-    widths: dict[str, dict[str, str]] = {}
-    for row in rows_of(card / "decode_shapes" / PRINTED):
+    def cell(row: dict[str, str]) -> tuple[str, str, str]:
         times = " / ".join(f"{float(row[launch]):.1f}" for launch in LAUNCHES)
-        widths.setdefault(row["width"], {})[f"{row['batch']} behind {row['past']}"] = times
-    header = f"One token a row, µs: `launch=`{' / '.join(LAUNCHES)}", *next(iter(widths.values()))
-    return table(header, ([f"Width {width}", *times.values()] for width, times in widths.items()))
+        return f"Width {row['width']}", f"{row['batch']} behind {row['past']}", times
+
+    title = f"One token a row, µs: `launch=`{' / '.join(LAUNCHES)}"
+    return pivot(title, map(cell, rows_of(card / "decode_shapes" / PRINTED)))
 
 
 def entries(card: Path) -> str:

@@ -5,7 +5,7 @@
     python benchmarks/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct --most-shortfall 0.25
 
 `shortfall` is how far the worst greedy token's logit lies below the best, in fp32 on the same weights. Rounding alone
-can pass the default limit in a deep model: in bf16, stock SmolLM2's gap between its two best logits is off by up to 0.21.
+can pass the default limit: in bf16, stock SmolLM2's gap between its two best logits is off by up to 0.21.
 """
 
 import argparse
