@@ -10,7 +10,7 @@ from gpt2block.core.kv_cache import KVCache
 from gpt2block.core.paged_cache import PagedCache
 from gpt2block.core.spec import AttentionMetadata
 from gpt2block.impls._paged_attention import append_and_attend
-from gpt2block.native.abi import AttentionArgs, HeadsView, fields
+from gpt2block.native.abi import AttentionArgs, HeadsView, NestingArgs, fields
 from gpt2block.native.library import has_vector_strides
 from gpt2block.native.stages import NativeStages, attention_args
 
@@ -21,13 +21,8 @@ class CacheArgs(Structure):
     _fields_ = fields(HeadsView, "k v") + fields(c_void_p, "past")
 
 
-class CachedAttentionArgs(Structure):
+class CachedAttentionArgs(NestingArgs):
     _fields_ = fields(AttentionArgs, "attention") + fields(CacheArgs, "cache")
-
-    @property
-    def call(self) -> Any:
-        """As in every struct that a library takes."""
-        return self.attention.call
 
 
 def works_in_place(cache: KVCache | None) -> TypeGuard[DenseCache]:

@@ -1,7 +1,7 @@
 """The attention of Hopper and Blackwell on a paged cache, from `csrc/paged`. It is built on its first use."""
 
 import functools
-from ctypes import Structure, c_int32, c_void_p
+from ctypes import c_int32, c_void_p
 from dataclasses import replace
 from typing import Any
 
@@ -14,24 +14,19 @@ from gpt2block.core.paged_cache import PagedCache, Scales
 from gpt2block.core.spec import AttentionMetadata, Spec
 from gpt2block.impls._architectures import BLACKWELL, HEAD_DIMS, HOPPER, head_macros
 from gpt2block.impls._portable_cuda import CSRC
-from gpt2block.native.abi import HeadsView, PagedAttentionArgs, fields
+from gpt2block.native.abi import HeadsView, NestingArgs, PagedAttentionArgs, fields
 from gpt2block.native.library import has_vector_strides, heads_view, with_vector_strides
 from gpt2block.native.paged import paged_args
 from gpt2block.native.stages import NativeStages, StageSource, arch_of
 
 
-class AppendingPagedArgs(Structure):
+class AppendingPagedArgs(NestingArgs):
     _fields_ = (
         fields(PagedAttentionArgs, "paged")
         + fields(HeadsView, "new_k new_v")
         + fields(c_void_p, "past")
         + fields(c_int32, "splits")
     )
-
-    @property
-    def call(self) -> Any:
-        """As in every struct that a library takes."""
-        return self.paged.call
 
 
 @functools.cache

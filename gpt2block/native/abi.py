@@ -18,6 +18,14 @@ class Args(Structure):
     _fields_ = fields(Call, "call")
 
 
+class NestingArgs(Structure):
+    """The same, where the first field is another function's whole struct."""
+
+    @property
+    def call(self) -> Any:
+        return Call.from_buffer(self)
+
+
 class LayernormArgs(Args):
     _fields_ = fields(c_void_p, "x weight bias out") + fields(c_int64, "rows width") + fields(c_float, "eps")
 
@@ -46,7 +54,7 @@ class KvScale(Structure):
     _fields_ = fields(c_void_p, "on_device") + fields(c_float, "value")
 
 
-class PagedAttentionArgs(Structure):
+class PagedAttentionArgs(NestingArgs):
     _fields_ = (
         fields(AttentionArgs, "attention")
         + fields(c_void_p, "pages")
@@ -54,11 +62,6 @@ class PagedAttentionArgs(Structure):
         + fields(c_int32, "kv_fp8")
         + fields(KvScale, "k_scale v_scale")
     )
-
-    @property
-    def call(self) -> Any:
-        """As in every struct that a library takes."""
-        return self.attention.call
 
 
 class MlpArgs(Args):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpt2block.core import registry
 from gpt2block.core.errors import UsageError, require_choice
-from gpt2block.core.family import BLOCK, FUSIONS, SWAPS
+from gpt2block.core.family import BLOCK, FUSIONS, SWAPS, Family
 from gpt2block.core.fusions import canonical, identifier
 from gpt2block.families import gpt2
 from gpt2block.report.terminal.console import Terminal
@@ -16,7 +16,7 @@ from gpt2block.results import folders
 from gpt2block.results.result import CORRECT
 from gpt2block.tasks.common.jobs import model_of
 from gpt2block.tasks.common.task import Config, Outcome, Task, key, program, value_of
-from gpt2block.tasks.common.variants import is_paged
+from gpt2block.tasks.common.variants import page_size_of
 from gpt2block.tasks.leetgpu.challenge import STARTERS
 from gpt2block.user_kernels import starters
 from gpt2block.user_kernels.starters import SOLVE, SOURCES
@@ -33,13 +33,12 @@ class NewConfig(Config):
     lang: str | None = key(None, "triton, cuda or torch", "name")
 
 
-def starter_of(config: NewConfig) -> tuple[str, str, str]:
+def starter_of(config: NewConfig, family: Family) -> tuple[str, str, str]:
     """Its stage, its language and its text."""
     if config.stage is None:
         raise UsageError(f"task=new needs stage=, as in stage=attention lang=triton. Choose from {', '.join(CHOICES)}.")
     stage = canonical(config.stage)
     require_choice("stage", stage, CHOICES)
-    family = model_of(config, needs_weights=False).family
     if family is not gpt2.FAMILY and (stage == SOLVE or any(value_of(config, name) for name in SWAPS)):
         raise UsageError(f"The ladder and LeetGPU's challenge have no {family.name} blocks. Start from a plain stage=.")
     given = {name: str(choice) for name in (*SWAPS, BLOCK) if (choice := value_of(config, name))}
@@ -58,13 +57,14 @@ def starter_of(config: NewConfig) -> tuple[str, str, str]:
         return stage, lang, registry.group(group).starter(member, stage)
     if stage == SOLVE and (entry := STARTERS / SOURCES[lang]).exists():
         return stage, lang, entry.read_text(encoding="utf-8")
-    if stage == "attention" and is_paged(config):
+    if stage == "attention" and page_size_of(config):
         return stage, lang, starters.paged_starter(lang, family.name)
     return stage, lang, starters.starter(stage, lang, family.name)
 
 
 def run(config: NewConfig, folder: Path, terminal: Terminal) -> Outcome:
-    stage, lang, text = starter_of(config)
+    model = model_of(config, needs_weights=False)
+    stage, lang, text = starter_of(config, model.family)
     file = folder / f"{'solution' if stage == SOLVE else identifier(stage)}{Path(SOURCES[lang]).suffix}"
     if os.path.lexists(file):
         raise UsageError(
@@ -80,16 +80,16 @@ def run(config: NewConfig, folder: Path, terminal: Terminal) -> Outcome:
                 file.unlink()  # or a part of it would stand in the next try's way
         raise folders.unwritable(file, error) from error
     terminal.wrote(file)
-    terminal.line(advice(stage, lang, file, config))
+    terminal.line(advice(stage, lang, file, config, model.architecture.model_type))
     return Outcome(CORRECT)
 
 
-def advice(stage: str, lang: str, file: Path, config: NewConfig) -> str:
+def advice(stage: str, lang: str, file: Path, config: NewConfig, model_type: str) -> str:
     """With a command that works on this machine."""
     if stage == SOLVE:
         return f"Judge it with:\n  {program()} task=judge solution={shlex.quote(str(file))}"
     command = f"\n  {program()} {stage}={shlex.quote(str(file))}"
-    if (model_type := model_of(config, needs_weights=False).architecture.model_type) != config.workload.family:
+    if model_type != config.workload.family:
         command += f" family={model_type}"
     if named := config.workload.family != gpt2.FAMILY.name:
         command += f" workload={config.workload.name}"

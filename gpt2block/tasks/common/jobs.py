@@ -16,7 +16,7 @@ from gpt2block.results import folders
 from gpt2block.results.job import Case, Device, Job, Model, Peak, Variant
 from gpt2block.results.result import CORRECT, COULD_NOT_RUN, Result
 from gpt2block.tasks.common.task import Config, Gpu, Outcome, Peaks, group_options, program
-from gpt2block.tasks.common.variants import named
+from gpt2block.tasks.common.variants import named, page_size_of
 from gpt2block.user_kernels.files import Choice, KernelFile, explain, imports_triton
 from gpt2block.worker import devices, memory
 from gpt2block.worker.benchmark import run_job
@@ -84,7 +84,7 @@ def case_of(config: Config, on_gpu: bool) -> Case:
 
 
 def cache_format_of(config: Config, context: int, dtype: str) -> CacheFormat:
-    page_size = config.workload.page_size * bool(context) if config.page_size is None else config.page_size
+    page_size = page_size_of(config)
     kv_dtype = None if config.kv_dtype == dtype else config.kv_dtype
     if page_size & (page_size - 1):
         raise UsageError(f"page_size={page_size} is no power of two. Give one, such as 16, or 0 for a dense cache.")

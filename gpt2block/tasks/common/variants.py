@@ -39,7 +39,7 @@ def variants_of(config: Config, device: Device | None, default_baselines: bool =
         everyone[1:] = map(as_baseline, everyone[1:])
         if config.vs is None and default_baselines and device:  # which is the faster of the two
             everyone.append(unquantised(plain("libs")))
-    if config.vs is None and default_baselines and device and is_paged(config):  # no library here reads pages
+    if config.vs is None and default_baselines and device and page_size_of(config):  # no library here reads pages
         everyone[1:] = (on_dense_cache(each) if each.impl == "libs" else each for each in everyone[1:])
     names = numbered([variant.name for variant in everyone])
     return tuple(replace(variant, name=name) for variant, name in zip(everyone, names, strict=True))
@@ -49,8 +49,9 @@ def is_quantised(config: Config) -> bool:
     return config.matmul == FP8.name or bool(config.weights)
 
 
-def is_paged(config: Config) -> bool:
-    return bool(config.workload.page_size if config.page_size is None else config.page_size) and config.context != 0
+def page_size_of(config: Config) -> int:
+    """0 for a dense cache. `context=0` takes a workload's pages away with its cache."""
+    return config.workload.page_size * (config.context != 0) if config.page_size is None else config.page_size
 
 
 def on_dense_cache(variant: Variant) -> Variant:

@@ -38,7 +38,7 @@ using LinearOperand = Fp8;
 #else
 using LinearOperand = Operand;
 #endif
-[[maybe_unused]] constexpr bool kIsQuantised = std::is_same_v<LinearOperand, Fp8>;
+[[maybe_unused]] constexpr bool kLinearInFp8 = std::is_same_v<LinearOperand, Fp8>;
 #define GPT2_INT4_WEIGHTS (GPT2_MATMUL == GPT2_INT4)  // which are widened to that type
 
 // Two floats as a pair of 16-bit values in one register, `low` first in memory.

@@ -41,7 +41,7 @@ static __global__ void __launch_bounds__(kPackThreads, 1) pack_weights(const Lin
   beta_dot = lane_sum(beta_dot);
   if (lane == 0) {
     packed.bias()[first + warp] = float(layer.bias[first + warp]) + beta_dot;
-    packed.column_sums()[first + warp] = kIsQuantised ? *layer.scale : column_sum;
+    packed.column_sums()[first + warp] = kLinearInFp8 ? *layer.scale : column_sum;
   }
 }
 #endif

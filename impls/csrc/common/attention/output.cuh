@@ -39,7 +39,7 @@ __device__ __forceinline__ void store_output(const float (&acc)[kHeadDim / 2], c
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     float inverse = blocks.inverse_of(lane_sum<4>(row_sum[row]));
-    if constexpr (kIsQuantised) inverse *= __fdividef(1, *params.out_scale);
+    if constexpr (kLinearInFp8) inverse *= __fdividef(1, *params.out_scale);
     const int query = tile.query<Layout>(row);
     LinearOperand* out =
         params.out + ((int64_t(tile.batch) * params.seq + query) * params.heads + tile.head) * kHeadDim;

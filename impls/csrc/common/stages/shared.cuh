@@ -4,7 +4,7 @@
 #include "../attention/args.h"
 #include "../epilogue.cuh"
 
-static_assert(!gpt2::kIsQuantised, "These stages take 16-bit operands. For matmul=fp8, use from_hf or torch.ops.");
+static_assert(!gpt2::kLinearInFp8, "These stages take 16-bit operands. For matmul=fp8, use from_hf or torch.ops.");
 
 namespace gpt2 {
 
