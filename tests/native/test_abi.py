@@ -20,7 +20,7 @@ FUSED_HEADERS = [CSRC / "fused/block.h", CSRC / "fused/decode/args.h"]
 
 def structs_of(module):
     classes = (kind for kind in vars(module).values() if isinstance(kind, type) and kind.__module__ == module.__name__)
-    return [kind for kind in classes if issubclass(kind, ctypes.Structure) and kind is not abi.Args]
+    return [kind for kind in classes if issubclass(kind, ctypes.Structure) and kind not in (abi.Args, abi.NestingArgs)]
 
 
 def declared_in(headers):
