@@ -4,13 +4,17 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
+import gpt2block
 from gpt2block.cli.main import main
-from gpt2block.core.family import BLOCK, SWAPS
+from gpt2block.core.family import BLOCK, FUSIONS, SWAPS
+from gpt2block.core.fusions import identifier
 from gpt2block.models.checkpoints.locate import random_model
 from gpt2block.results.job import Variant
 from gpt2block.user_kernels.files import locate
 from gpt2block.user_kernels.starters import starter
+from tests.llama.layers import TINY, new_model
 
 RAGGED = {kind: random_model(48, 6, kind, kv_heads=2, head_dim=12, inner=40) for kind in ("llama", "qwen2", "qwen3")}
 MISTAKES = {  # the stage, a right piece of its starter, and what stands in its place
@@ -58,6 +62,14 @@ def test_a_position_that_is_off_by_one_only_behind_a_cache_fails(verdict_on):
 def test_a_starter_is_right_on_the_cpu(key, lang, verdict_on):
     run = verdict_on(key, starter(key, lang, "llama"), kind="qwen2" if "+" in key else "qwen3", seq=9)
     assert run.verdict == "pass", run.reason
+
+
+@pytest.mark.parametrize("key", FUSIONS)
+def test_a_fusions_triton_starter_can_be_tuned(key, tmp_path):
+    (file := tmp_path / "mine.py").write_text(starter(key, "triton", "llama"))
+    layer, x = new_model(TINY[1]).model.layers[0], torch.randn(1, 5, TINY[1].width)
+    block = gpt2block.from_hf(layer, "eager", params={key: {"block_m": 16}}, **{identifier(key): file})
+    torch.testing.assert_close(block(x), gpt2block.from_hf(layer, "eager")(x), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.gpu

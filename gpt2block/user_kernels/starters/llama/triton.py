@@ -191,29 +191,33 @@ def rms_norm_qkv_rope(
     inv_freq,
     positions,
     rope_scale,
+    block_m=64,
+    block_n=128,
+    block_k=32,
 ):
     """Only this function is called: fuse at will. The normalised rows need never reach memory."""
     weights = q_weight, k_weight, v_weight, q_bias, k_bias, v_bias, q_norm, k_norm, inv_freq
-    return qkv_rope(rms_norm(x, norm_weight, eps), *weights, positions, eps, rope_scale)
+    return qkv_rope(rms_norm(x, norm_weight, eps), *weights, positions, eps, rope_scale, block_m, block_n, block_k)
 
 
 # --- attention+proj
-def grouped_attention_o_proj(q, k, v, causal, scale, o_weight, o_bias, residual):
+def grouped_attention_o_proj(q, k, v, causal, scale, o_weight, o_bias, residual, block_m=64, block_n=32):
     """Only this function is called: fuse at will. The result is (batch * seq, width), as the residual is."""
-    return o_proj(grouped_attention(q, k, v, causal, scale).reshape(len(residual), -1), o_weight, o_bias, residual)
+    heads = grouped_attention(q, k, v, causal, scale, block_m, block_n)
+    return o_proj(heads.view(len(residual), -1), o_weight, o_bias, residual)
 
 
 # --- proj+layernorm
-def o_proj_rms_norm(x, o_weight, o_bias, residual, norm_weight, eps):
+def o_proj_rms_norm(x, o_weight, o_bias, residual, norm_weight, eps, block_m=64, block_n=128, block_k=32):
     """Only this function is called: fuse at will. It returns the normalised rows, and the new residual."""
-    residual = o_proj(x, o_weight, o_bias, residual)
+    residual = o_proj(x, o_weight, o_bias, residual, block_m, block_n, block_k)
     return rms_norm(residual, norm_weight, eps), residual
 
 
 # --- layernorm+mlp
-def rms_norm_gated_mlp(x, norm_weight, eps, gate_weight, up_weight, down_weight):
+def rms_norm_gated_mlp(x, norm_weight, eps, gate_weight, up_weight, down_weight, block_m=64, block_n=128, block_k=32):
     """Only this function is called: fuse at will. x is the residual too."""
-    return gated_mlp(rms_norm(x, norm_weight, eps), gate_weight, up_weight, down_weight, x)
+    return gated_mlp(rms_norm(x, norm_weight, eps), gate_weight, up_weight, down_weight, x, block_m, block_n, block_k)
 
 
 # --- block
