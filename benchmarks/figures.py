@@ -33,7 +33,8 @@ SLOT = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+    titles, *lines = (f"| {' | '.join(row)} |\n" for row in (header, *rows))
+    return titles + "|---" * len(header) + "|\n" + "".join(lines)
 
 
 def pivot(title: str, cells: Iterable[tuple[str, str, str]]) -> str:

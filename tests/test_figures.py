@@ -133,7 +133,7 @@ def test_each_kind_of_result_gets_its_table(tmp_path):
     assert f"| {entry['median_us']:.1f} | {max(case['share'] for case in entry['cases']):.3f}, in " in shown
     assert "| 1 × 2 × 64 | 1.3 / 2.0 | 3.0 / 4.0 |" in shown and "| This, cold | 2.5 s |" in shown
     assert "| Padded | 2,200.0 | 2,000.0 | 1.10× |\n| Cached | 20.0 |  |  |" in shown
-    assert "| Patched | Stock |\n| --- | --- | --- |\n| A | 2,000 | 100 |\n| B | 9 | 3 |" in shown
+    assert "| Patched | Stock |\n|---|---|---|\n| A | 2,000 | 100 |\n| B | 9 | 3 |" in shown
     assert "| `rope`, 1 × 2 | 9.0 (25%) | 3.0 (75%) |" in shown and "| Native | 1,234 |" in shown
     assert "Not measured on this card: `prefill`" in shown
 
