@@ -1,3 +1,4 @@
+import functools
 import hashlib
 import json
 import os
@@ -113,7 +114,9 @@ def test_ctrl_c_during_a_hung_kernel_leaves_no_process_and_no_file(tmp_path):
         "import os, subprocess\nchild = subprocess.Popen(['sleep', '600'])\n"
         "print(os.getpid(), child.pid, flush=True)\nchild.wait()\n"
     )
-    with subprocess.Popen([sys.executable, RUN_PY, *SMALL, "mlp=hangs.py", "out=run"], stderr=subprocess.PIPE) as run:
+    command = [sys.executable, RUN_PY, *SMALL, "mlp=hangs.py", "out=run"]
+    as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=as_in_a_terminal) as run:
         pids = next(line for line in run.stderr if line[:1].isdigit()).split()
         run.send_signal(signal.SIGINT)
         assert run.wait(30) == 130
