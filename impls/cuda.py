@@ -16,6 +16,8 @@ from gpt2block.native.stages import NativeStages
 
 
 def backend(kernels: Kernels, stage: str, spec: Spec) -> Impl | None:
+    if spec.precision.is_quantised:
+        return quantised_backend(kernels, stage, spec)
     if spec.arch is None or stage == "layernorm":
         return None
     is_ours = kernels.cover(stage, spec) and not kernels.defer(spec.tunables(stage), kernels.sources[stage])
@@ -53,9 +55,7 @@ def make(name: str, kernels: Kernels) -> Impl:
     in_fp8 = make_fp8(name, kernels, plain, functools.partial(quantised_backend, kernels))
 
     def dispatch(stage: str, spec: Spec) -> Impl | None:
-        return _fp8.instead(in_fp8, spec) or (quantised_backend if spec.precision.is_int4 else backend)(
-            kernels, stage, spec
-        )
+        return _fp8.instead(in_fp8, spec) or backend(kernels, stage, spec)
 
     return replace(plain, dispatch=dispatch, precisions=(*FLOAT_PRECISIONS, *INT4_PRECISIONS))
 

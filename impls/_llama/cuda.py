@@ -104,12 +104,9 @@ def port(impl: Impl, backend: Backend, **changes: Any) -> Impl:
 def make(name: str, kernels: Kernels) -> Impl:
     kernels = replace(kernels, head_dims=HEAD_DIMS)
 
-    def dispatch(stage: str, spec: Spec) -> Impl | None:
-        return (cuda.quantised_backend if spec.precision.is_quantised else cuda.backend)(kernels, stage, spec)
-
     plain = Impl(
         name=name,
-        dispatch=dispatch,
+        dispatch=functools.partial(cuda.backend, kernels),
         check=cuda.check,
         precisions=(*FLOAT_PRECISIONS, *FP8_PRECISIONS, *INT4_PRECISIONS),
     )
