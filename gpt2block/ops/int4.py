@@ -36,17 +36,18 @@ def kernels_of(impl: str) -> Any:
 
 
 def register(impl: str) -> None:
-    def empty_packed(weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+    def packed_shapes(weight: Tensor, bias: Tensor | None) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """Raises for wrong arguments."""
         check_weight(weight)
         if bias is not None:
             require("bias", bias, weight.shape[:1], weight)
-        return [
-            weight.new_empty(shape, dtype=dtype)
-            for shape, dtype in kernels_of(impl).packed_shapes(*weight.shape, weight.dtype)
-        ]
+        return kernels_of(impl).packed_shapes(*weight.shape, weight.dtype)
+
+    def empty_packed(weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+        return [weight.new_empty(shape, dtype=dtype) for shape, dtype in packed_shapes(weight, bias)]
 
     def pack(weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:
-        empty_packed(weight, bias)
+        packed_shapes(weight, bias)
         int4.require_finite("weight", weight)
         with on_device(weight.device):
             return kernels_of(impl).pack(weight, weight.new_zeros(len(weight)) if bias is None else bias.clone())

@@ -96,13 +96,14 @@ def advice(stage: str, lang: str, file: Path, config: NewConfig, model_type: str
     paged = stage == "attention" and config.page_size
     if paged:
         command += f" page_size={config.page_size}"
-    if lang == "triton" and not devices.visible():
+    has_gpu = bool(devices.visible())
+    if lang == "triton" and not has_gpu:
         sizes = INTERPRETED_DECODE if paged or (named and config.workload.context) else INTERPRETED
         sizes += " inner=256" if named else ""
         return f"There is no GPU here. Verify it in Triton's interpreter with:{command} task=verify {sizes}"
     if paged and not (named and config.workload.context):
         command += " seq=1 context=255"
-    if lang == "torch" or devices.visible():
+    if lang == "torch" or has_gpu:
         return f"Verify and time it with:{command}"
     return f"There is no GPU here to run it on. Compile it with:{command} task=build gpu=h100"
 
