@@ -7,7 +7,6 @@ A time is one call's in a CUDA graph that goes through enough copies of the weig
 the longer of the bytes at BANDWIDTH and the products at PEAK. A wrong result ends the run.
 """
 
-import argparse
 import csv
 import functools
 import sys
@@ -20,7 +19,7 @@ from torch import Tensor
 
 import gpt2block.ops  # noqa: F401
 from benchmarks.masked import require_right
-from benchmarks.operators import BANDWIDTH, medians
+from benchmarks.operators import BANDWIDTH, medians, sweep_arguments
 from gpt2block.core import int4
 from gpt2block.core.precision import INT4_BYTES
 from gpt2block.impls import _libs_int4
@@ -102,12 +101,7 @@ def table_rows(like: Tensor, plot: str | None) -> Iterator[Sequence[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sweep", metavar="PLOT", help="the PNG file to write")
-    plot = parser.parse_args().sweep
-    if not torch.cuda.is_available():
-        sys.exit("This needs an NVIDIA GPU.")
-    csv.writer(sys.stdout).writerows(table_rows(torch.empty(0, dtype=torch.bfloat16, device="cuda"), plot))
+    csv.writer(sys.stdout).writerows(table_rows(*sweep_arguments(__doc__)))
 
 
 if __name__ == "__main__":

@@ -92,6 +92,16 @@ def medians(calls: Mapping[str, Callable[[], Any]], count: int, device: torch.de
     return {name: each.median_us for name, each in timers.items()}
 
 
+def sweep_arguments(description: str) -> tuple[Tensor, str | None]:
+    """For a script that takes `--sweep`: a bf16 tensor on the card, and the file to draw into."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--sweep", metavar="PLOT", help="the PNG file to write")
+    plot = parser.parse_args().sweep
+    if not torch.cuda.is_available():
+        sys.exit("This needs an NVIDIA GPU.")
+    return torch.empty(0, dtype=torch.bfloat16, device="cuda"), plot
+
+
 def measure_operator(name: str, args: tuple[Any, ...], contenders: Operators) -> Iterator[tuple[str, ...]]:
     """A contender, its microseconds and its share of the bandwidth."""
     wide = (arg.float() if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args)

@@ -7,7 +7,6 @@ A time is one call's in a CUDA graph that goes through enough caches to leave no
 counts the keys and values once. A wrong result ends the run.
 """
 
-import argparse
 import csv
 import functools
 import math
@@ -22,7 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gpt2block.ops  # noqa: F401
 from benchmarks.masked import require_right
-from benchmarks.operators import BANDWIDTH, medians
+from benchmarks.operators import BANDWIDTH, medians, sweep_arguments
 from gpt2block.core.family import Hyperparameters
 from gpt2block.core.paged_cache import PagedCache
 from gpt2block.impls import eager
@@ -173,12 +172,7 @@ def sweep_rows(like: Tensor, plot: str) -> list[Sequence[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sweep", metavar="PLOT", help="the PNG file to write")
-    plot = parser.parse_args().sweep
-    if not torch.cuda.is_available():
-        sys.exit("This needs an NVIDIA GPU.")
-    like = torch.empty(0, dtype=torch.bfloat16, device="cuda")
+    like, plot = sweep_arguments(__doc__)
     csv.writer(sys.stdout).writerows(sweep_rows(like, plot) if plot else table_rows(like))
 
 
