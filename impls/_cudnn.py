@@ -51,7 +51,7 @@ def open_cache(k: Tensor, v: Tensor, cache: DenseCache) -> tuple[Tensor, Stash]:
 
 
 def close_cache(out: Tensor, cache: DenseCache, stash: Stash) -> None:
-    launch_per_head(restore_cache, cache, stash, out, out.stride())
+    launch_per_head(restore_cache, cache, stash, out, out.stride(), GROUP=out.shape[1] // cache.k.shape[1])
 
 
 def launch_per_head(kernel: object, cache: DenseCache, stash: Stash, *arguments: object, **constants: float) -> None:
@@ -143,12 +143,15 @@ def restore_cache(
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     TOKENS: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0), tl.program_id(1)
     position, dirty = tl.load(past + row), tl.load(stashed + row * tl.num_programs(1) + head)
     features = tl.arange(0, BLOCK_D)
     overflows = (position < 0) | (position >= capacity)
-    tl.store(out + offsets(out_strides, row, head, row * 0, features), float("nan"), overflows & (features < HEAD_DIM))
+    for member in tl.static_range(GROUP):
+        result = out + offsets(out_strides, row, head * GROUP + member, row * 0, features)
+        tl.store(result, float("nan"), overflows & (features < HEAD_DIM))
     if dirty:
         filled = position + 1
         copy(k_stash, v_stash, stash_strides, k_cache, v_cache, strides, filled, capacity, HEAD_DIM, BLOCK_D, TOKENS)

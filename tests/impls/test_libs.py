@@ -18,11 +18,11 @@ LIBS = Case("libs", "bf16", "bf16", "cuda")
 
 
 @pytest.mark.parametrize("unfilled", [0.0, 60_000.0, torch.inf, torch.nan])
-@pytest.mark.parametrize("holder", [0, 1], ids=["keys", "values"])
+@pytest.mark.parametrize(("holder", "group"), [(0, 1), (1, 3)], ids=["keys", "values of grouped heads"])
 @each(BOTH)
-def test_decode_hides_unfilled_positions_and_leaves_them_as_they_were(case, holder, unfilled):
+def test_decode_hides_unfilled_positions_and_leaves_them_as_they_were(case, holder, group, unfilled):
     capacity, past, roomy = 200, [0, 63, 64, 198, 199, 200, -1], 5
-    q, *new = case.normal(len(past), 1, 3, 2, 40).unbind(2)
+    q, new = case.normal(len(past), 1, 2 * group, 40, seed=2), case.normal(len(past), 1, 2, 2, 40).unbind(2)
     whole = case.normal(2, len(past), 2, capacity + 2, 40, seed=1)
     kv = whole[:, :, :, 1:-1]
     for row, filled in enumerate(past[:roomy]):
@@ -34,7 +34,7 @@ def test_decode_hides_unfilled_positions_and_leaves_them_as_they_were(case, hold
 
     got = _cudnn.decode(q, *new, 0.2, DenseCache(*kv, counts(case, past)))
     assert same_bits(whole, want) and got[roomy:].isnan().all()
-    k, v = want[:, :roomy, :, 1:-1].transpose(2, 3)
+    k, v = want[:, :roomy, :, 1:-1].repeat_interleave(group, 2).transpose(2, 3)
     ends = [filled + 1 for filled in past[:roomy]]
     assert_right(got[:roomy], by_definition, (q[:roomy], k, v, True, 0.2, past[:roomy], [0] * roomy, ends), case.matmul)
 
