@@ -1,47 +1,12 @@
-// Attention of one token a row over pages, as two kernels.
+// Attention of one token a row over pages, as two kernels. merge.cuh has the second.
 //
 // In the first, a team has a warp for each KV head, so that the whole of a page is read at about one time. A warp takes
-// all that head's query heads through its team's share of the keys (schedule.cuh), with decode attention's step. The
-// second merges each row's partial results by their maxima and sums, in a fixed order.
+// all that head's query heads through its team's share of the keys (schedule.cuh), with decode attention's step.
 #pragma once
 
-#include <algorithm>
-
-#include "../common/launch.cuh"
-#include "schedule.cuh"
+#include "merge.cuh"
 
 namespace gpt2::paged {
-
-constexpr int kDecodeWarps = 4, kDecodeThreads = kDecodeWarps * kWarp, kDecodeCtasPerSm = 3;
-constexpr int kWarpHeads = shared_heads();
-
-struct DecodeParams {
-  Pages pages;
-  KeySource source;
-  HeadsView q;
-  Operand* out;
-  float* acc;          // (slots, heads, kHeadDim)
-  float2* statistics;  // (slots, heads): row_max and row_sum
-  int batch, heads, teams;
-  float scale;  // times log2(e)
-
-  __host__ __device__ int team_warps() const { return heads / kWarpHeads; }
-  size_t results() const { return size_t(teams + batch) * heads; }
-  size_t bytes() const { return results() * (kHeadDim * sizeof(float) + sizeof(float2)); }
-
-  static DecodeParams of(const AppendingPagedArgs& args, void* workspace) {
-    const AttentionArgs& own = args.paged.attention;
-    DecodeParams params = {Pages::of(args.paged), key_counts(args), own.q, own.out, static_cast<float*>(workspace)};
-    params.batch = own.batch;
-    params.heads = own.heads;
-    params.scale = own.scale * kLog2e;
-    const int64_t resident = std::max(sm_count() * kDecodeCtasPerSm * kDecodeWarps / params.team_warps(), 1);
-    params.teams =
-        std::min(args.splits ? args.splits * own.batch : resident, own.batch * ceil_div(own.keys, kStepKeys));
-    params.statistics = reinterpret_cast<float2*>(params.acc + params.results() * kHeadDim);
-    return params;
-  }
-};
 
 // FP8 is multiplied in fp16, to which the hardware converts it.
 using Multiplied = std::conditional_t<kIsFp8, __half, Operand>;
@@ -140,10 +105,31 @@ __device__ __forceinline__ DecodeAccumulator attend(const DecodeParams& params, 
   return acc;
 }
 
+// Before the PDL wait the counts and the table are only a guess, which is good enough to start on the first keys.
+__device__ __forceinline__ void prefetch_guess(const DecodeParams& params, int team, int kv_head, unsigned lane) {
+  constexpr int kLineElements = 128 / sizeof(Cached);
+  const Pages& pages = params.pages;
+  const Schedule<false> schedule(params.source, params.batch, params.teams);
+  const auto place = schedule.find(team * schedule.share);
+  if (place.row >= params.batch) return;
+  const KeyRange range = schedule.range(place.row);
+  const int top = range.first + place.step * kStepKeys;
+#pragma unroll 1
+  for (int key = top + lane; key < min(top + kStepKeys, range.end); key += kWarp) {
+    const unsigned page = pages.of_row(place.row)[key >> pages.shift];
+#pragma unroll
+    for (int feature = 0; feature < kHeadDim && pages.has(page); feature += kLineElements) {
+      ptx::prefetch_line_to_l2(pages.k.head(kv_head) + pages.k.offset(page, pages.slot_of(key)) + feature);
+      ptx::prefetch_line_to_l2(pages.v.head(kv_head) + pages.v.offset(page, pages.slot_of(key)) + feature);
+    }
+  }
+}
+
 static __global__ void __launch_bounds__(kDecodeThreads, kDecodeCtasPerSm)
     paged_decode(const __grid_constant__ DecodeParams params) {
   const unsigned lane = threadIdx.x % kWarp, warp = blockIdx.x * kDecodeWarps + ptx::warp_index();
   const int team = warp / params.team_warps(), first_head = warp % params.team_warps() * kWarpHeads;
+  if (team < params.teams) prefetch_guess(params, team, kv_head_of(first_head), lane);
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();  // only now, so that `merge_shares` may read the counts before its own wait
   if (team >= params.teams) return;
@@ -164,65 +150,10 @@ static __global__ void __launch_bounds__(kDecodeThreads, kDecodeCtasPerSm)
   }
 }
 
-// A CTA takes one head of one row, and its warps take that row's slots in turn.
-static __global__ void __launch_bounds__(kDecodeThreads) merge_shares(const __grid_constant__ DecodeParams params) {
-  constexpr int kInFlight = 8;
-  __shared__ Partials<kDecodeWarps> of_warps[kHeadSlices];
-  const unsigned lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const int row = blockIdx.x / params.heads, head = blockIdx.x % params.heads;
-  ptx::pdl_launch_dependents();
-  const Schedule<true> schedule(params.source, params.batch, params.teams);
-  const KeyRange range = schedule.range(row);
-  const int first_step = schedule.steps_before(row);
-  const int last_team = (first_step + schedule.steps_in(range) - 1) / schedule.share;
-  ptx::pdl_wait();
-
-  float row_max = kEmptyMax, row_sum = 0;
-  float2 acc[kHeadSlices] = {};
-  for (int top = first_step / schedule.share + warp; top <= last_team; top += kInFlight * kDecodeWarps) {
-    float2 statistics[kInFlight], pairs[kInFlight][kHeadSlices];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int team = top + i * kDecodeWarps;
-      const size_t at = size_t(team + row) * params.heads + head;
-      statistics[i] = team <= last_team ? params.statistics[at] : float2{kEmptyMax, 0};
-#pragma unroll
-      for (int slice = 0; slice < kHeadSlices; ++slice) {
-        const auto* from = reinterpret_cast<const float2*>(params.acc + at * kHeadDim + slice * kSliceDim);
-        pairs[i][slice] = team <= last_team ? from[lane] : float2{};
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const float new_max = fmaxf(row_max, statistics[i].x);
-      const float mine = fast_exp2(row_max - new_max), theirs = fast_exp2(statistics[i].x - new_max);
-      row_max = new_max;
-      row_sum = row_sum * mine + statistics[i].y * theirs;
-#pragma unroll
-      for (int slice = 0; slice < kHeadSlices; ++slice) {
-        acc[slice] = {acc[slice].x * mine + pairs[i][slice].x * theirs,
-                      acc[slice].y * mine + pairs[i][slice].y * theirs};
-      }
-    }
-  }
-#pragma unroll
-  for (int slice = 0; slice < kHeadSlices; ++slice) {
-    reinterpret_cast<float2*>(of_warps[slice].acc[warp])[lane] = acc[slice];
-    if (lane == 0) of_warps[slice].statistics[warp] = {row_max, row_sum};
-  }
-  const float v_scale = params.pages.v.scale();
-  __syncthreads();
-  if (warp >= kHeadSlices) return;
-  const PartialPair all = of_warps[warp].combined(lane);
-  const float factor = !range.fits ? NAN : all.row_sum == 0 ? 0 : __fdividef(v_scale, all.row_sum);
-  ptx::store_word(params.out + size_t(blockIdx.x) * kHeadDim + warp * kSliceDim + 2 * lane,
-                  pack_pair<Operand>(all.acc.x * factor, all.acc.y * factor));
-}
-
 inline cudaError_t launch_decode(const DecodeParams& params, cudaStream_t stream) {
   const unsigned ctas = ceil_div(params.teams * params.team_warps(), kDecodeWarps);
   GPT2_TRY(launch<paged_decode>({ctas, kDecodeThreads, stream}, params));
-  return launch<merge_shares>({unsigned(params.batch * params.heads), kDecodeThreads, stream}, params);
+  return launch_merge(params, stream);
 }
 
 }  // namespace gpt2::paged
