@@ -202,15 +202,16 @@ cudaError_t launch_decode_attention(const CachedAttentionArgs& args, int splits)
   return launch<Kernel::template of<Op>, sizeof(typename Op::Memory)>(how, op);
 }
 
-// The keys are split until the card is full, which keeps enough loads in flight. While it has room for a fifth warp in
+// The keys are split until the card is full, which keeps enough loads in flight. While it has room for one more warp in
 // each CTA, that one spares the others the step for the new tokens.
 template <class Kernel>
 cudaError_t launch_decode(const CachedAttentionArgs& args) {
   const AttentionArgs& own = args.attention;
   if (own.head_dim != kHeadDim) return cudaErrorInvalidValue;
-  using Wide = DecodeAttention<1, shared_heads(), 5, 2>;
+  using Wide = DecodeAttention<1, shared_heads(), 4 * kHeadSlices + 1, 2 / kHeadSlices>;
   const int64_t room = Wide::kCtasPerSm * sm_count() / (own.batch * own.heads / (own.seq > 1 ? 1 : Wide::kHeads));
-  const int splits = std::clamp<int64_t>(std::min(room, ceil_div(own.keys, 4 * kDecodeKeys)), 1, kMaxKvSplits);
+  const int splits =
+      std::clamp<int64_t>(std::min(room, ceil_div(own.keys, 4 * kHeadSlices * kDecodeKeys)), 1, kMaxKvSplits);
   if (own.seq > 1) return launch_decode_attention<Kernel, DecodeAttention<kDecodeQueries, 1, 5, 2>>(args, splits);
   return room ? launch_decode_attention<Kernel, Wide>(args, splits)
               : launch_decode_attention<Kernel, DecodeAttention<1, Wide::kHeads, 4, 3>>(args, splits);
