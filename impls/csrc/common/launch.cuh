@@ -110,4 +110,12 @@ __attribute__((used)) cudaError_t launch(const Launch& how, const Args&... args)
   return cudaLaunchKernelEx(&config, kKernel, args...);
 }
 
+// For a short kernel between two that take whole SMs. Its CTAs would crowd onto the first SMs that come free, so a grid
+// that can have one CTA on each asks for over half an SM's shared memory.
+template <auto kKernel, class... Args>
+cudaError_t launch_spread(const Launch& how, const Args&... args) {
+  constexpr int kOverHalfBytes = 116 * 1024;
+  return how.grid.x <= sm_count() ? launch<kKernel, kOverHalfBytes>(how, args...) : launch<kKernel>(how, args...);
+}
+
 }  // namespace gpt2

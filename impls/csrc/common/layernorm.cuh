@@ -5,6 +5,7 @@
 // moments, so rows with a large mean lose nothing. Widths must be multiples of 8.
 #pragma once
 
+#include "../ptx/memory.cuh"
 #include "launch.cuh"
 #include "math.cuh"
 
@@ -29,6 +30,11 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   const int vecs = args.width / Vec::kSize;
   const int64_t row = int64_t(cta) * kWarps + threadIdx.x / kWarp;
   ptx::pdl_launch_dependents();
+  constexpr int kLineElements = 128 / sizeof(*args.weight);
+  for (int at = threadIdx.x * kLineElements; cta == 0 && at < args.width; at += kWarps * kWarp * kLineElements) {
+    ptx::prefetch_line_to_l2(args.weight + at);  // only a hint, since an earlier kernel may be writing these too
+    ptx::prefetch_line_to_l2(args.bias + at);
+  }
   ptx::pdl_wait();
   if (row >= args.rows) return;
 

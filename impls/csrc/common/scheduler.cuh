@@ -47,4 +47,10 @@ struct PdlDependency {
   __device__ __forceinline__ NoTimer timer() const { return {}; }
 };
 
+// Triggers the next kernel only after this one's last load, since a launch also delays the running kernel's loads.
+struct LateTrigger : PdlDependency {
+  __device__ __forceinline__ void on_kernel_start() const {}
+  __device__ __forceinline__ void on_loads_issued() const { ptx::pdl_launch_dependents(); }
+};
+
 }  // namespace gpt2

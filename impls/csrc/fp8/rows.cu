@@ -4,7 +4,7 @@
 #include "args.h"
 
 #ifndef WARPS
-#define WARPS 4
+#define WARPS 8
 #endif
 
 namespace gpt2 {
@@ -49,7 +49,8 @@ using namespace gpt2;
 extern "C" int quantise(const QuantiseArgs* args) {
   const Launch how = {unsigned(ceil_div(args->rows, WARPS)), WARPS * kWarp, args->call.stream};
   if (args->weight) {
-    return args->width <= 1024 ? launch<fp8_layernorm<4>>(how, *args) : launch<fp8_layernorm<7>>(how, *args);
+    return args->width <= 1024 ? launch_spread<fp8_layernorm<4>>(how, *args)
+                               : launch_spread<fp8_layernorm<7>>(how, *args);
   }
-  return args->gelu ? launch<fp8_quantise<true>>(how, *args) : launch<fp8_quantise<false>>(how, *args);
+  return args->gelu ? launch_spread<fp8_quantise<true>>(how, *args) : launch_spread<fp8_quantise<false>>(how, *args);
 }

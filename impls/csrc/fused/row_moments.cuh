@@ -37,8 +37,8 @@ static __global__ void __launch_bounds__(kMomentWarps* kWarp)
 }
 
 inline cudaError_t take_moments(const Operand* x, Moments* out, int rows, int width, cudaStream_t stream) {
-  return launch<row_moments>({unsigned(ceil_div(rows, kMomentWarps)), kMomentWarps * kWarp, stream}, x, out, rows,
-                             width);
+  return launch_spread<row_moments>({unsigned(ceil_div(rows, kMomentWarps)), kMomentWarps * kWarp, stream}, x, out,
+                                    rows, width);
 }
 
 }  // namespace gpt2::fused

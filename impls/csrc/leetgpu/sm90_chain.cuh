@@ -57,12 +57,6 @@ struct ResidualAndOperand : Residual<float> {
   };
 };
 
-// Triggers the next kernel only after this one's last load, since a launch also delays the running kernel's loads.
-struct LateTrigger : PdlDependency {
-  __device__ __forceinline__ void on_kernel_start() const {}
-  __device__ __forceinline__ void on_loads_issued() const { ptx::pdl_launch_dependents(); }
-};
-
 // For weights that the previous kernel is writing. The bias must come from elsewhere.
 struct FreshWeights : LateTrigger {
   static constexpr int kEarlyKBlocks = 0;

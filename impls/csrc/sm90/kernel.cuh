@@ -5,7 +5,7 @@
 
 namespace gpt2::sm90 {
 
-template <class Dependency = PdlDependency, class Op>
+template <class Dependency = LateTrigger, class Op>
 __device__ __forceinline__ void run_op(const Op& op) {
   auto& control = OpMemory<Op>::Shared::control();
   const int warp = ptx::warp_index();

@@ -58,6 +58,10 @@ struct AttentionProblem : WarpSpecialised {
   __device__ __forceinline__ void for_each_tile(WorkerId worker, Visit visit) const {
     const unsigned sequences = params.batch * params.heads;
     const unsigned tiles_per_sequence = ceil_div(params.seq, kKeyBlock);
+    // With under two rounds, the last CTAs to start get the lightest work: the shortest tiles that have no second.
+    if (const int seconds = sequences * tiles_per_sequence - worker.count; seconds > 0 && seconds < worker.count) {
+      worker.index += worker.index < seconds ? worker.count - seconds : -seconds;
+    }
 #pragma unroll 1
     for (unsigned round = 0;; ++round) {
       const unsigned index = round * worker.count + (round % 2 ? worker.count - 1 - worker.index : worker.index);
