@@ -20,7 +20,10 @@ def packed_shapes(outputs: int, inputs: int, dtype: torch.dtype) -> list[tuple[t
             f"cuda's int4 takes sizes that are multiples of {TILE_K}, not {outputs} × {inputs}. Use triton's."
         )
     groups = int4.groups_in(inputs)
-    return [((outputs * (inputs // 2 + 4 * groups + 8) + 2 * inputs,), torch.uint8), ((outputs,), dtype)]
+    return [
+        ((outputs * (inputs // 2 + 4 * groups + 8) + 2 * groups * int4.GROUP_SIZE,), torch.uint8),
+        ((outputs,), dtype),
+    ]
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from gpt2block.user_kernels.files import locate
 from gpt2block.verify.quantised import round_to_int4
 from tests.impls.cases import Case, cases, each
 from tests.impls.reference import assert_right
-from tests.llama.layers import ONE_B, QWEN2, QWEN3, SMOL, TINY, new_model
+from tests.llama.layers import ONE_B, QWEN3, SMOL, TINY, WIDE_MLP, new_model
 
 ON_CPU = [*cases("cpu", "eager", "bf16"), *cases("cpu", "triton", "fp16"), *cases("cpu", "fused", "fp16")]
 OURS = [
@@ -55,18 +55,29 @@ def source_of(case, shape):
     )
 
 
+def check_on_dequantised_weights(case, source, lengths, size=1):
+    round_to_int4(torch_dtype(case.dtype), rounded := copy.deepcopy(source))
+    block, peer = gpt2block.from_hf(source, case.impl, weights="int4"), gpt2block.from_hf(rounded, "hf")
+    exact = gpt2block.from_hf(copy.deepcopy(rounded).float(), "hf")
+    for seq in lengths:
+        x = size * case.normal(1, seq, block.plan.spec.width)
+        results = {None: exact(x.float()).double(), case.dtype: peer(x)}
+        assert_right(block(x), lambda matmul=None, results=results: results[matmul], (), case.dtype, residual=x)
+
+
 @each(EVERY)
 def test_a_block_is_hugging_faces_on_the_dequantised_weights(case):
     draw = random.Random(0)
-    for shape in (768, 1600, SMOL, ONE_B, QWEN2, QWEN3) if case.on_gpu else (192, *TINY[1:]):
-        source = source_of(case, shape)
-        round_to_int4(torch_dtype(case.dtype), rounded := copy.deepcopy(source))
-        block, peer = gpt2block.from_hf(source, case.impl, weights="int4"), gpt2block.from_hf(rounded, "hf")
-        exact = gpt2block.from_hf(copy.deepcopy(rounded).float(), "hf")
-        for seq in (1, 5, 16, draw.randint(17, 64), draw.randint(65, 300), 1024) if case.on_gpu else (5,):
-            x = case.normal(1, seq, block.plan.spec.width)
-            results = {None: exact(x.float()).double(), case.dtype: peer(x)}
-            assert_right(block(x), lambda matmul=None, results=results: results[matmul], (), case.dtype, residual=x)
+    for shape in (768, 1600, SMOL, ONE_B, WIDE_MLP, QWEN3) if case.on_gpu else (192, *TINY[1:]):
+        lengths = (1, 5, 16, draw.randint(17, 64), draw.randint(65, 300), 1024) if case.on_gpu else (5,)
+        check_on_dequantised_weights(case, source_of(case, shape), lengths)
+
+
+@each([OURS[1]])
+def test_activations_times_a_norms_weight_may_pass_the_range_of_fp16(case):
+    source = source_of(case, SMOL)
+    source.post_attention_layernorm.weight[::50] = 12
+    check_on_dequantised_weights(case, source, (1, 16, 1024), size=4000)
 
 
 @each([ON_CPU[1], OURS[0]])

@@ -60,7 +60,7 @@ def test_the_kernels_weights_are_the_formats_bit_for_bit(case):
 @each(EVERY)
 def test_any_number_of_rows(case):
     pack, linear = operators(case)
-    layers = [(64, 64), (576, 960), (1536, 576), (2048, 16384), (14336, 4096)] if case.on_gpu else []
+    layers = [(64, 64), (576, 960), (1536, 576), (2048, 16384), (14336, 4096), (1216, 20032)] if case.on_gpu else []
     for inputs, outputs in [*layers, *[(131, 9), (200, 70)] * (case.impl == "triton")]:
         weight, bias = inputs**-0.5 * case.normal(outputs, inputs), case.normal(outputs, seed=1)
         packed, dequantised = pack(weight, bias), int4.rounded_weight(weight)

@@ -39,6 +39,7 @@ class Shape(NamedTuple):
 TINY = Shape("llama", 96, 6, 2, 16, 80), Shape("qwen2", 64, 4, 4, 16, 48), Shape("qwen3", 48, 2, 1, 32, 112)
 SMOL, ONE_B = Shape("llama", 576, 9, 3, 64, 1536), Shape("llama", 2048, 32, 8, 64, 8192)
 QWEN2, QWEN3 = Shape("qwen2", 1792, 14, 2, 128, 2368), Shape("qwen3", 1024, 16, 8, 128, 3072)
+WIDE_MLP = Shape("llama", 1792, 14, 2, 128, 9536)  # which gives a CTA of the streaming GEMM more than one tile
 ON_CPU = [
     *cases("cpu", "eager", "fp32", "bf16"),
     *cases("cpu", "hf", "fp32"),

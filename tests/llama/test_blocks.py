@@ -24,6 +24,7 @@ from tests.llama.layers import (
     QWEN3,
     SMOL,
     TINY,
+    WIDE_MLP,
     Shape,
     block_of,
     check_block,
@@ -89,6 +90,12 @@ def test_random_batches_caches_and_padding(case, shape):
 def test_any_ratio_of_heads(case, shape):
     for seq, past in ((1, [300, 7]), (3, [300, 7]), (130, [0, 100])):
         check_block(case, shape, seq, past, capacity=320)
+
+
+@every((NATIVE[:2], [WIDE_MLP]))
+def test_few_rows_on_a_wide_mlp(case, shape):
+    for rows in (1, 7, 16):
+        check_block(case, shape, 1, [40] * rows, capacity=48)
 
 
 @pytest.mark.parametrize("stage", STAGES)

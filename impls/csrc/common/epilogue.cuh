@@ -57,7 +57,7 @@ struct PairAddress {
   Element* at;
 
   __device__ __forceinline__ PairAddress(Element* matrix, const PackedLinear& layer, int row, int column)
-      : at(matrix + (row * layer.out + column)) {
+      : at(matrix + (int64_t(row) * layer.out + column)) {
     ptx::materialise(at);
   }
 

@@ -15,14 +15,13 @@ struct GemmOperands {
     const auto words = [](const LinearOperand* matrix) { return reinterpret_cast<const Operand*>(matrix); };
     const int depth = problem.layer.in * sizeof(LinearOperand) / sizeof(Operand);  // the maps count 16-bit words
     GPT2_TRY(input.describe(words(problem.x), problem.rows, depth));
-    if (GPT2_INT4_WEIGHTS) return cudaSuccess;
     return weight.describe(words(problem.layer.weight()), problem.layer.out, depth);
   }
 
   __device__ __forceinline__ void prefetch() const {
-    if (!GPT2_INT4_WEIGHTS) ptx::prefetch_tensor_map(weight.whole);
+    ptx::prefetch_tensor_map(weight.whole);
     ptx::prefetch_tensor_map(input.whole);
-    if (!GPT2_INT4_WEIGHTS) ptx::prefetch_tensor_map(weight.last);
+    ptx::prefetch_tensor_map(weight.last);
     ptx::prefetch_tensor_map(input.last);
   }
 };

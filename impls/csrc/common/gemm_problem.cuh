@@ -7,6 +7,8 @@
 
 namespace gpt2 {
 
+using int4_weights::kStripColumns;
+
 // A linear layer in one buffer: the (out, in) matrix, then in fp32 the bias and each output column's sum of weights.
 // With FP8 weights, their scale stands in the sums' place. Four-bit ones are followed by a folded norm's weight.
 struct PackedLinear {
@@ -14,12 +16,15 @@ struct PackedLinear {
   int in, out;
 
   __host__ __device__ LinearOperand* weight() const { return static_cast<LinearOperand*>(data); }
-  __host__ __device__ size_t weight_bytes() const {
-    return GPT2_INT4_WEIGHTS ? size_t(out / int4_weights::kStripColumns) * int4_weights::strip_bytes(in)
-                             : size_t(in) * out * sizeof(LinearOperand);
+  // A strip is 16 output columns.
+  __host__ __device__ size_t strip_bytes() const {
+    return GPT2_INT4_WEIGHTS ? int4_weights::strip_bytes(in) : size_t(in) * kStripColumns * sizeof(LinearOperand);
   }
   __host__ __device__ unsigned char* strip(int index) const {
-    return static_cast<unsigned char*>(data) + size_t(index) * int4_weights::strip_bytes(in);
+    return static_cast<unsigned char*>(data) + index * strip_bytes();
+  }
+  __host__ __device__ size_t weight_bytes() const {
+    return GPT2_INT4_WEIGHTS ? out / kStripColumns * strip_bytes() : size_t(in) * out * sizeof(LinearOperand);
   }
   __host__ __device__ float* bias() const {
     return reinterpret_cast<float*>(static_cast<char*>(data) + weight_bytes());
@@ -27,7 +32,15 @@ struct PackedLinear {
   __host__ __device__ float* column_sums() const { return bias() + out; }
   __host__ __device__ float* scale() const { return column_sums(); }
   __host__ __device__ Operand* gamma() const { return reinterpret_cast<Operand*>(column_sums() + out); }
-  size_t bytes() const { return weight_bytes() + 2 * sizeof(float) * out + GPT2_INT4_WEIGHTS * sizeof(Operand) * in; }
+  __host__ __device__ unsigned vector_bytes() const {
+    return 2 * sizeof(float) * out + GPT2_INT4_WEIGHTS * sizeof(Operand) * round_up(in, int4_weights::kGroup);
+  }
+  size_t bytes() const { return weight_bytes() + vector_bytes(); }
+
+  // Called by one thread of each CTA. An epilogue that reads the vectors late then finds them in L2.
+  __device__ __forceinline__ void prefetch_vectors() const {
+    if (blockIdx.x + blockIdx.y == 0) ptx::prefetch_to_l2(bias(), vector_bytes());
+  }
 
   // The layer that is stored right behind this one and takes its output back to the input's width.
   PackedLinear next_layer() const { return {static_cast<char*>(data) + bytes(), out, in}; }
@@ -37,6 +50,7 @@ struct GemmProblem {
   const LinearOperand* x;
   int rows;
   PackedLinear layer;
+  PackedLinear next = {};  // the one that runs after it, if that is known
   int sms = sm_count();
   bool reversed = false;                            // takes the last rows first
   ptx::Eviction eviction = ptx::Eviction::kNormal;  // L2's policy for x

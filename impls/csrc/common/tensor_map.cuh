@@ -78,6 +78,13 @@ inline cudaError_t matrix_map(CUtensorMap& map, const Operand* data, int rows, i
                     {kBoxWidth, cuuint32_t(box_rows)});
 }
 
+// A box of such a map has the K blocks of some rows one behind the other.
+inline cudaError_t by_k_block(CUtensorMap& map, const Operand* data, cuuint64_t rows, cuuint64_t depth,
+                              cuuint32_t box_rows, cuuint32_t k_blocks) {
+  return encode_map(map, data, {kBoxWidth, rows, depth / kBoxWidth}, {depth * sizeof(Operand), kBoxRowBytes},
+                    {kBoxWidth, box_rows, k_blocks});
+}
+
 // A matrix that is loaded in boxes of kRows rows. TMA is slow to fill rows past the end with zeros, so the last box has
 // a map with fewer rows. The rest of its buffer keeps whatever it held.
 template <int kRows>

@@ -38,10 +38,13 @@ struct Dataflow {
   Moments* moments() const { return reinterpret_cast<Moments*>(at(features())); }
   size_t bytes() const { return workspace_bytes(rows, features(), width); }
 
-  GemmProblem qkv_gemm() const { return {args.x, rows, {args.qkv, width, 3 * width}}; }
-  GemmProblem proj_gemm() const { return {args.out, rows, {args.proj, width, width}}; }
-  GemmProblem fc_gemm() const { return {residual(), rows, {args.mlp, width, inner}}; }
-  GemmProblem out_gemm() const { return {hidden(), rows, fc_gemm().layer.next_layer()}; }
+  PackedLinear proj_layer() const { return {args.proj, width, width}; }
+  PackedLinear fc_layer() const { return {args.mlp, width, inner}; }
+
+  GemmProblem qkv_gemm() const { return {args.x, rows, {args.qkv, width, 3 * width}, proj_layer()}; }
+  GemmProblem proj_gemm() const { return {args.out, rows, proj_layer(), fc_layer()}; }
+  GemmProblem fc_gemm() const { return {residual(), rows, fc_layer(), fc_layer().next_layer()}; }
+  GemmProblem out_gemm() const { return {hidden(), rows, fc_layer().next_layer()}; }
 
   AttentionArgs attention() const {
     const int64_t head_dim = width / args.heads;

@@ -11,7 +11,7 @@ extern "C" size_t block_workspace_bytes(const BlockArgs* args) { return Dataflow
 extern "C" int block(const BlockArgs* args) {
   const Dataflow flow = {*args};
   fused::RowMoments moments = {flow.moments()};
-  const GemmProblem proj = {flow.attended(), flow.rows, {args->proj, flow.attention_width, flow.width}};
+  const GemmProblem proj = {flow.attended(), flow.rows, flow.proj_layer(), flow.gate_and_up_layer()};
   GPT2_TRY(run_norm_qkv(flow, flow.qkv()));
   GPT2_TRY(run_attention({flow.attention(), args->cache}));
   GPT2_TRY(run_proj_gemm(proj, {flow.residual(), args->x, moments.data}, args->call.stream, &moments.parts));

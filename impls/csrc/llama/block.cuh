@@ -24,6 +24,11 @@ struct Dataflow {
   Moments* moments() const { return reinterpret_cast<Moments*>(at(features())); }
   size_t bytes() const { return fused::workspace_bytes(rows, features(), width); }
 
+  PackedLinear qkv_layer() const { return {args.qkv, width, qkv_width}; }
+  PackedLinear proj_layer() const { return {args.proj, attention_width, width}; }
+  PackedLinear gate_and_up_layer() const { return {args.mlp, width, 2 * inner}; }
+  PackedLinear down_layer() const { return {args.down, inner, width}; }
+
   AttentionArgs attention() const {
     const auto from = [&](int column) {
       return HeadsView{qkv() + column, args.seq * qkv_width, qkv_width, args.head_dim};

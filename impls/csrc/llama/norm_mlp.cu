@@ -13,9 +13,9 @@ cudaError_t llama::run_norm_mlp(const Dataflow& flow, const Storage* x, fused::R
   const auto epilogue = [&](auto source) {
     return FoldedRms<Gated, decltype(source)>{{flow.hidden()}, args.eps, source};
   };
-  const GemmProblem gate_and_up = {x, flow.rows, {args.mlp, flow.width, 2 * flow.inner}};
+  const GemmProblem gate_and_up = {x, flow.rows, flow.gate_and_up_layer(), flow.down_layer()};
   GPT2_TRY(fused::folded_gemm<Kernel>(gate_and_up, epilogue, moments, args.call.stream));
-  return run_mlp_out({flow.hidden(), flow.rows, {args.down, flow.inner, flow.width}}, {args.out, x}, args.call.stream);
+  return run_mlp_out({flow.hidden(), flow.rows, flow.down_layer()}, {args.out, x}, args.call.stream);
 }
 
 extern "C" size_t norm_mlp_packed_bytes(const FoldedArgs* args) { return fused::first_layer(*args).bytes(); }

@@ -17,7 +17,7 @@ cudaError_t llama::run_norm_qkv(const Dataflow& flow, Operand* out) {
   const Rotary rotary = {out, positions, args.inv_freq, args.rope_scale,
                          has_norms ? 0 : flow.attention_width + flow.kv_width};
   const auto epilogue = [&](auto source) { return FoldedRms<Rotary, decltype(source)>{rotary, args.eps, source}; };
-  const GemmProblem problem = {args.x, flow.rows, {args.qkv, flow.width, flow.qkv_width}};
+  const GemmProblem problem = {args.x, flow.rows, flow.qkv_layer(), flow.proj_layer()};
   GPT2_TRY(fused::folded_gemm<Kernel>(problem, epilogue, {flow.moments()}, args.call.stream));
   if (!has_norms) return cudaSuccess;
 

@@ -63,7 +63,7 @@ struct Rotary {
 
     __device__ __forceinline__ Pair(const Rotary& args, const PackedLinear& layer, int row, int column)
         : positions(args.positions),
-          to(args.out + (row * layer.out + feature_of(column))),
+          to(args.out + (int64_t(row) * layer.out + feature_of(column))),
           bias(*reinterpret_cast<const float2*>(layer.bias() + column)),
           frequency(column < args.rotated ? args.inv_freq[frequency_of(column)] : 0),
           scale(column < args.rotated ? args.scale : 1),
@@ -109,7 +109,7 @@ struct Gated {
     Operand* to;
 
     __device__ __forceinline__ Pair(const Gated& args, const PackedLinear& layer, int row, int column)
-        : to(args.out + (row * layer.out + column) / 2) {
+        : to(args.out + (int64_t(row) * (layer.out / 2) + column / 2)) {
       ptx::materialise(to);
     }
 

@@ -82,6 +82,14 @@ __device__ __forceinline__ Vec8<Operand> load_streaming_if(bool wanted, const Op
   return vec;
 }
 
+__device__ __forceinline__ Vec8<Operand> load_streaming(const Operand* from) {
+  Vec8<Operand> vec;
+  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(vec.words[0]), "=r"(vec.words[1]), "=r"(vec.words[2]), "=r"(vec.words[3])
+               : "l"(from));
+  return vec;
+}
+
 // For data that L2 need not keep either. A miss fetches the whole line.
 __device__ __forceinline__ void load_evict_first_if(bool wanted, Vec8<Operand>& vec, const Operand* from) {
   asm volatile(

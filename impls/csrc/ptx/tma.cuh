@@ -18,7 +18,7 @@ __device__ __forceinline__ void prefetch_to_l2(const void* from, unsigned bytes)
 
 // Contiguous bytes. Both addresses and the size are multiples of 16.
 __device__ __forceinline__ void bulk_load(uint32_t to, Mbarrier& full, const void* from, unsigned bytes,
-                                          Eviction eviction) {
+                                          Eviction eviction = Eviction::kNormal) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
           "r"(to),
@@ -66,17 +66,12 @@ __device__ __forceinline__ void tma_load(uint32_t to, Mbarrier& full, const CUte
 
 // From a map of three dimensions, of whose innermost a box takes all.
 __device__ __forceinline__ void tma_load_rows(uint32_t to, Mbarrier& full, const CUtensorMap& map, int2 at,
-                                              Eviction eviction) {
+                                              Eviction eviction = Eviction::kNormal) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {0, %3, %4}], [%2], %5;" ::"r"(to),
       "l"(&map), "r"(full.address()), "r"(at.x), "r"(at.y), "l"(uint64_t(eviction))
       : "memory");
-}
-
-__device__ __forceinline__ void prefetch_rows_to_l2(const CUtensorMap& map, int2 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {0, %1, %2}];" ::"l"(&map), "r"(at.x), "r"(at.y)
-               : "memory");
 }
 
 }  // namespace gpt2::ptx

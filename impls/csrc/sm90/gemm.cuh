@@ -25,7 +25,7 @@ struct GemmControl {
   ptx::Mbarrier turns[2];  // ping-pong order: a team's completes when the other has issued its tile's last wgmma
 
   __device__ __forceinline__ void init() {
-    pipeline.init(4 * Tile::kTeamSize * Tile::kMulticast, 1 + kWideningWarps);
+    pipeline.init(4 * Tile::kTeamSize * Tile::kMulticast);
     split_k.init();
     if constexpr (Tile::kTeams > 1) {
       turns[0].init(4 * Tile::kTeamSize);
@@ -64,6 +64,7 @@ struct Gemm : WarpSpecialised {
 
   __device__ __forceinline__ void prefetch_maps() const {
     operands.prefetch();
+    problem.layer.prefetch_vectors();
     residual.prefetch();
   }
 

@@ -14,9 +14,6 @@
 
 namespace gpt2::sm90 {
 
-// With four-bit weights, these spare warps fill in a stage's weights, and the producer loads only its activations.
-constexpr int kWideningWarps = GPT2_INT4_WEIGHTS ? 3 : 0;
-
 // A team is the kTeamSize consumer warpgroups that share a tile, split by rows. One team of two is the cooperative
 // schedule. Two teams of one are ping-pong: they take alternate tiles and turns at the tensor cores, so that one's
 // epilogue overlaps the other's main loop. A cluster either multicasts the weights to kMulticast tiles along M, or
@@ -54,15 +51,13 @@ __device__ __forceinline__ void load_tile(Pipeline& pipeline, typename Pipeline:
                                           int multicast_rank, int early, WaitForInput wait_for_input) {
   const int rows = max(problem.rows - work.row, 0);
   const int columns = problem.layer.out - work.column;
-  const int bytes = (min(rows, Tile::kRows) + (kWideningWarps ? 0 : min(columns, Tile::kColumns))) * kBoxRowBytes;
+  const int bytes = (min(rows, Tile::kRows) + min(columns, Tile::kColumns)) * kBoxRowBytes;
   const auto load_weight = [&](typename Pipeline::State to, int k_block) {
     const int skipped = multicast_rank * (Tile::kColumns / Tile::kMulticast);
     ptx::Mbarrier& full = pipeline.producer_acquire(to, bytes);
-    if constexpr (!kWideningWarps) {
-      operands.weight.template load<Tile::kMulticast>(pipeline.address(to) + Tile::kInputBytes + skipped * kBoxRowBytes,
-                                                      full, (work.first_k_block + k_block) * kBoxWidth,
-                                                      work.column + skipped, columns - skipped);
-    }
+    operands.weight.template load<Tile::kMulticast>(pipeline.address(to) + Tile::kInputBytes + skipped * kBoxRowBytes,
+                                                    full, (work.first_k_block + k_block) * kBoxWidth,
+                                                    work.column + skipped, columns - skipped);
   };
   const auto load_input = [&](typename Pipeline::State to, int k_block) {
     operands.input.load(pipeline.address(to), pipeline.full[to.stage], (work.first_k_block + k_block) * kBoxWidth,

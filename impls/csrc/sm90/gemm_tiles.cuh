@@ -2,9 +2,11 @@
 #pragma once
 
 #include "../common/gemm_tiles.cuh"
-#include "../int4/widening_gemm.cuh"
 #include "gemm.cuh"
 
+#if GPT2_INT4_WEIGHTS
+#include "../int4/mixed_input_tiles.cuh"
+#else
 namespace gpt2::sm90 {
 
 // A K block takes as long as the slowest of the tensor cores, the SM's load bandwidth and L2's. Rates are bytes a
@@ -34,11 +36,7 @@ struct CostModel {
 };
 
 template <class... Choices>
-#if GPT2_INT4_WEIGHTS
-using Tiles = GemmTiles<int4_weights::WideningGemm, CostModel, Choices...>;
-#else
 using Tiles = GemmTiles<Gemm, CostModel, Choices...>;
-#endif
 
 // The three schedules. GemmTile explains them.
 template <int kRows, int kColumns, int kMulticast = 1>
@@ -76,27 +74,20 @@ using PlainTiles = Tiles<TunedTile>;
 using InlineMomentTiles = PlainTiles;
 #if SPLIT_K > 1
 static_assert(BLOCK_M <= 128 && (SPLIT_K == 2 || SPLIT_K == 4), "split_k must be 1, 2 or 4, with block_m up to 128");
-using ResidualTiles = Tiles<SplitK<BLOCK_M, BLOCK_N, SPLIT_K>>;
+using ResidualTiles = Tiles<SplitK<BLOCK_M, BLOCK_N, SPLIT_K> >;
 #else
 using ResidualTiles = PlainTiles;
 #endif
-#elif GPT2_INT4_WEIGHTS
-// With fewer than 128 rows to share a tile's weights, the tensor cores would wait for their dequantising.
-using PlainTiles = Tiles<Cooperative<128, 64>, Cooperative<128, 96>, Cooperative<128, 128>, Cooperative<128, 192>>;
-[[maybe_unused]] constexpr bool kHasInlineMoments = false;
-using InlineMomentTiles = PlainTiles;
-using ResidualTiles =
-    Tiles<SplitK<128, 64, 4>, Cooperative<128, 64>, Cooperative<128, 96>, Cooperative<128, 128>, Cooperative<128, 192>>;
 #else
 // Small tiles spread few rows over the card, and the many widths let one wave fill it. With many waves, 192 divides
 // GPT-2's 768 and 160 its 1600.
 using PlainTiles = Tiles<PingPong<64, 64, 2>, PingPong<64, 96>, PingPong<64, 128>, PingPong<64, 192>,
                          Cooperative<128, 96, 2>, Cooperative<128, 128, 2>, Cooperative<128, 160, 2>,
-                         Cooperative<128, 192>, Cooperative<128, 256>, PingPong<128, 160, 2>, PingPong<128, 192, 2>>;
+                         Cooperative<128, 192>, Cooperative<128, 256>, PingPong<128, 160, 2>, PingPong<128, 192, 2> >;
 // For a folded LayerNorm that takes its own moments.
 [[maybe_unused]] constexpr bool kHasInlineMoments = true;
 using InlineMomentTiles =
-    Tiles<PingPong<64, 64>, PingPong<64, 96>, PingPong<64, 192>, Cooperative<128, 160, 2>, Cooperative<128, 192>>;
+    Tiles<PingPong<64, 64>, PingPong<64, 96>, PingPong<64, 192>, Cooperative<128, 160, 2>, Cooperative<128, 192> >;
 // These GEMMs have a small N and a large K, so with few rows only split-K gives enough tiles. With FP8
 // the widest ping-pong tiles would spill.
 constexpr int kWidest = kLinearInFp8 ? 128 : 192;
@@ -104,8 +95,9 @@ using ResidualTiles =
     Tiles<SplitK<64, 64, 2>, SplitK<64, 64, 4>, SplitK<128, 64, 2>, SplitK<128, 64, 4>, PingPong<64, 96>,
           PingPong<64, 96, 2>, PingPong<64, 128, 2>, Cooperative<128, 96, 2>, Cooperative<128, 128, 2>,
           Cooperative<128, 160, 2>, Cooperative<128, 192>, Cooperative<128, 224, 2>, Cooperative<128, 256>,
-          PingPong<128, kWidest - 32, 2>, PingPong<128, kWidest, 2>>;
+          PingPong<128, kWidest - 32, 2>, PingPong<128, kWidest, 2> >;
 #endif
 
 }  // namespace
 }  // namespace gpt2::sm90
+#endif

@@ -90,6 +90,19 @@ __device__ __forceinline__ void wgmma_from_registers(float* d, const uint32_t* a
                " {" GPT2_NAMES_64 "}, {%34, %35, %36, %37}, %0, 1, 1, 1, 1;"
                : "+l"(b.bits), "+l"(unused), GPT2_BIND_64 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }
+
+// d += a * b^T, with `a` in registers and `b` K-major in shared memory.
+#define GPT2_DEFINE_WGMMA_FROM_REGISTERS(N, A)                                                                  \
+  __device__ __forceinline__ void wgmma(float (&d)[N / 2], const uint32_t (&a)[4], SmemDescriptor b) {          \
+    uint64_t unused = 0;                                                                                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16." GPT2_TYPES                                       \
+                 " {" GPT2_NAMES_##N "}, {" A "}, %0, 1, 1, 1, 0;"                                              \
+                 : "+l"(b.bits), "+l"(unused), GPT2_BIND_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));     \
+  }
+GPT2_DEFINE_WGMMA_FROM_REGISTERS(32, "%18, %19, %20, %21")
+GPT2_DEFINE_WGMMA_FROM_REGISTERS(64, "%34, %35, %36, %37")
+GPT2_DEFINE_WGMMA_FROM_REGISTERS(128, "%66, %67, %68, %69")
+GPT2_DEFINE_WGMMA_FROM_REGISTERS(256, "%130, %131, %132, %133")
 // clang-format on
 
 }  // namespace gpt2::sm90

@@ -18,6 +18,8 @@
 
 namespace gpt2 {
 
+constexpr uint32_t kOnes = std::is_same_v<Operand, __half> ? 0x3c00'3c00 : 0x3f80'3f80;  // a pair of them
+
 // A longer K takes several passes, of which only the first has its weights early.
 template <int kRowCount, int kColumnCount, int kDepth, int kWarpCount, int kResident>
 struct SkinnyTile {
@@ -86,7 +88,6 @@ struct SkinnyAccumulator {
 
   __device__ __forceinline__ void multiply(const SkinnyOperands<Tile>& weights,
                                            const Vec8<Operand> (&x)[Tile::kChunks][Tile::kMmasN]) {
-    constexpr uint32_t kOnes = std::is_same_v<Operand, __half> ? 0x3c00'3c00 : 0x3f80'3f80;
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kChunks; ++i) {
       const int chunk = i / 2, step = i % 2;

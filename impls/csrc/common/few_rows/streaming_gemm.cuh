@@ -1,33 +1,40 @@
 // The GEMM for few rows and large weights, as in the decode of a large model, where the time is the weights' way from
 // memory. Its aim is that they never stop streaming, across kernel boundaries too.
 //
-// It is persistent, with a producer warp that feeds the consumer warps through a TMA pipeline. With most tiles a CTA
-// takes under half an SM's shared memory, so the next GEMM's starts beside it, fills its own stages with weights and
-// prefetches more of them to L2. Those loads keep the memory busy while one kernel drains and the next waits. The
-// arithmetic is the skinny GEMM's, and the weights' format is a part that plugs in (streaming_weights.cuh).
+// An SM has one CTA, with an equal share of the strips. Its producer warp loads only weights, so it never waits for the
+// previous kernel, and it ends by prefetching the next layer's first weights to L2. The consumer warps split K, and
+// read the rows straight from L2, a slice ahead. The weights' format is a part that plugs in (streaming_weights.cuh).
 #pragma once
 
+#include "../cta.cuh"
 #include "../pipeline.cuh"
 #include "streaming_weights.cuh"
 
 #ifndef GPT2_STREAM_AHEAD_KB
-#define GPT2_STREAM_AHEAD_KB 64  // of weights that a CTA prefetches to L2 before its wait, beyond its stages
+#define GPT2_STREAM_AHEAD_KB 32  // of the next layer, that a CTA prefetches
 #endif
 
 namespace gpt2 {
 
+inline int strips_per_cta(const GemmProblem& problem, int tile_rows) {
+  return ceil_div(problem.layer.out / kStripColumns, std::max(problem.sms / ceil_div(problem.rows, tile_rows), 1));
+}
+
 template <class Tile, template <class, bool> class Format, class Epilogue>
 struct StreamingGemm {
   using Pair = typename Epilogue::Pair;
-  using OfWarps = typename Tile::OfWarps;
   using Weights = Format<Tile, Pair::kNeedsMoments>;
-  using Accumulator = SkinnyAccumulator<OfWarps, Pair::kNeedsMoments>;
-  static constexpr int kWarps = Tile::kWarpsN * Tile::kWarpsK, kConsumerThreads = kWarps * kWarp;
-  static constexpr int kCtaThreads = kConsumerThreads + kWarp, kCtasPerSm = Tile::kCtasPerSm;
-  static constexpr int kSumBytes = kWarps * Accumulator::kWarpBytes;
-  static constexpr int kStageBytes = round_up(Tile::kInputBytes + Weights::kBytes, 1024);
-  static constexpr int kStages = std::min(8, ((kCtasPerSm > 1 ? 102 : 226) * 1024 - kSumBytes) / kStageBytes);
-  using MainPipeline = Pipeline<kStages, kStageBytes>;
+  using Inputs = typename Weights::Inputs;
+  using Accumulator = SkinnyAccumulator<typename Tile::OfWarps, Pair::kNeedsMoments>;
+  // With this many accumulators, the producer has a whole warpgroup, which gives the consumers its registers.
+  static constexpr bool kIsLarge = Tile::kMmasN * Tile::kStrips > 8;
+  static constexpr int kConsumerThreads = Tile::kWarps * kWarp, kCtasPerSm = 1;
+  static constexpr int kCtaThreads = kConsumerThreads + (kIsLarge ? kWarpgroup : kWarp);
+  static constexpr int kSumBytes = Tile::kWarps * Accumulator::kWarpBytes;
+  // Over half an SM's, since two of these CTAs on one SM would leave another idle. Decode attention may fit beside one.
+  static constexpr int kSharedBytes = (kIsLarge ? 226 : 188) * 1024;
+  using MainPipeline = Pipeline<(kSharedBytes - kSumBytes) / Weights::kBytes, Weights::kBytes>;
+  using State = typename MainPipeline::State;
 
   struct Control {
     MainPipeline pipeline;
@@ -35,73 +42,72 @@ struct StreamingGemm {
   };
   using Shared = SharedMemory<MainPipeline::kEnd, Control>;
 
-  CUtensorMap input;
   Weights weights;
   GemmProblem problem;
   Epilogue epilogue;
-  int box_rows, tiles_m, tiles;
+  int share;  // strips of a CTA
 
-  cudaError_t describe() {
-    box_rows = std::min(problem.rows, Tile::kMaxRows);
-    tiles_m = ceil_div(problem.rows, box_rows);
-    tiles = tiles_m * ceil_div(problem.layer.out, Tile::kColumns);
-    GPT2_TRY(weights.describe(problem.layer));
-    return by_k_block(input, problem.x, problem.rows, problem.layer.in, box_rows, Tile::kKBlocks);
+  dim3 grid() const {
+    return dim3(ceil_div(problem.rows, Tile::kRows), ceil_div(problem.layer.out / kStripColumns, share));
   }
 
   __device__ __forceinline__ void run() const {
     Control& control = Shared::control();
     const int warp = ptx::warp_index();
-    if (warp == 0 && ptx::elect_one()) control.pipeline.init(kWarps);
-    if (warp == 1 && ptx::elect_one()) ptx::prefetch_tensor_map(input);
-    ptx::sync_mbarrier_init<1>();
     ptx::pdl_launch_dependents();
-    if (warp < kWarps) {
-      consume(control, warp);
-    } else if (ptx::elect_one()) {
-      produce(control.pipeline);
+    if (warp == 0 && ptx::elect_one()) control.pipeline.init(Tile::kWarps);
+    if (warp == 1 && ptx::elect_one()) problem.layer.prefetch_vectors();
+    ptx::sync_mbarrier_init<1>();
+    if (warp < Tile::kWarps) {
+      if constexpr (kIsLarge) ptx::warpgroup_reg_alloc<kConsumerRegisters>();
+      consume(control, own_strips(), warp);
+    } else {
+      if constexpr (kIsLarge) ptx::warpgroup_reg_dealloc<kProducerRegisters>();
+      if (warp == Tile::kWarps && ptx::elect_one()) produce(control.pipeline, own_strips());
     }
   }
 
  private:
-  // A place in this CTA's stream of stages.
-  struct Cursor {
-    unsigned tile = blockIdx.x;
-    int k_block = 0;
+  struct Strips {
+    int first, end;
   };
 
-  __device__ __forceinline__ int first_row(unsigned tile) const { return tile % tiles_m * box_rows; }
-  __device__ __forceinline__ int first_column(unsigned tile) const { return tile / tiles_m * Tile::kColumns; }
-
-  __device__ __forceinline__ void advance(Cursor& cursor) const {
-    cursor.k_block += Tile::kKBlocks;
-    if (cursor.k_block * kBoxWidth >= problem.layer.in) cursor = {cursor.tile + gridDim.x, 0};
+  __device__ __forceinline__ Strips own_strips() const {
+    const int first = blockIdx.y * share;
+    return {first, min(first + share, problem.layer.out / kStripColumns)};
   }
 
-  __device__ __forceinline__ void produce(MainPipeline& pipeline) const {
+  // Only a few loads are in flight, however many stages are empty. A deeper queue would hold up the rows.
+  __device__ __forceinline__ void produce(MainPipeline& pipeline, Strips own) const {
     const PackedLinear& layer = problem.layer;
-    const auto load_weights = [&](typename MainPipeline::State state, Cursor cursor) {
-      const int2 at = {first_column(cursor.tile), cursor.k_block};
-      ptx::Mbarrier& full = pipeline.producer_acquire(state, weights.bytes(layer, at) + box_rows * Tile::kRowBytes);
-      const auto eviction = tiles_m == 1 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
-      weights.load(pipeline.address(state) + Tile::kInputBytes, full, layer, at, eviction);
-    };
-    Cursor ahead;
+    const auto eviction = gridDim.x == 1 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+    State state, oldest;
+    int room = Weights::kInFlight;
+    static_assert(Weights::kInFlight < MainPipeline::kStages);
 #pragma unroll 1
-    for (int i = 0; i < kStages + GPT2_STREAM_AHEAD_KB * 1024 / Weights::kBytes && ahead.tile < tiles;
-         ++i, advance(ahead)) {
-      if (i < kStages) load_weights({i, 0}, ahead);
-      if (i >= kStages) weights.prefetch(layer, {first_column(ahead.tile), ahead.k_block});
-    }
-    ptx::pdl_wait();
-    typename MainPipeline::State state;
-    Cursor cursor;
+    for (int first = own.first; first < own.end; first += Tile::kStrips) {
 #pragma unroll 1
-    for (int i = 0; cursor.tile < tiles; ++i, advance(cursor), state.advance()) {
-      if (i >= kStages) load_weights(state, cursor);
-      ptx::tma_load_rows(pipeline.address(state), pipeline.full[state.stage], input,
-                         {first_row(cursor.tile), cursor.k_block}, ptx::Eviction::kNormal);
+      for (int k = 0; k < layer.in; k += Tile::kStageK) {
+#pragma unroll 1
+        for (int strip = first; strip < min(first + Tile::kStrips, own.end); ++strip, state.advance()) {
+          if (--room < 0) {
+            pipeline.consumer_wait(oldest);
+            oldest.advance();
+          }
+          ptx::Mbarrier& full = pipeline.producer_acquire(state, weights.bytes(layer, k));
+          weights.load(pipeline.address(state), full, layer, strip, k, eviction);
+        }
+      }
     }
+    prefetch_next();
+  }
+
+  __device__ __forceinline__ void prefetch_next() const {
+    const PackedLinear& next = problem.next;
+    const unsigned strips = next.out / kStripColumns;
+    const unsigned first = strips * blockIdx.y / gridDim.y, end = strips * (blockIdx.y + 1) / gridDim.y;
+    const size_t bytes = min((end - first) * next.strip_bytes(), size_t(GPT2_STREAM_AHEAD_KB * 1024));
+    if (next.data && bytes && blockIdx.x == 0) ptx::prefetch_to_l2(next.strip(first), bytes);
   }
 
   // One of a tile's pairs of outputs.
@@ -111,84 +117,130 @@ struct StreamingGemm {
     bool exists;
   };
 
-  __device__ __forceinline__ Output output(unsigned tile, unsigned index) const {
-    const unsigned row = index / (Tile::kColumns / 2), column = index % (Tile::kColumns / 2) * 2;
-    const unsigned token = first_row(tile) + row, packed = first_column(tile) + column;
-    const bool exists = row < box_rows && token < problem.rows && packed < problem.layer.out;
-    const int own = exists ? packed / kGroupColumns * kGroupColumns + permuted(packed % kGroupColumns) : 0;
-    return {Pair(epilogue, problem.layer, exists ? token : 0, own), row, column, exists};
+  // A row has 2^shift indices.
+  __device__ __forceinline__ Output output(Strips tile, int shift, unsigned index) const {
+    const unsigned row = index >> shift, column = 2 * (index - (row << shift));
+    const unsigned token = blockIdx.x * Tile::kRows + row, packed = tile.first * kStripColumns + column;
+    const bool exists = row < Tile::kRows && token < problem.rows && packed < tile.end * kStripColumns;
+    return {Pair(epilogue, problem.layer, exists ? token : 0, exists ? Weights::output_of(packed) : 0), row, column,
+            exists};
   }
 
-  __device__ __forceinline__ void consume(Control& control, int warp) const {
-    const unsigned lane = threadIdx.x % kWarp;
+  __device__ __forceinline__ void consume(Control& control, Strips own, int warp) const {
     const uint32_t sums = ptx::shared_address(control.sums);
-    const auto finish = [&](const Output& own) {
-      const uint32_t of_warps = sums + own.column / OfWarps::kColumns * Tile::kWarpsK * Accumulator::kWarpBytes;
-      if (own.exists)
-        Accumulator::finish(own.pair, of_warps + own.row * Accumulator::kRowBytes, own.column % OfWarps::kColumns);
+    const int rows = min(problem.rows - blockIdx.x * Tile::kRows, Tile::kRows), first_k = warp * Tile::kSliceK;
+    const auto finish = [&](const Output& each) {
+      if (each.exists) Accumulator::finish(each.pair, sums + each.row * Accumulator::kRowBytes, each.column);
     };
-    typename MainPipeline::State state;
+    State state;
+    Inputs next = {};
+    if (first_k < problem.layer.in) next.load(problem.layer, first_k, threadIdx.x % kWarp);
 #pragma unroll 1
-    for (unsigned tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-      Output first = output(tile, threadIdx.x);
-      ptx::pdl_wait();
-      first.pair.fetch(first.exists);
-      Accumulator acc;
-#pragma unroll 1
-      for (int left = problem.layer.in / kBoxWidth; left > 0; left -= Tile::kKBlocks, state.advance()) {
-        control.pipeline.consumer_wait(state);
-        const int k_block = warp % Tile::kWarpsK * 2;
-        if (k_block + 1 < left) {
-          multiply<2>(acc, control.pipeline.address(state), warp / Tile::kWarpsK, k_block, lane);
-        } else if (k_block < left) {
-          multiply<1>(acc, control.pipeline.address(state), warp / Tile::kWarpsK, k_block, lane);
-        }
-        __syncwarp();
-        control.pipeline.consumer_release(state);
+    for (int first = own.first; first < own.end; first += Tile::kStrips) {
+      const Strips tile = {first, min(first + Tile::kStrips, own.end)};
+      const int shift = 32 - __clz((tile.end - first) * kStripColumns / 2 - 1);
+      Output early = output(tile, shift, threadIdx.x);
+      if (first == own.first) {
+        ptx::pdl_wait();
+        if (first_k < problem.layer.in) load_rows(next.x, first_k);
       }
-      ptx::named_sync(1, kConsumerThreads);  // the last tile's sums have been read
-      acc.store(sums + warp * Accumulator::kWarpBytes + lane % 4 * 2 * Accumulator::kRowBytes, lane);
+      early.pair.fetch(early.exists);
+      const uint32_t own_sums = sums + warp * Accumulator::kWarpBytes;
+      const Accumulator acc = mainloop(control.pipeline, state, next, own, tile, warp, own_sums);
+      if (first != own.first) ptx::named_sync(1, kConsumerThreads);  // the last tile's sums have been read
+      store(acc, tile, own_sums);
       ptx::named_sync(1, kConsumerThreads);
-      finish(first);
-      if constexpr (Tile::kMaxRows * Tile::kColumns / 2 > kConsumerThreads) {
-#pragma unroll 2
-        for (int index = threadIdx.x + kConsumerThreads; index < box_rows * Tile::kColumns / 2;
-             index += kConsumerThreads) {
-          Output later = output(tile, index);
-          later.pair.fetch(later.exists);
-          finish(later);
-        }
+      finish(early);
+#pragma unroll 1
+      for (int index = threadIdx.x + kConsumerThreads; index < rows << shift; index += kConsumerThreads) {
+        Output later = output(tile, shift, index);
+        later.pair.fetch(later.exists);
+        finish(later);
       }
     }
   }
 
-  // kBlocks K blocks of a stage from `first` on, for the warp's strips. Rows that the box lacks repeat its last.
-  template <int kBlocks>
-  __device__ __forceinline__ void multiply(Accumulator& acc, uint32_t stage, int warp_n, int first,
-                                           unsigned lane) const {
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      StripShare shares[Tile::kStrips];
-#pragma unroll
-      for (int m = 0; m < Tile::kStrips; ++m)
-        shares[m] = Weights::read(stage + Tile::kInputBytes, warp_n * Tile::kStrips + m, first + block, lane);
-#pragma unroll
-      for (int chunk = 0; chunk < 2; ++chunk) {
-        SkinnyOperands<OfWarps> operands;
-        Vec8<Operand> x[1][OfWarps::kMmasN];
-#pragma unroll
-        for (int i = 0; i < 2 * Tile::kStrips; ++i) {
-          const uint32_t *upper = shares[i / 2].upper[chunk].words + i % 2 * 2,
-                         *lower = shares[i / 2].lower[chunk].words + i % 2 * 2;
-          operands[0][i / 2][i % 2] = {upper[0], lower[0], upper[1], lower[1]};
-        }
-#pragma unroll
-        for (int n = 0; n < OfWarps::kMmasN; ++n) {
-          x[0][n] =
-              read_line(stage, (first + block) * box_rows + min(8 * n + int(lane) / 4, box_rows - 1), chunk, lane);
-        }
-        acc.multiply(operands, x);
+  // `next` has the warp's first slice, before and for any further tile after. The CTA's first tile leaves the moments
+  // beside the warp's `sums`, where they stay.
+  __device__ __forceinline__ Accumulator mainloop(MainPipeline& pipeline, State& state, Inputs& next, Strips own,
+                                                  Strips tile, int warp, uint32_t sums) const {
+    const PackedLinear& layer = problem.layer;
+    const unsigned lane = threadIdx.x % kWarp;
+    const int first_k = warp * Tile::kSliceK;
+    const bool takes_moments = Pair::kNeedsMoments && tile.first == own.first;
+    Accumulator acc;
+    Moments moments[Tile::kMmasN] = {};
+#pragma unroll 1
+    for (int top = 0; top < layer.in; top += Tile::kStageK) {
+      const int k = top + first_k;
+      Inputs inputs = next;
+      zero_past_end(inputs.x, k);
+      if (takes_moments) add_moments(inputs.x, moments);
+      inputs.prepare();
+      const int next_k = top + Tile::kStageK < layer.in || tile.end == own.end ? k + Tile::kStageK : first_k;
+      if (next_k < layer.in) {
+        next.load(layer, next_k, lane);
+        load_rows(next.x, next_k);
       }
+#pragma unroll
+      for (int strip = 0; strip < Tile::kStrips; ++strip) {
+        if (tile.first + strip >= tile.end) break;
+        pipeline.consumer_wait(state);
+        if (k < layer.in) Weights::multiply(acc.acc[0][strip], inputs, pipeline.address(state), warp, lane);
+        __syncwarp();
+        pipeline.consumer_release(state);
+        state.advance();
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < Tile::kMmasN && takes_moments; ++n) {
+      const Moments row = moments[n].template across_lanes<4>();
+      const uint32_t to = sums + (8 * n + lane / 4) * Accumulator::kRowBytes + Accumulator::kMomentsOffset;
+      if (lane % 4 == 0) ptx::store_shared(to, float2{row.sum, row.squares});
+    }
+    return acc;
+  }
+
+  __device__ __forceinline__ static void store(const Accumulator& acc, Strips tile, uint32_t sums) {
+    const unsigned lane = threadIdx.x % kWarp;
+    const uint32_t first = sums + lane % 4 * 2 * Accumulator::kRowBytes + Weights::pair_of(lane / 4) * sizeof(float2);
+#pragma unroll
+    for (int strip = 0; strip < Tile::kStrips; ++strip) {
+      if (tile.first + strip >= tile.end) break;
+#pragma unroll
+      for (int i = 0; i < 2 * Tile::kMmasN; ++i) {
+        const float* own = acc.acc[0][strip][i / 2] + i % 2;
+        const int offset = (i / 2 * 8 + i % 2) * Accumulator::kRowBytes + strip * kStripColumns * sizeof(float);
+        ptx::store_shared(first + offset, float2{own[0], own[2]});
+      }
+    }
+  }
+
+  // Rows that do not exist repeat the last.
+  __device__ __forceinline__ void load_rows(typename Tile::Slice& x, int k) const {
+    const unsigned lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int n = 0; n < Tile::kMmasN; ++n) {
+      const int row = min(blockIdx.x * Tile::kRows + 8 * n + lane / 4, problem.rows - 1);
+      Tile::load(x[n], problem.x + int64_t(row) * problem.layer.in, problem.layer.in, k, lane);
+    }
+  }
+
+  __device__ __forceinline__ void zero_past_end(typename Tile::Slice& x, int k) const {
+#pragma unroll
+    for (int i = 0; i < Tile::kChunks * Tile::kMmasN; ++i) {
+      const int n = i / Tile::kChunks, chunk = i % Tile::kChunks;
+      for (uint32_t& word : x[n][chunk].words) word = k + chunk / 2 * kBoxWidth < problem.layer.in ? word : 0;
+    }
+  }
+
+  // Not on the tensor cores as in the skinny GEMM, for which ptxas needs more registers than there are.
+  __device__ __forceinline__ static void add_moments(const typename Tile::Slice& x, Moments (&moments)[Tile::kMmasN]) {
+#pragma unroll
+    for (int i = 0; i < Tile::kChunks * Tile::kMmasN; ++i) {
+      float values[8];
+      x[i % Tile::kMmasN][i / Tile::kMmasN].unpack(values);
+      moments[i % Tile::kMmasN].add(values);
     }
   }
 };
@@ -196,9 +248,9 @@ struct StreamingGemm {
 template <class Kernel, class Tile, template <class, bool> class Format, class Epilogue>
 cudaError_t launch_streaming_gemm(const GemmProblem& problem, const Epilogue& epilogue, cudaStream_t stream) {
   using Op = StreamingGemm<Tile, Format, Epilogue>;
-  Op op = {{}, {}, problem, epilogue};
-  GPT2_TRY(op.describe());
-  Launch how = {unsigned(ceil_div(op.tiles, ceil_div(op.tiles, problem.sms))), Op::kCtaThreads, stream};
+  Op op = {{}, problem, epilogue, strips_per_cta(problem, Tile::kRows)};
+  GPT2_TRY(op.weights.describe(problem.layer));
+  Launch how = {op.grid(), Op::kCtaThreads, stream};
   how.shares_sm = true;
   return launch<Kernel::template of<Op>, Op::Shared::kBytes>(how, op);
 }

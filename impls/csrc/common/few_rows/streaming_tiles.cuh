@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../../int4/streaming_weights.cuh"
-#include "../tile_picker.cuh"
 #include "streaming_gemm.cuh"
 
 #ifndef GPT2_STREAM_WIDTH
@@ -12,58 +11,39 @@
 namespace gpt2 {
 
 #if GPT2_INT4_WEIGHTS
-// An input of a tile takes as long as the slowest of dequantising, the tensor cores, shared memory and the SM's loads.
-// Rates are for one cycle. Only differences mean anything.
-struct StreamingCostModel {
-  template <class Tile>
-  static float cycles(const GemmProblem& problem) {
-    constexpr float kWeightRate = 44, kProductRate = 1200, kSharedRate = 110, kLoadRate = 40, kTileCycles = 700,
-                    kPairCycles = 1.5f;
-    const int rows = std::min(problem.rows, Tile::kMaxRows);
-    const int tiles = ceil_div(problem.rows, rows) * ceil_div(problem.layer.out, Tile::kColumns);
-    const float weight_bytes = Tile::kColumns / 2.f, input_bytes = rows * sizeof(Operand);
-    const float per_input =
-        std::max({Tile::kColumns / kWeightRate, Tile::kColumns * Tile::OfWarps::kRows / kProductRate,
-                  (2 * weight_bytes + (Tile::kWarpsN + 1) * input_bytes) / kSharedRate,
-                  (weight_bytes + input_bytes) / kLoadRate});
-    const float alone = Tile::kCtasPerSm == 1 ? 2 * kTileCycles : 0;  // no neighbour can load early
-    const int depth = round_up(problem.layer.in, Tile::kKBlocks * kBoxWidth);
-    return ceil_div(tiles, problem.sms) * (depth * per_input + kTileCycles + rows * Tile::kColumns / 2 * kPairCycles) +
-           alone;
-  }
-};
+template <class Tile, bool kFolded>
+using StreamedFormat = int4_weights::StreamedWeights<Tile, kFolded>;
 
-// For Blackwell, ptxas needs more registers than two CTAs an SM would leave.
-using StreamingTiles = TilePicker<StreamingCostModel, StreamingTile<2, 1, 8>, StreamingTile<2, 4, 2>,
-                                  StreamingTile<8, 2, 4>, StreamingTile<16, 2, 4>,
-                                  StreamingTile<16, 4, 2, 2, (GPT2_HOPPER ? 2 : 1)>, StreamingTile<32, 4, 2, 2, 1>>;
-
-// Only Hopper has another GEMM for these weights.
+// Only Hopper has another GEMM for these weights. Its tiles are so wide that a narrow layer would leave most SMs idle.
 constexpr bool kStreamsAlways = !GPT2_HOPPER;
-inline bool is_streamed(const GemmProblem& problem) { return problem.rows <= 64; }
-
-template <class Kernel, class Epilogue>
-cudaError_t launch_streamed(const GemmProblem& problem, const Epilogue& epilogue, cudaStream_t stream) {
-  return StreamingTiles::with_best(problem, [&](auto tile) {
-    return launch_streaming_gemm<Kernel, decltype(tile), int4_weights::StreamedWeights>(problem, epilogue, stream);
-  });
+inline bool is_streamed(const GemmProblem& problem) {
+  constexpr int kMostStripsPerSm = 8;
+  const int64_t tiles_m = ceil_div(problem.rows, 16);
+  return tiles_m == 1 || tiles_m * problem.layer.out <= kMostStripsPerSm * kStripColumns * problem.sms;
 }
 #else
-constexpr bool kStreamsAlways = false;
+template <class Tile, bool kFolded>
+using StreamedFormat = PlainWeights<Tile, kFolded>;
 
 // It goes by the block's width, as `is_skinny` does.
+constexpr bool kStreamsAlways = false;
 inline bool is_streamed(const GemmProblem& problem) {
   return problem.rows <= 16 && std::min(problem.layer.in, problem.layer.out) >= GPT2_STREAM_WIDTH;
 }
+#endif
+
+// With few strips for each slice of the rows, a warp would wait for its next slice. Four-bit weights leave room for
+// twice the warps, which then have half the slices. For Blackwell, ptxas needs more registers than those would leave.
+using NarrowStreamingTile = StreamingTile<8, 2, (GPT2_INT4_WEIGHTS && GPT2_HOPPER ? 16 : 8)>;
 
 template <class Kernel, class Epilogue>
 cudaError_t launch_streamed(const GemmProblem& problem, const Epilogue& epilogue, cudaStream_t stream) {
-  if (problem.rows <= 2)
-    return launch_streaming_gemm<Kernel, StreamingTile<2, 1, 4>, PlainWeights>(problem, epilogue, stream);
-  if (problem.rows <= 8)
-    return launch_streaming_gemm<Kernel, StreamingTile<8, 1, 4>, PlainWeights>(problem, epilogue, stream);
-  return launch_streaming_gemm<Kernel, StreamingTile<16, 1, 4>, PlainWeights>(problem, epilogue, stream);
+  const auto on = [&](auto tile) {
+    return launch_streaming_gemm<Kernel, decltype(tile), StreamedFormat>(problem, epilogue, stream);
+  };
+  if (problem.rows > 8) return on(StreamingTile<16, 8>{});
+  return strips_per_cta(problem, 8) > NarrowStreamingTile::kStrips ? on(StreamingTile<8, 8>{})
+                                                                   : on(NarrowStreamingTile{});
 }
-#endif
 
 }  // namespace gpt2

@@ -1,10 +1,13 @@
 // The streaming GEMM's tile, and its weights in 16 bits. int4/streaming_weights.cuh has the other format.
 //
-// A format has a stage's kBytes, and:
-//   describe(layer)                  on the host
-//   bytes(layer, at), load(...)      what the producer loads for the stage that starts at a column and a K block
-//   prefetch(layer, at)              the same to L2
-//   read(...)                        a lane's share of one K block of one strip of 16 columns
+// A format has a stage's kBytes, how many stages' loads are kInFlight, and:
+//   describe(layer)             on the host
+//   bytes(layer, k), load(...)  what the producer loads for the stage of a strip that starts at input k
+//   Inputs                      a warp's slice of the rows. `load` reads what else the format needs for a slice, and
+//                               `prepare` makes both ready for every strip
+//   multiply(...)               adds the products of a warp's part of a stage to a strip's accumulators
+//   pair_of(r)                  which of a strip's pairs of columns is rows r and r + 8 of the MMA
+//   output_of(column)           which output a packed column is
 #pragma once
 
 #include "../tensor_map.cuh"
@@ -12,58 +15,76 @@
 
 namespace gpt2 {
 
-// The consumer warps lie kWarpsN across the tile, each with kStrips strips, and kWarpsK along a stage, each with two of
-// its K blocks. A stage has up to kMaxRows rows of x, and then the weights.
-template <int kRowCount, int kWarpsAcross, int kWarpsAlong, int kWarpStrips = 1, int kResident = 2>
+// A stage is kStageK inputs of one strip, of which each consumer warp takes a slice. A warp multiplies up to kStrips
+// strips by the same slice of the rows, which it keeps in registers.
+template <int kRowCount, int kStripCount, int kWarpCount = 8>
 struct StreamingTile {
-  static constexpr int kMaxRows = kRowCount, kWarpsN = kWarpsAcross, kWarpsK = kWarpsAlong, kStrips = kWarpStrips;
-  static constexpr int kCtasPerSm = kResident;
-  static constexpr int kColumns = 16 * kStrips * kWarpsN, kKBlocks = 2 * kWarpsK;
-  static constexpr int kRowBytes = kKBlocks * kBoxRowBytes, kInputBytes = kMaxRows * kRowBytes;
-  using OfWarps =
-      SkinnyTile<round_up(kMaxRows, 8), 16 * kStrips, 32 * kWarpsK, kWarpsK, kResident>;  // one chunk at a time
-};
+  static constexpr int kRows = kRowCount, kStrips = kStripCount, kWarps = kWarpCount;
+  static constexpr int kColumns = kStrips * kStripColumns, kMmasN = kRows / 8;
+  static constexpr int kSliceK = 128, kChunkK = 32, kChunks = kSliceK / kChunkK, kStageK = kWarps * kSliceK;
+  using OfWarps = SkinnyTile<kRows, kColumns, kWarps * kChunkK, kWarps, 1>;
+  // As in the skinny GEMM, a lane has eight neighbouring values of a chunk, in row lane / 4 of each eight.
+  using Slice = Vec8<Operand>[kMmasN][kChunks];
 
-// A box of such a map has the K blocks of some rows one behind the other.
-inline cudaError_t by_k_block(CUtensorMap& map, const Operand* data, cuuint64_t rows, cuuint64_t depth,
-                              cuuint32_t box_rows, cuuint32_t k_blocks) {
-  return encode_map(map, data, {kBoxWidth, rows, depth / kBoxWidth}, {depth * sizeof(Operand), kBoxRowBytes},
-                    {kBoxWidth, box_rows, k_blocks});
-}
-
-// Half `chunk` of a lane's 16 values of line `line` of such a box. A quad's lanes take neighbouring 32 bytes, so that
-// under the swizzle the two rows which are read together lie on different banks.
-__device__ __forceinline__ Vec8<Operand> read_line(uint32_t box, unsigned line, int chunk, unsigned lane) {
-  return ptx::load_shared(box + line * kBoxRowBytes + ((lane % 4 * 2 + chunk) ^ line % 8) * 16);
-}
-
-// A lane's 16 inputs in two chunks, of column lane / 4 (upper) and of that column + 8 (lower).
-struct StripShare {
-  Vec8<Operand> upper[2], lower[2];
+  // This lane's part of the slice of `row` that starts at `k`. If the row's `size` leaves it only one K block, that
+  // one is repeated, since ptxas may wait for a predicated load at once.
+  __device__ __forceinline__ static void load(Vec8<Operand> (&chunks)[kChunks], const Operand* row, int size, int k,
+                                              unsigned lane) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const unsigned block = chunk < 2 ? k : min(k + kBoxWidth, size - kBoxWidth);
+      chunks[chunk] = ptx::load_streaming(row + (block + lane % 4 * 8) + chunk % 2 * kChunkK);
+    }
+  }
 };
 
 template <class Tile, bool kFolded>
 struct PlainWeights {
-  static constexpr int kBytes = Tile::kColumns * Tile::kRowBytes;
+  static constexpr int kBytes = kStripColumns * Tile::kStageK * sizeof(Operand), kInFlight = 2;
   CUtensorMap map;
 
   cudaError_t describe(const PackedLinear& layer) {
-    return by_k_block(map, layer.weight(), layer.out, layer.in, Tile::kColumns, Tile::kKBlocks);
+    return by_k_block(map, layer.weight(), layer.out, layer.in, kStripColumns, Tile::kStageK / kBoxWidth);
   }
 
-  __device__ __forceinline__ static int bytes(const PackedLinear&, int2) { return kBytes; }
+  __device__ __forceinline__ static int bytes(const PackedLinear&, int) { return kBytes; }
 
-  __device__ __forceinline__ void load(uint32_t to, ptx::Mbarrier& full, const PackedLinear&, int2 at,
+  __device__ __forceinline__ void load(uint32_t to, ptx::Mbarrier& full, const PackedLinear&, int strip, unsigned k,
                                        ptx::Eviction eviction) const {
-    ptx::tma_load_rows(to, full, map, at, eviction);
+    ptx::tma_load_rows(to, full, map, {strip * kStripColumns, int(k / kBoxWidth)}, eviction);
   }
 
-  __device__ __forceinline__ void prefetch(const PackedLinear&, int2 at) const { ptx::prefetch_rows_to_l2(map, at); }
+  struct Inputs {
+    typename Tile::Slice x;
 
-  __device__ __forceinline__ static StripShare read(uint32_t stage, int strip, int k_block, unsigned lane) {
-    const unsigned line = k_block * Tile::kColumns + 16 * strip + lane / 4;
-    return {{read_line(stage, line, 0, lane), read_line(stage, line, 1, lane)},
-            {read_line(stage, line + 8, 0, lane), read_line(stage, line + 8, 1, lane)}};
+    __device__ __forceinline__ void load(const PackedLinear&, int, unsigned) {}
+    __device__ __forceinline__ void prepare() {}
+  };
+
+  // Under the swizzle, the two quads that read together then lie on different banks.
+  __device__ __forceinline__ static unsigned pair_of(unsigned r) { return r / 4 * 4 + r % 2 * 2 + r / 2 % 2; }
+
+  __device__ __forceinline__ static int output_of(unsigned column) {
+    return column / kGroupColumns * kGroupColumns + permuted(column % kGroupColumns);
+  }
+
+  __device__ __forceinline__ static void multiply(float (&acc)[Tile::kMmasN][4], const Inputs& inputs, uint32_t stage,
+                                                  int warp, unsigned lane) {
+#pragma unroll
+    for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
+      const auto read = [&](unsigned column) {
+        const unsigned k_block = (warp * Tile::kSliceK + chunk * Tile::kChunkK) / kBoxWidth;
+        const unsigned line = k_block * kStripColumns + column;
+        return ptx::load_shared(stage + line * kBoxRowBytes + ((chunk % 2 * 4 + lane % 4) ^ column % 8) * 16);
+      };
+      const Vec8<Operand> upper = read(2 * pair_of(lane / 4)), lower = read(2 * pair_of(lane / 4) + 1);
+#pragma unroll
+      for (int i = 0; i < 2 * Tile::kMmasN; ++i) {
+        const int n = i % Tile::kMmasN, word = i / Tile::kMmasN * 2;
+        const uint32_t *a = upper.words + word, *b = lower.words + word, *x = inputs.x[n][chunk].words + word;
+        ptx::mma_sync<Operand>(acc[n], acc[n] + 2, {a[0], b[0], a[1], b[1]}, x[0], x[1]);
+      }
+    }
   }
 };
 
