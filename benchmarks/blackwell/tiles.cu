@@ -33,7 +33,7 @@ static Chosen chosen_from(const GemmProblem& problem) {
 enum Kind { kPlain, kNeedsMoments, kAddsResidual };
 
 extern "C" Chosen choose(int rows, int in, int out, Kind kind, int sms) {
-  const GemmProblem problem = {nullptr, rows, {nullptr, in, out}, sms};
+  const GemmProblem problem = {nullptr, rows, {nullptr, in, out}, {}, sms};
   if (kind == kNeedsMoments && fused::prefers_inline_moments(problem)) return chosen_from<InlineMomentTiles>(problem);
   return kind == kAddsResidual ? chosen_from<ResidualTiles>(problem) : chosen_from<PlainTiles>(problem);
 }

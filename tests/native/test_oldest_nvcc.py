@@ -59,7 +59,7 @@ def test_the_paged_kernels_and_their_starter_compile(tmp_path):
 
 def test_the_int4_kernels_compile():
     (compiled,) = nvcc.compile_all(registry.load("cuda").cuda_units("proj", gpt2(90, "fp16-int4")))
-    assert "WideningGemm" in nvcc.report(compiled)
+    assert "MixedInputGemm" in nvcc.report(compiled)
 
 
 def test_the_rungs_compile():

@@ -9,6 +9,6 @@
 namespace arch = gpt2::sm100;
 #else
 #include "../sm90/attention_tiles.cuh"
-#include "../sm90/gemm_tiles.cuh"
+#include "../sm90/linear_tiles.cuh"
 namespace arch = gpt2::sm90;
 #endif

@@ -7,7 +7,7 @@
 
 namespace gpt2 {
 
-using int4_weights::kStripColumns;
+using int4_weights::kStripColumns;  // in every format, a strip of that many columns lies in one piece
 
 // A linear layer in one buffer: the (out, in) matrix, then in fp32 the bias and each output column's sum of weights.
 // With FP8 weights, their scale stands in the sums' place. Four-bit ones are followed by a folded norm's weight.
@@ -16,7 +16,6 @@ struct PackedLinear {
   int in, out;
 
   __host__ __device__ LinearOperand* weight() const { return static_cast<LinearOperand*>(data); }
-  // A strip is 16 output columns.
   __host__ __device__ size_t strip_bytes() const {
     return GPT2_INT4_WEIGHTS ? int4_weights::strip_bytes(in) : size_t(in) * kStripColumns * sizeof(LinearOperand);
   }

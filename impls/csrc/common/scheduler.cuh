@@ -32,7 +32,7 @@ struct PdlDependency {
 
   // Called by an idle warp, as the kernel starts.
   __device__ __forceinline__ void on_kernel_start() const { ptx::pdl_launch_dependents(); }
-  // Called by the producer, after it has issued its last load.
+  // Called by Hopper's producer, after it has issued its last load.
   __device__ __forceinline__ void on_loads_issued() const {}
 
   template <int kCluster>

@@ -115,8 +115,8 @@ struct MixedInputGemm : WarpSpecialised {
   }
 
  private:
-  static constexpr int kBatch =
-      std::min(Tile::kRows / 4, sizeof(Pair) > 32 ? 8 : 16);  // pairs whose loads are in flight together
+  // How many pairs' loads are in flight together: as many as there are registers for.
+  static constexpr int kBatch = std::min(Tile::kRows / 4, kFolded && sizeof(Pair) >= 32 ? 8 : 16);
   static constexpr int kSteps = kBlockK / sm90::kWgmmaK;
 
   __device__ __forceinline__ int groups() const { return ceil_div(problem.layer.in, kGroup); }

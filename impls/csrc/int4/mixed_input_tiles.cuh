@@ -6,15 +6,14 @@
 
 namespace gpt2::int4_weights {
 
-// A K block takes as long as the slower of dequantising and the tensor cores. Only differences mean anything.
+// The constants are fitted to an H200's times, and only differences mean anything.
 struct MixedInputCostModel {
   template <class Tile>
   static float cycles(const GemmProblem& problem) {
-    constexpr float kDequantiseCycles = 300, kRowCycles = 4, kOverhead = 60, kTileCycles = 1500, kEpilogue = 12;
+    constexpr float kBlockCycles = 400, kRowCycles = 3, kTileCycles = 1000, kEpilogue = 15;
     const int tiles = ceil_div(problem.rows, Tile::kRows) * ceil_div(problem.layer.out, Tile::kColumns);
-    const float k_block_cycles = std::max(kDequantiseCycles, Tile::kRows * kRowCycles) + kOverhead;
-    return ceil_div(tiles, problem.sms) *
-           (problem.layer.in / kBlockK * k_block_cycles + kTileCycles + Tile::kRows * kEpilogue);
+    const float mainloop = problem.layer.in / kBlockK * (kBlockCycles + Tile::kRows * kRowCycles);
+    return ceil_div(tiles, problem.sms) * (mainloop + kTileCycles + Tile::kRows * kEpilogue);
   }
 };
 

@@ -9,7 +9,7 @@
 //
 // Where too few SMs are idle, `prepare` converts what the helpers have no time for.
 //
-// Elsewhere a kernel triggers the next one's PDL launch at once, and a GEMM loads weights before its PDL wait. Here
+// Elsewhere a kernel may trigger the next one's PDL launch at once, and a GEMM loads weights before its PDL wait. Here
 // earlier kernels are still writing those weights. So each kernel triggers the next only after its own wait, and a
 // kernel that starts knows that all but its predecessor have finished. Then only qkv has to wait before it loads
 // weights, as long as attention's helpers leave proj's alone. A helper need not wait at all.

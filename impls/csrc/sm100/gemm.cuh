@@ -84,7 +84,7 @@ struct Gemm : WarpSpecialised {
   using Control = GemmControl<Tile, kBufferBytes>;
 
   GemmOperands<Tile> operands;
-  GemmProblem problem = {nullptr, 0, {}, 0};
+  GemmProblem problem = {nullptr, 0, {}, {}, 0};
   TileOrder<Tile> order;
   Epilogue epilogue;
 

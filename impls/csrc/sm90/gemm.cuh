@@ -44,7 +44,7 @@ struct Gemm : WarpSpecialised {
   using Thread = typename Epilogue::template Thread<Tile>;
 
   GemmOperands<Tile> operands;
-  GemmProblem problem = {nullptr, 0, {}, 0};
+  GemmProblem problem = {nullptr, 0, {}, {}, 0};
   TileOrder<Tile> order;
   Epilogue epilogue;
   PipelinedResidual<Tile, typename Thread::PipelinedElement> residual;

@@ -4,9 +4,6 @@
 #include "../common/gemm_tiles.cuh"
 #include "gemm.cuh"
 
-#if GPT2_INT4_WEIGHTS
-#include "../int4/mixed_input_tiles.cuh"
-#else
 namespace gpt2::sm90 {
 
 // A K block takes as long as the slowest of the tensor cores, the SM's load bandwidth and L2's. Rates are bytes a
@@ -100,4 +97,3 @@ using ResidualTiles =
 
 }  // namespace
 }  // namespace gpt2::sm90
-#endif

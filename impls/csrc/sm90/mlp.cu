@@ -1,5 +1,5 @@
 // The mlp stage on Hopper.
-#include "gemm_tiles.cuh"
+#include "linear_tiles.cuh"
 
 namespace arch = gpt2::sm90;
 

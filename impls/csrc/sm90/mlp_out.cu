@@ -1,5 +1,5 @@
 // The MLP's second GEMM on Hopper.
-#include "gemm_tiles.cuh"
+#include "linear_tiles.cuh"
 
 namespace arch = gpt2::sm90;
 
