@@ -18,15 +18,26 @@ from gpt2block.worker.session import serve
 MOST_GROWTH = 2 * 2**30  # bytes. Leaks, and libraries that cannot be unloaded, end with their process
 
 
+def used_on_card() -> int:
+    """By every process, and so by a kernel's own cudaMalloc too."""
+    if not torch.cuda.is_initialized():
+        return 0
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
 class Resident:
     def __init__(self, send: Callable[[Any], None]) -> None:
         self._send = send
         self._kept = Kept()
         self._least: tuple[object, int] | None = None  # the memory in use after the first request with some trials
+        self._left_on_card = 0  # in use after the last request
+        self._by_others = 0  # how much that has grown between requests
         torch.compiler.disable(lambda: None)  # imports Dynamo, whose changes to `torch` would be blamed on a file
 
     def serve(self, request: Request) -> Idle | None:
         """None if the request was cut short, which leaves the process in no known state."""
+        self._by_others += used_on_card() - self._left_on_card
         isolation = Isolation()
         context = contextvars.copy_context()  # Triton keeps its allocator in one
         if not context.run(serve, request, self._send, self._kept):
@@ -44,13 +55,12 @@ class Resident:
         gc.collect()
         if on_gpu:
             torch.cuda.empty_cache()  # others may use the card meanwhile
-        return Idle(tuple(imported), unfit=change or self._growth(on_gpu))
+        return Idle(tuple(imported), unfit=change or self._growth())
 
-    def _growth(self, on_gpu: bool) -> str | None:
-        used = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-        if on_gpu:
-            free, total = torch.cuda.mem_get_info()  # which counts a kernel's own cudaMalloc too
-            used += total - free
+    def _growth(self) -> str | None:
+        self._left_on_card = used_on_card()
+        on_host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        used = on_host + self._left_on_card - self._by_others
         if self._least is None or self._least[0] != self._kept.key:
             self._least = self._kept.key, used
         growth = used - self._least[1]

@@ -155,6 +155,16 @@ def test_a_leak_ends_the_worker(bench, monkeypatch):
     del leaked
 
 
+def test_what_others_take_of_the_card_between_attempts_is_no_leak(bench, monkeypatch):
+    readings = iter([0, 1, 9, 9, 9, 12])  # in GiB, before and after each attempt
+    monkeypatch.setattr(resident, "used_on_card", lambda: next(readings) * 2**30)
+    for _ in range(2):
+        bench.attempt(RIGHT)
+        assert not bench.idle.unfit
+    bench.attempt(RIGHT)
+    assert "has grown" in bench.idle.unfit
+
+
 def test_a_forgotten_library_starts_with_fresh_static_variables(tmp_path):
     (tmp_path / "count.c").write_text("static int calls; int count(void) { return ++calls; }")
     subprocess.run(["cc", "-shared", "-fPIC", "count.c", "-o", "count.so"], cwd=tmp_path, check=True)
