@@ -10,9 +10,12 @@ struct TokenPositions {
   const int32_t *given, *past;
   int32_t seq;
 
-  // After pdl_wait.
+  // After pdl_wait. It has no branch, so that several calls share the division's reciprocal and overlap their loads.
   __device__ __forceinline__ float of(unsigned token) const {
-    return given ? given[token] : (past ? past[token / seq] : 0) + int(token % seq);
+    const unsigned row = token / seq;
+    const int32_t* counts = given ? given : past;
+    const int loaded = counts ? counts[given ? token : row] : 0;
+    return loaded + int(given ? 0 : token - row * seq);
   }
 };
 
