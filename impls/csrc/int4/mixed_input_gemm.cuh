@@ -14,6 +14,7 @@
 #include "../sm90/kernel.cuh"
 #include "../sm90/wgmma.cuh"
 
+#if GPT2_INT4_WEIGHTS
 namespace gpt2::int4_weights {
 
 // A stage has one group: two K blocks of the rows, each strip's header and bricks, and a folded norm's weight.
@@ -205,3 +206,4 @@ struct MixedInputGemm : WarpSpecialised {
 };
 
 }  // namespace gpt2::int4_weights
+#endif

@@ -4,6 +4,7 @@
 #include "../common/tile_picker.cuh"
 #include "mixed_input_gemm.cuh"
 
+#if GPT2_INT4_WEIGHTS
 namespace gpt2::int4_weights {
 
 // The constants are fitted to an H200's times, and only differences mean anything.
@@ -50,3 +51,4 @@ using ResidualTiles = PlainTiles;
 
 }  // namespace
 }  // namespace gpt2::sm90
+#endif

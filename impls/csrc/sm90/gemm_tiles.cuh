@@ -45,6 +45,7 @@ using SplitK = GemmTile<kRows, kColumns, kRows / kWgmmaM, 1, 1, kSplitK>;
 
 // The rest depends on the tunables, and one library can hold sources that are tuned differently. So it has internal
 // linkage, or the linker could give one source another's definition.
+#if !GPT2_INT4_WEIGHTS
 namespace {
 
 // Any tunable replaces the lists with one tile. SPLIT_K applies to the GEMMs that add a residual.
@@ -96,4 +97,5 @@ using ResidualTiles =
 #endif
 
 }  // namespace
+#endif
 }  // namespace gpt2::sm90

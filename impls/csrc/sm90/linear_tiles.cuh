@@ -1,10 +1,5 @@
-// The lists of tiles for the format that the linear layers' weights have.
+// The lists of tiles for every format of the linear layers' weights. A build sees those of its own.
 #pragma once
 
-#include "../common/math.cuh"
-
-#if GPT2_INT4_WEIGHTS
 #include "../int4/mixed_input_tiles.cuh"
-#else
 #include "gemm_tiles.cuh"
-#endif
