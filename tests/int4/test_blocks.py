@@ -18,7 +18,7 @@ from gpt2block.user_kernels.files import locate
 from gpt2block.verify.quantised import round_to_int4
 from tests.impls.cases import Case, cases, each
 from tests.impls.reference import assert_right
-from tests.llama.layers import ONE_B, QWEN3, SMOL, TINY, WIDE_MLP, new_model
+from tests.llama.layers import ONE_B, QWEN2, QWEN3, SMOL, TINY, WIDE_MLP, new_model
 
 ON_CPU = [*cases("cpu", "eager", "bf16"), *cases("cpu", "triton", "fp16"), *cases("cpu", "fused", "fp16")]
 OURS = [
@@ -68,7 +68,7 @@ def check_on_dequantised_weights(case, source, lengths, size=1):
 @each(EVERY)
 def test_a_block_is_hugging_faces_on_the_dequantised_weights(case):
     draw = random.Random(0)
-    for shape in (768, 1600, SMOL, ONE_B, WIDE_MLP, QWEN3) if case.on_gpu else (192, *TINY[1:]):
+    for shape in (768, 1600, SMOL, ONE_B, WIDE_MLP, QWEN2, QWEN3) if case.on_gpu else (192, *TINY[1:]):
         lengths = (1, 5, 16, draw.randint(17, 64), draw.randint(65, 300), 1024) if case.on_gpu else (5,)
         check_on_dequantised_weights(case, source_of(case, shape), lengths)
 
