@@ -72,7 +72,7 @@ using PlainTiles = Tiles<TunedTile>;
 using InlineMomentTiles = PlainTiles;
 #if SPLIT_K > 1
 static_assert(BLOCK_M <= 128 && (SPLIT_K == 2 || SPLIT_K == 4), "split_k must be 1, 2 or 4, with block_m up to 128");
-using ResidualTiles = Tiles<SplitK<BLOCK_M, BLOCK_N, SPLIT_K> >;
+using ResidualTiles = Tiles<SplitK<BLOCK_M, BLOCK_N, SPLIT_K>>;
 #else
 using ResidualTiles = PlainTiles;
 #endif
@@ -81,11 +81,11 @@ using ResidualTiles = PlainTiles;
 // GPT-2's 768 and 160 its 1600.
 using PlainTiles = Tiles<PingPong<64, 64, 2>, PingPong<64, 96>, PingPong<64, 128>, PingPong<64, 192>,
                          Cooperative<128, 96, 2>, Cooperative<128, 128, 2>, Cooperative<128, 160, 2>,
-                         Cooperative<128, 192>, Cooperative<128, 256>, PingPong<128, 160, 2>, PingPong<128, 192, 2> >;
+                         Cooperative<128, 192>, Cooperative<128, 256>, PingPong<128, 160, 2>, PingPong<128, 192, 2>>;
 // For a folded LayerNorm that takes its own moments.
 [[maybe_unused]] constexpr bool kHasInlineMoments = true;
 using InlineMomentTiles =
-    Tiles<PingPong<64, 64>, PingPong<64, 96>, PingPong<64, 192>, Cooperative<128, 160, 2>, Cooperative<128, 192> >;
+    Tiles<PingPong<64, 64>, PingPong<64, 96>, PingPong<64, 192>, Cooperative<128, 160, 2>, Cooperative<128, 192>>;
 // These GEMMs have a small N and a large K, so with few rows only split-K gives enough tiles. With FP8
 // the widest ping-pong tiles would spill.
 constexpr int kWidest = kLinearInFp8 ? 128 : 192;
@@ -93,7 +93,7 @@ using ResidualTiles =
     Tiles<SplitK<64, 64, 2>, SplitK<64, 64, 4>, SplitK<128, 64, 2>, SplitK<128, 64, 4>, PingPong<64, 96>,
           PingPong<64, 96, 2>, PingPong<64, 128, 2>, Cooperative<128, 96, 2>, Cooperative<128, 128, 2>,
           Cooperative<128, 160, 2>, Cooperative<128, 192>, Cooperative<128, 224, 2>, Cooperative<128, 256>,
-          PingPong<128, kWidest - 32, 2>, PingPong<128, kWidest, 2> >;
+          PingPong<128, kWidest - 32, 2>, PingPong<128, kWidest, 2>>;
 #endif
 
 }  // namespace
