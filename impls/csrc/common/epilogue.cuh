@@ -19,8 +19,7 @@
 // For the GEMMs of few_rows/ it also has a `Pair`, one thread's state for two neighbouring accumulators of one row:
 //   constructor        may read weights
 //   fetch(wanted)      runs after pdl_wait
-//   finish(...)        stores the outputs, which it makes from the accumulators, and from the row's moments if
-//   kNeedsMoments
+//   finish(...)        makes the outputs from the accumulators and, if kNeedsMoments, the row's moments. It stores them
 #pragma once
 
 #include "epilogue_math.cuh"

@@ -76,8 +76,8 @@ struct Launch {
   cudaStream_t stream;
   int cluster = 1;        // CTAs along x
   bool dependent = true;  // use PDL, so the kernel must call pdl_wait
-  bool shares_sm =
-      false;  // has the SM set aside all the shared memory that it can, for the kernels that start beside it
+  // Has the SM set aside all the shared memory that it can, for the kernels that start beside it.
+  bool shares_sm = false;
 };
 
 // `used` keeps the symbol in the object file even where the call is inlined.

@@ -15,8 +15,8 @@ struct FoldedRms {
   template <class Tile>
   struct Thread : DefaultHooks {
     static_assert(Tile::kSplitK == 1);
-    static constexpr bool kAtEnd =
-        Tile::kHasSpareRegisters;  // or else the moments come before the accumulators are live
+    // Without spare registers, the moments come before the accumulators are live.
+    static constexpr bool kAtEnd = Tile::kHasSpareRegisters;
     const FoldedRms& args;
     const PackedLinear& layer;
     const Fragment<Tile> fragment;

@@ -21,8 +21,8 @@ constexpr int kMaxKvSplits = 8;  // CTAs of a cluster
 template <int kTokens, int kHeadCount, int kWarps, int kResident>
 struct DecodeAttention {
   static constexpr int kHeads = kHeadCount, kQueries = kTokens * kHeads;
-  static constexpr int kTokenSlices = kHeads * kHeadSlices,
-                       kSlices = kTokens * kTokenSlices;  // a warp combines one at a time
+  static constexpr int kTokenSlices = kHeads * kHeadSlices;
+  static constexpr int kSlices = kTokens * kTokenSlices;  // a warp combines one at a time
   static_assert(kQueries <= kDecodeQueries && kKvGroup % kHeads == 0);
   static constexpr int kCtaThreads = kWarps * kWarp, kCtasPerSm = kResident;
   static constexpr int kEarlySteps = 2;  // that a warp prefetches. More would push each other out of L2
@@ -79,8 +79,8 @@ struct DecodeAttention {
       memory.ctas_arrived.wait(0);
       finish(memory.of_ctas[slice].combined(lane), range, first_out, slice);
     }
-    if (split() == splits() - 1 &&
-        first_head() % kKvGroup == 0) {  // with the last warps, which have the least to combine
+    if (split() == splits() - 1 && first_head() % kKvGroup == 0) {
+      // The last warps go first, since they have the least to combine.
       source.append<kCtaThreads, 1>(row(), kv_head(), range, 0, source.seq, kCtaThreads - 1 - threadIdx.x);
     }
   }

@@ -10,15 +10,11 @@
 // matter, since both operands have the same.
 #pragma once
 
-#include "../../ptx/mma.cuh"
-#include "../../ptx/warp.cuh"
-#include "../epilogue_math.cuh"
 #include "../pack.cuh"
 #include "../shared_memory.cuh"
+#include "warp_sums.cuh"
 
 namespace gpt2 {
-
-constexpr uint32_t kOnes = std::is_same_v<Operand, __half> ? 0x3c00'3c00 : 0x3f80'3f80;  // a pair of them
 
 // A longer K takes several passes, of which only the first has its weights early.
 template <int kRowCount, int kColumnCount, int kDepth, int kWarpCount, int kResident>
@@ -58,8 +54,7 @@ struct SkinnyWeights {
         Vec8<Operand> halves[2] = {};
 #pragma unroll
         for (int half = 0; half < 2 - Tile::kFolded; ++half) {
-          const unsigned own = column + 16 * m + 8 * half;
-          const size_t packed = own / kGroupColumns * kGroupColumns + permuted(own % kGroupColumns);
+          const size_t packed = permuted_in_group(column + 16 * m + 8 * half);
           ptx::load_evict_first_if(inside, halves[half],
                                    layer.weight() + packed * layer.in + k + chunk * Tile::kChunkStride);
         }
@@ -78,10 +73,7 @@ struct SkinnyWeights {
 // One warp's sums over its share of K.
 template <class Tile, bool kMoments>
 struct SkinnyAccumulator {
-  // A row in shared memory has its sums, then its moments. The padding keeps a warp's stores on different banks.
-  static constexpr int kRowBytes = (Tile::kColumns + 4) * sizeof(float);
-  static constexpr int kMomentsOffset = Tile::kColumns * sizeof(float);
-  static constexpr int kWarpBytes = Tile::kRows * kRowBytes;
+  using Sums = WarpSums<Tile>;
   float acc[1 + Tile::kTwoChains][Tile::kMmasM][Tile::kMmasN][4] = {};
   // The rows times themselves, with their sums of squares on the diagonal, above ones times the rows.
   float moments[Tile::kMmasN][4] = {};
@@ -115,37 +107,14 @@ struct SkinnyAccumulator {
       for (int i = 0; i < Tile::kColumns / 4; ++i) {
         float sum = acc[0][i / 4][n][i % 4];
         if constexpr (Tile::kTwoChains) sum += acc[1][i / 4][n][Tile::kFolded ? i + 2 : i % 4];
-        ptx::store_shared(first_row + (8 * n + i % 2) * kRowBytes + (column + i / 2 * 8) * sizeof(float), sum);
+        ptx::store_shared(first_row + (8 * n + i % 2) * Sums::kRowBytes + (column + i / 2 * 8) * sizeof(float), sum);
       }
       if (kMoments && lane % 4 == column / 2) {
         const float2 diagonal =
             column % 2 ? float2{moments[n][3], moments[n][1]} : float2{moments[n][2], moments[n][0]};
-        ptx::store_shared(first_row + (8 * n + column % 2) * kRowBytes + kMomentsOffset, diagonal);
+        ptx::store_shared(first_row + (8 * n + column % 2) * Sums::kRowBytes + Sums::kMomentsOffset, diagonal);
       }
     }
-  }
-
-  // `row` is where the first warp's sums of the pair's row lie.
-  template <class Pair>
-  __device__ __forceinline__ static void finish(const Pair& pair, uint32_t row, unsigned column) {
-    const float2 moments = kMoments ? total(row + kMomentsOffset) : float2{};
-    pair.finish(total(row + column * sizeof(float)), {moments.x, moments.y});
-  }
-
- private:
-  // Adds up all warps' pairs at `address`, as a tree.
-  __device__ __forceinline__ static float2 total(uint32_t address) {
-    float2 pairs[Tile::kWarps];
-#pragma unroll
-    for (int warp = 0; warp < Tile::kWarps; ++warp) pairs[warp] = ptx::load_shared_pair(address + warp * kWarpBytes);
-#pragma unroll
-    for (int distance = 1; distance < Tile::kWarps; distance *= 2) {
-#pragma unroll
-      for (int i = 0; i + distance < Tile::kWarps; i += 2 * distance) {
-        pairs[i] = {pairs[i].x + pairs[i + distance].x, pairs[i].y + pairs[i + distance].y};
-      }
-    }
-    return pairs[0];
   }
 };
 
@@ -153,9 +122,9 @@ struct SkinnyAccumulator {
 template <class Tile, class Epilogue>
 struct SkinnyGemm {
   using Pair = typename Epilogue::Pair;
-  using Accumulator = SkinnyAccumulator<Tile, Pair::kNeedsMoments>;
+  using Sums = WarpSums<Tile>;
   static constexpr int kCtaThreads = Tile::kWarps * kWarp, kCtasPerSm = Tile::kCtasPerSm;
-  static constexpr int kSharedBytes = Tile::kWarps * Accumulator::kWarpBytes;
+  static constexpr int kSharedBytes = Sums::kBytes;
   static_assert(Tile::kRows * Tile::kColumns / 2 <= kCtaThreads, "A thread finishes one pair of outputs.");
 
   GemmProblem problem;
@@ -178,11 +147,11 @@ struct SkinnyGemm {
     int finishes = row < Tile::kRows && first_row + row < problem.rows;
     Pair pair(epilogue, layer, first_row + row, first_column + column);
     const uint32_t shared = ptx::shared_address(dynamic_shared);
-    uint32_t stored_row = shared + warp * Accumulator::kWarpBytes + lane % 4 * 2 * Accumulator::kRowBytes;
-    uint32_t finished_row = shared + row * Accumulator::kRowBytes;
+    uint32_t stored_row = shared + warp * Sums::kWarpBytes + lane % 4 * 2 * Sums::kRowBytes;
+    uint32_t finished_row = shared + row * Sums::kRowBytes;
     ptx::materialise(finishes, stored_row, finished_row);
 
-    Accumulator acc;
+    SkinnyAccumulator<Tile, Pair::kNeedsMoments> acc;
     int left = 0;
 #pragma unroll 1
     do {
@@ -197,7 +166,7 @@ struct SkinnyGemm {
     acc.store(stored_row, lane);
     __syncthreads();
 
-    if (finishes) Accumulator::finish(pair, finished_row, column);
+    if (finishes) Sums::finish(pair, finished_row, column);
   }
 
  private:

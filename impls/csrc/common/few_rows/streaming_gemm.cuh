@@ -25,20 +25,20 @@ struct StreamingGemm {
   using Pair = typename Epilogue::Pair;
   using Weights = Format<Tile, Pair::kNeedsMoments>;
   using Inputs = typename Weights::Inputs;
-  using Accumulator = SkinnyAccumulator<typename Tile::OfWarps, Pair::kNeedsMoments>;
+  using Accumulator = typename Tile::Accumulator;
+  using Sums = WarpSums<Tile>;
   // With this many accumulators, the producer has a whole warpgroup, which gives the consumers its registers.
   static constexpr bool kIsLarge = Tile::kMmasN * Tile::kStrips > 8;
   static constexpr int kConsumerThreads = Tile::kWarps * kWarp, kCtasPerSm = 1;
   static constexpr int kCtaThreads = kConsumerThreads + (kIsLarge ? kWarpgroup : kWarp);
-  static constexpr int kSumBytes = Tile::kWarps * Accumulator::kWarpBytes;
   // Over half an SM's, since two of these CTAs on one SM would leave another idle. Decode attention may fit beside one.
   static constexpr int kSharedBytes = (kIsLarge ? 226 : 188) * 1024;
-  using MainPipeline = Pipeline<(kSharedBytes - kSumBytes) / Weights::kBytes, Weights::kBytes>;
+  using MainPipeline = Pipeline<(kSharedBytes - Sums::kBytes) / Weights::kBytes, Weights::kBytes>;
   using State = typename MainPipeline::State;
 
   struct Control {
     MainPipeline pipeline;
-    float2 sums[kSumBytes / sizeof(float2)];
+    float2 sums[Sums::kBytes / sizeof(float2)];
   };
   using Shared = SharedMemory<MainPipeline::kEnd, Control>;
 
@@ -130,7 +130,7 @@ struct StreamingGemm {
     const uint32_t sums = ptx::shared_address(control.sums);
     const int rows = min(problem.rows - blockIdx.x * Tile::kRows, Tile::kRows), first_k = warp * Tile::kSliceK;
     const auto finish = [&](const Output& each) {
-      if (each.exists) Accumulator::finish(each.pair, sums + each.row * Accumulator::kRowBytes, each.column);
+      if (each.exists) Sums::finish(each.pair, sums + each.row * Sums::kRowBytes, each.column);
     };
     State state;
     Inputs next = {};
@@ -145,8 +145,9 @@ struct StreamingGemm {
         if (first_k < problem.layer.in) load_rows(next.x, first_k);
       }
       early.pair.fetch(early.exists);
-      const uint32_t own_sums = sums + warp * Accumulator::kWarpBytes;
-      const Accumulator acc = mainloop(control.pipeline, state, next, own, tile, warp, own_sums);
+      const uint32_t own_sums = sums + warp * Sums::kWarpBytes;
+      Accumulator acc = {};
+      mainloop(acc, control.pipeline, state, next, own, tile, warp, own_sums);
       if (first != own.first) ptx::named_sync(1, kConsumerThreads);  // the last tile's sums have been read
       store(acc, tile, own_sums);
       ptx::named_sync(1, kConsumerThreads);
@@ -162,13 +163,12 @@ struct StreamingGemm {
 
   // `next` has the warp's first slice, before and for any further tile after. The CTA's first tile leaves the moments
   // beside the warp's `sums`, where they stay.
-  __device__ __forceinline__ Accumulator mainloop(MainPipeline& pipeline, State& state, Inputs& next, Strips own,
-                                                  Strips tile, int warp, uint32_t sums) const {
+  __device__ __forceinline__ void mainloop(Accumulator& acc, MainPipeline& pipeline, State& state, Inputs& next,
+                                           Strips own, Strips tile, int warp, uint32_t sums) const {
     const PackedLinear& layer = problem.layer;
     const unsigned lane = threadIdx.x % kWarp;
     const int first_k = warp * Tile::kSliceK;
     const bool takes_moments = Pair::kNeedsMoments && tile.first == own.first;
-    Accumulator acc;
     Moments moments[Tile::kMmasN] = {};
 #pragma unroll 1
     for (int top = 0; top < layer.in; top += Tile::kStageK) {
@@ -186,7 +186,7 @@ struct StreamingGemm {
       for (int strip = 0; strip < Tile::kStrips; ++strip) {
         if (tile.first + strip >= tile.end) break;
         pipeline.consumer_wait(state);
-        if (k < layer.in) Weights::multiply(acc.acc[0][strip], inputs, pipeline.address(state), warp, lane);
+        if (k < layer.in) Weights::multiply(acc[strip], inputs, pipeline.address(state), warp, lane);
         __syncwarp();
         pipeline.consumer_release(state);
         state.advance();
@@ -195,22 +195,21 @@ struct StreamingGemm {
 #pragma unroll
     for (int n = 0; n < Tile::kMmasN && takes_moments; ++n) {
       const Moments row = moments[n].template across_lanes<4>();
-      const uint32_t to = sums + (8 * n + lane / 4) * Accumulator::kRowBytes + Accumulator::kMomentsOffset;
+      const uint32_t to = sums + (8 * n + lane / 4) * Sums::kRowBytes + Sums::kMomentsOffset;
       if (lane % 4 == 0) ptx::store_shared(to, float2{row.sum, row.squares});
     }
-    return acc;
   }
 
   __device__ __forceinline__ static void store(const Accumulator& acc, Strips tile, uint32_t sums) {
     const unsigned lane = threadIdx.x % kWarp;
-    const uint32_t first = sums + lane % 4 * 2 * Accumulator::kRowBytes + Weights::pair_of(lane / 4) * sizeof(float2);
+    const uint32_t first = sums + lane % 4 * 2 * Sums::kRowBytes + Weights::pair_of(lane / 4) * sizeof(float2);
 #pragma unroll
     for (int strip = 0; strip < Tile::kStrips; ++strip) {
       if (tile.first + strip >= tile.end) break;
 #pragma unroll
       for (int i = 0; i < 2 * Tile::kMmasN; ++i) {
-        const float* own = acc.acc[0][strip][i / 2] + i % 2;
-        const int offset = (i / 2 * 8 + i % 2) * Accumulator::kRowBytes + strip * kStripColumns * sizeof(float);
+        const float* own = acc[strip][i / 2] + i % 2;
+        const int offset = (i / 2 * 8 + i % 2) * Sums::kRowBytes + strip * kStripColumns * sizeof(float);
         ptx::store_shared(first + offset, float2{own[0], own[2]});
       }
     }

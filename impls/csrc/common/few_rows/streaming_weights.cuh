@@ -10,8 +10,9 @@
 //   output_of(column)           which output a packed column is
 #pragma once
 
+#include "../pack.cuh"
 #include "../tensor_map.cuh"
-#include "skinny_gemm.cuh"
+#include "warp_sums.cuh"
 
 namespace gpt2 {
 
@@ -22,7 +23,7 @@ struct StreamingTile {
   static constexpr int kRows = kRowCount, kStrips = kStripCount, kWarps = kWarpCount;
   static constexpr int kColumns = kStrips * kStripColumns, kMmasN = kRows / 8;
   static constexpr int kSliceK = 128, kChunkK = 32, kChunks = kSliceK / kChunkK, kStageK = kWarps * kSliceK;
-  using OfWarps = SkinnyTile<kRows, kColumns, kWarps * kChunkK, kWarps, 1>;
+  using Accumulator = float[kStrips][kMmasN][4];
   // As in the skinny GEMM, a lane has eight neighbouring values of a chunk, in row lane / 4 of each eight.
   using Slice = Vec8<Operand>[kMmasN][kChunks];
 
@@ -64,9 +65,7 @@ struct PlainWeights {
   // Under the swizzle, the two quads that read together then lie on different banks.
   __device__ __forceinline__ static unsigned pair_of(unsigned r) { return r / 4 * 4 + r % 2 * 2 + r / 2 % 2; }
 
-  __device__ __forceinline__ static int output_of(unsigned column) {
-    return column / kGroupColumns * kGroupColumns + permuted(column % kGroupColumns);
-  }
+  __device__ __forceinline__ static int output_of(unsigned column) { return permuted_in_group(column); }
 
   __device__ __forceinline__ static void multiply(float (&acc)[Tile::kMmasN][4], const Inputs& inputs, uint32_t stage,
                                                   int warp, unsigned lane) {

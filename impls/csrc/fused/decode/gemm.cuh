@@ -62,8 +62,7 @@ struct SkinnyGemm {
 
   // The first of the two outputs in a row that this thread finishes.
   __device__ __forceinline__ static int column_of(int column_block) {
-    const int packed = column_block * kColumns + threadIdx.x % kPairs * 2;
-    return packed / kGroupColumns * kGroupColumns + permuted(packed % kGroupColumns);
+    return permuted_in_group(column_block * kColumns + threadIdx.x % kPairs * 2);
   }
 
   __device__ __forceinline__ void mark_pending(int cta) const {
