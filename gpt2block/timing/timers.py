@@ -1,5 +1,6 @@
 """The timers, and the one loop that interleaves them. A timer measures a batch of calls made back to back."""
 
+import math
 import statistics
 import time
 import warnings
@@ -25,10 +26,13 @@ HOLD_CYCLES_PER_US = 3000  # above any SM clock, so a hold outlasts the time tha
 class Schedule:
     rounds: int
     rest: float = 0  # seconds before each turn, so that none inherits the heat and power debt of the one before
+    patience: float = math.inf  # seconds in samples, after which it ends as soon as every time is precise
 
 
-BLOCKS = Schedule(rounds=25, rest=0.01)
-SPANS = Schedule(rounds=11, rest=0.002)
+FEWEST_ROUNDS = 7
+PRECISE = 0.005  # of a median: how far its interval may reach on either side
+BLOCKS = Schedule(rounds=25, rest=0.01, patience=0.1)
+SPANS = Schedule(rounds=11, rest=0.002, patience=0.1)
 PLAIN_CALLS = Schedule(rounds=7, rest=0.002)
 ON_CPU = Schedule(rounds=11)
 
@@ -74,6 +78,10 @@ class HostTimer:
     def median_us(self) -> float:
         """It can be zero, which `time` refuses."""
         return statistics.median(self.samples)
+
+    @property
+    def is_precise(self) -> bool:
+        return min(self.samples) > 0 and all(abs(end / self.median_us - 1) <= PRECISE for end in self.time.interval_us)
 
     @property
     def wall_time(self) -> Time:
@@ -158,10 +166,15 @@ def interleave(
     read_clock: ReadClock = lambda: None,
 ) -> None:
     """Every timer takes one sample a round, and each round starts with the next. `on_turn` gets its owner's name."""
+    measured_us = 0.0
     for round_ in range(schedule.rounds):
+        is_late = round_ >= FEWEST_ROUNDS and measured_us > schedule.patience * 1e6
+        if is_late and all(timer.is_precise for _, timer in timers):
+            return
         first = round_ % len(timers)
         for owner, timer in (*timers[first:], *timers[:first]):
             on_turn(owner)
             time.sleep(schedule.rest)
             with settings.discarding():
                 timer.samples.append(timer.measure(read_clock))
+            measured_us += timer.samples[-1] * timer.calls

@@ -30,6 +30,19 @@ def test_every_timer_takes_one_sample_a_round_and_each_round_starts_with_the_nex
     assert [timer.samples for _, timer in timers] == [[1, 6, 8, 10], [2, 4, 9, 11], [3, 5, 7, 12]]
 
 
+@pytest.mark.parametrize(
+    ("samples", "rounds"),
+    [([50_000], 7), ([10_000], 10), ([1000], 25), ([50_000, 51_000], 25), ([0], 25)],
+    ids=["very slow", "slow", "fast", "slow and noisy", "empty"],
+)
+def test_only_slow_timers_stop_early_and_only_when_all_are_precise(samples, rounds):
+    steady, varied = HostTimer(None, 1, CPU), HostTimer(None, 1, CPU)
+    steady.measure = lambda read_clock: 10
+    varied.measure = lambda read_clock: samples[len(varied.samples) % len(samples)]
+    interleave([(None, steady), (None, varied)], Schedule(rounds=25, patience=0.1), on_turn=lambda owner: None)
+    assert len(steady.samples) == len(varied.samples) == rounds
+
+
 def test_each_turn_announces_its_owner_and_then_rests(monkeypatch):
     events = []
     monkeypatch.setattr(time, "sleep", lambda seconds: events.append(f"rest {seconds}"))
