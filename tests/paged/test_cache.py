@@ -101,6 +101,18 @@ def test_paged_and_dense_agree_on_random_tables_lengths_and_layouts(case, in_fp8
         check(case, three, seq, past, page_size, draw.choice([*LAYOUTS][:-1]), in_fp8, start, length, seed)
 
 
+@each([EAGER, FUSED])
+def test_a_cache_so_long_that_attention_starts_without_pdl(case):
+    block, peer, exact = three = blocks(case, "qwen")
+    spec, past = block.plan.spec, [4095 - 7 * row for row in range(33 if case.on_gpu else 2)]
+    check(case, three, 1, past, 16)
+    kv = dense_cache(case, spec.kv_heads, spec.head_dim, past, [0] * len(past), 4096)
+    x, filled = case.normal(len(past), 1, spec.width), counts(case, past)
+    want = exact(x.float(), kv=tuple(tensor.float() for tensor in kv), past=filled)
+    got, rounded = (own(x, kv=tuple(tensor.clone() for tensor in kv), past=filled) for own in (block, peer))
+    assert_right(got, lambda matmul=None: want.double() if matmul is None else rounded, (), case.matmul, residual=x)
+
+
 def small_call(case, seq=1, past=(5, 5, 5, 5), **options):
     block = block_of(case, SMOL if case.on_gpu else TINY[0])
     spec = block.plan.spec

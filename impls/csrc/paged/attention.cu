@@ -29,8 +29,10 @@ extern "C" int attend_in_pages(const AppendingPagedArgs* given) {
     args.past = checked_past;
   }
   if (own.seq == 1) {
-    return launch_decode(DecodeParams::of(args, static_cast<char*>(own.call.workspace) + past_bytes(args)),
-                         own.call.stream);
+    const DecodeParams params = DecodeParams::of(args, static_cast<char*>(own.call.workspace) + past_bytes(args));
+    const bool follows_gemm = args.past;  // only a block appends
+    const bool overlaps = !follows_gemm || !is_long_read(own, args.paged.kv_heads);
+    return launch_decode(params, own.call.stream, overlaps);
   }
 #if __CUDA_ARCH_LIST__ == 900
   return launch_attention_op<Kernel, Prefill>(args);

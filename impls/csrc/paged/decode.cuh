@@ -150,9 +150,11 @@ static __global__ void __launch_bounds__(kDecodeThreads, kDecodeCtasPerSm)
   }
 }
 
-inline cudaError_t launch_decode(const DecodeParams& params, cudaStream_t stream) {
+inline cudaError_t launch_decode(const DecodeParams& params, cudaStream_t stream, bool dependent) {
   const unsigned ctas = ceil_div(params.teams * params.team_warps(), kDecodeWarps);
-  GPT2_TRY(launch<paged_decode>({ctas, kDecodeThreads, stream}, params));
+  Launch how = {ctas, kDecodeThreads, stream};
+  how.dependent = dependent;
+  GPT2_TRY(launch<paged_decode>(how, params));
   return launch_merge(params, stream);
 }
 

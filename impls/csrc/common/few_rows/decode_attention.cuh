@@ -199,6 +199,7 @@ cudaError_t launch_decode_attention(const CachedAttentionArgs& args, int splits)
   const Op op = {KeySource::of(args), own.q, own.out, own.scale * kLog2e, own.causal != 0};
   Launch how = {dim3(splits, own.heads / Op::kHeads, own.batch), Op::kCtaThreads, own.call.stream};
   how.cluster = splits;
+  how.dependent = kHeadSlices == 1 || !is_long_read(own, own.heads / kKvGroup);  // heads of 64 do not slow down
   return launch<Kernel::template of<Op>, sizeof(typename Op::Memory)>(how, op);
 }
 

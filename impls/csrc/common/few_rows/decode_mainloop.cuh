@@ -17,6 +17,13 @@ constexpr int kQuadFeatures = 32, kHeadParts = kHeadDim / kQuadFeatures;  // a q
 // How many query heads of one token a warp takes: all that share a KV head, or the most that divide those and fit.
 constexpr int shared_heads(int most = kDecodeQueries) { return kKvGroup % most ? shared_heads(most - 1) : most; }
 
+// Whether the cache takes so long to read that the kernel should start on an empty card, without PDL. Behind a GEMM
+// that takes whole SMs, the overlap gains some 2 µs, but can slow the reading by a third.
+inline bool is_long_read(const AttentionArgs& args, int64_t kv_heads) {
+  constexpr int64_t kKeyElements = 32 << 20;
+  return args.batch * args.keys * kv_heads * kHeadDim >= kKeyElements;
+}
+
 // Where a step's keys and values lie, and how many of them are valid.
 struct KeyStep {
   const Operand *keys, *values;
