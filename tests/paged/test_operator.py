@@ -12,6 +12,7 @@ import torch
 from benchmarks import paged as benchmark
 from gpt2block.core.errors import Unsupported
 from gpt2block.impls import eager
+from gpt2block.impls.triton import paged as triton_paged
 from tests.impls.cases import Case, cases, each
 from tests.impls.masked import counts
 from tests.impls.reference import assert_right
@@ -51,6 +52,21 @@ def test_any_ratio_of_heads_and_number_of_splits(case, heads, kv_heads, head_dim
 
         assert_right(got, dense, (args[0], *kv), case.matmul)
         assert torch.equal(got, operator(case)(*args, splits=splits, **scales if in_fp8 else {}))
+
+
+def test_triton_gives_a_long_row_nearly_all_the_splits_that_are_to_spare(monkeypatch):
+    lengths, launched = [1] * 9 + [1300] + [1] * 10, []
+    args, kv = arguments(INTERPRETED, lengths, heads=1, kv_heads=1, head_dim=16)
+    real = triton_paged.launch
+    monkeypatch.setattr(triton_paged, "launch", lambda *given, **named: (real(*given, **named), launched.append(given)))
+    got = operator(INTERPRETED)(*args, splits=2)
+
+    def dense(*tensors, **options):
+        return eager.attention(*tensors, True, 0.25, length=args[-1], **options)
+
+    assert_right(got, dense, (args[0], *kv), "fp16")
+    partials = launched[-1][3]
+    assert torch.equal(partials[9 + 20, 0, 0], kv[1][10, 0, 0].float())  # the next row's only value, behind 20 splits
 
 
 @each(EVERY)
