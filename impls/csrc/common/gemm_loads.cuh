@@ -26,12 +26,11 @@ struct GemmOperands {
   }
 };
 
-// How many K blocks of weights to load before the input is ready. More would delay the first activations, if those are
-// ready already.
+// How many K blocks of weights to load before the input is ready.
 template <class Tile, class Pipeline, class Dependency>
 __device__ __forceinline__ int early_k_blocks() {
-  constexpr int kEarlyBytes = 48 * 1024;
-  return min(min(Pipeline::kStages, Dependency::kEarlyKBlocks), kEarlyBytes / Tile::kWeightBytes);
+  const int fitting = max(Dependency::kEarlyBytes / Tile::kWeightBytes, 1);
+  return min(min(Pipeline::kStages, Dependency::kEarlyKBlocks), fitting);
 }
 
 // The weights of the first `early` K blocks are loaded before `wait_for_input` is called, and activations only after.

@@ -54,6 +54,15 @@ struct GemmProblem {
   bool reversed = false;                            // takes the last rows first
   ptx::Eviction eviction = ptx::Eviction::kNormal;  // L2's policy for x
 
+  // Called by one thread of each CTA, after its last load. A small layer then comes from memory during the epilogue.
+  // With few rows, that is too short, and the prefetch would hold up the next kernel's activations.
+  __device__ __forceinline__ void prefetch_next_layer() const {
+    constexpr int kFewestRows = 512, kMostBytes = 6 << 20;
+    if (!next.data || rows < kFewestRows || next.weight_bytes() > kMostBytes) return;
+    const unsigned share = unsigned(next.weight_bytes()) / gridDim.x / 16 * 16;
+    if (share) ptx::prefetch_to_l2(static_cast<const char*>(next.data) + blockIdx.x * share, share);
+  }
+
   // The hidden layer can be larger than L2, which then holds the rows that were written last. So those go first, and
   // rows are loaded as evict-first to make way for them. With a large N, the tiles that share a row run too far apart
   // in time for that hint.

@@ -85,6 +85,7 @@ struct Gemm : WarpSpecialised {
       early = 0;
     }
     dependency.on_loads_issued();
+    if constexpr (Dependency::kPrefetchesNextLayer) problem.prefetch_next_layer();
     control.pipeline.producer_tail(state);
   }
 
