@@ -20,13 +20,13 @@ from torch import Tensor
 
 from gpt2block.core.int4 import GROUP_SIZE
 from gpt2block.impls.triton.epilogue import finish, load_factors, load_statistics, load_terms
-from gpt2block.impls.triton.layer import Layer
+from gpt2block.impls.triton.layer import INT4_VECTOR, Layer
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, load_tile, multiply_add, store_tile
 from gpt2block.impls.triton.tiles import accumulator_widths, for_gemm
 from gpt2block.native.library import dense, has_vector_strides
 from gpt2block.native.triton_launch import card_of, describe, launch
 
-INT4_GROUP = tl.constexpr(GROUP_SIZE)
+INT4_GROUP, VECTOR = tl.constexpr(GROUP_SIZE), tl.constexpr(INT4_VECTOR)
 GROUP = tl.constexpr(8)  # tiles that run at the same time come from this many rows of tiles, and share loads in L2
 
 
@@ -201,9 +201,16 @@ def load_int4(
 ) -> tl.tensor:
     """A `WIDTH x BLOCK_K` tile within one group, dequantised in registers."""
     codes, zeros, scales = weight
-    pairs = load_tile(codes, column, k // 2, outputs, (inputs + 1) // 2, WIDTH, BLOCK_K // 2, False)
+    row_bytes, first_byte = tl.cdiv(inputs, VECTOR) * (VECTOR // 2), k // BLOCK_K * (BLOCK_K // 2)  # seen to be aligned
+    pairs = load_tile(codes, column, first_byte, outputs, row_bytes, WIDTH, BLOCK_K // 2, False)
     columns = column + tl.arange(0, WIDTH)[:, None]
     group = columns * tl.cdiv(inputs, INT4_GROUP) + k // INT4_GROUP
     zero, scale = tl.load(zeros + group, columns < outputs, 0), tl.load(scales + group, columns < outputs, 0.0)
-    steps = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32) - zero.to(tl.float32)
+    steps = tl.interleave(biased(pairs & 15), biased(pairs >> 4)) - biased(zero)
     return (steps * scale.to(tl.float32)).to(scale.dtype)
+
+
+@triton.jit
+def biased(code: tl.tensor) -> tl.tensor:
+    """2²³ + code in fp32, without the slow conversion from an integer."""
+    return (code.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
