@@ -18,7 +18,7 @@ constexpr int kQuadFeatures = 32, kHeadParts = kHeadDim / kQuadFeatures;  // a q
 constexpr int shared_heads(int most = kDecodeQueries) { return kKvGroup % most ? shared_heads(most - 1) : most; }
 
 // Whether the cache takes so long to read that the kernel should start on an empty card, without PDL. Behind a GEMM
-// that takes whole SMs, the overlap gains some 2 µs, but can slow the reading by a third.
+// that takes whole SMs, the overlap gains little, and can slow all of the reading.
 inline bool is_long_read(const AttentionArgs& args, int64_t kv_heads) {
   constexpr int64_t kKeyElements = 32 << 20;
   return args.batch * args.keys * kv_heads * kHeadDim >= kKeyElements;
