@@ -85,6 +85,7 @@ class Scaling:
     values: tuple[Any, ...]  # ascending if they are numbers
     conditions: str  # what all its points share
     curves: Mapping[str, Mapping[str, Run]]  # by variant, then by the value as it is spelled; timed runs only
+    gb_per_s: float | None  # the card's peak, if every point is one token a row, and so bound by memory
 
 
 def varying(results: Sequence[LabelledResult]) -> list[dict[str, Any]]:
@@ -92,8 +93,9 @@ def varying(results: Sequence[LabelledResult]) -> list[dict[str, Any]]:
     everything = [{**result.settings, **result.choices} for result in results]
     keys = dict.fromkeys(key for settings in everything for key in settings)
     keys = dict.fromkeys(key for key in keys if len({spelled(settings.get(key)) for settings in everything}) > 1)
+    filled = [{**settings, **result.sizes} for settings, result in zip(everything, results, strict=True)]
     return [
-        {key: settings.get(key, settings["impl"] if key in STAGES else None) for key in keys} for settings in everything
+        {key: settings.get(key, settings["impl"] if key in STAGES else None) for key in keys} for settings in filled
     ]
 
 
@@ -128,7 +130,9 @@ def scaling(key: str, conditions: str, members: Sequence[tuple[LabelledResult, S
                 if run.timing == "stream":  # a curve has one kind of time
                     name += " (no graph)" if run.has_only_wall_time else " (no graph, device time)"
                 curves.setdefault(name, {}).setdefault(spelled(settings[key]), run)
-    return Scaling(key, tuple(sorted(values) if numeric(values) else values), conditions, curves)
+    peak = members[0][0].device.peak
+    bandwidth = peak.gb_per_s if peak and all(result.case.seq == 1 for result, _ in members) else None
+    return Scaling(key, tuple(sorted(values) if numeric(values) else values), conditions, curves, bandwidth)
 
 
 def candidate_name(result: LabelledResult, key: str) -> str:

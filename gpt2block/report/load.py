@@ -55,6 +55,12 @@ class LabelledResult(Result):
         }
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """The numbers behind those `settings` that can be None."""
+        of_heads = {key: getattr(self.hparams, key) for key in ("heads", "kv_heads", "head_dim")}
+        return {**of_heads, "n_inner": self.hparams.inner, "page_size": self.case.page_size}
+
+    @property
     def choices(self) -> dict[str, Any]:
         """What was asked of the candidate, under the command line's keys."""
         run = self.candidate

@@ -1,3 +1,4 @@
+from gpt2block.report.charts.scaling import draw
 from gpt2block.report.compare import scalings
 from gpt2block.report.load import load
 
@@ -47,3 +48,14 @@ def test_a_stage_that_is_not_swapped_takes_the_value_of_impl(save, synthetic):
 
 def test_repeats_of_one_run_are_no_sweep(save, synthetic):
     assert scalings(load([save(name, synthetic.run("a", 10)) for name in "ab"])) == []
+
+
+def test_one_token_a_row_is_drawn_against_the_bandwidth_and_a_dense_cache_is_page_size_0(save, synthetic):
+    def case(size, seq):
+        return {"seq": seq, "context": 99, **({"cache": "paged", "page_size": size} if size else {})}
+
+    for seq, label, heights in ((1, "% of the peak bandwidth", [5, 5, 5]), (2, "TFLOP/s", [100, 100, 100])):
+        runs = [save(f"{seq}-{size}", synthetic.run("a", 10), case=case(size, seq)) for size in (16, 0, 1)]
+        (scaling,) = scalings(load(runs))
+        rates = draw(scaling).axes[1]
+        assert (scaling.values, rates.get_ylabel(), list(rates.lines[0].get_ydata())) == ((0, 1, 16), label, heights)

@@ -11,6 +11,7 @@ from gpt2block.report.charts import canvas
 from gpt2block.report.charts.canvas import LINE_COLOURS, MARGIN, MARKERS, WIDTH
 from gpt2block.report.compare import Scaling, numeric
 from gpt2block.report.format import spelled
+from gpt2block.results.run import Rates
 
 PLOT, AXIS, LEFT, KEY_ROW = 3.0, 0.75, 1.0, 0.22  # inches
 WIDE = 8  # values that span this ratio get a logarithmic axis
@@ -33,7 +34,7 @@ def draw(scaling: Scaling) -> Figure:
         line = "-" if ordered else ""  # nothing lies between two names
         runs = [(place, curve.get(value)) for value, place in places.items()]
         medians = [run.time.median_us if run and run.time else math.nan for _, run in runs]  # NaN breaks the line
-        speeds = [run.rates.tflops if run and run.rates else math.nan for _, run in runs]
+        speeds = [throughput(run.rates, scaling) if run and run.rates else math.nan for _, run in runs]
         for axes, values in ((times, medians), (rates, speeds)):
             (entries[name],) = axes.plot(list(places.values()), values, color=colour, marker=marker, ms=5, ls=line)
         for place, run in runs:
@@ -41,7 +42,7 @@ def draw(scaling: Scaling) -> Figure:
                 times.plot([place, place], run.time.interval_us, color=colour, linewidth=1)
 
     times.set_ylabel("µs per block, with its 95% interval")
-    rates.set_ylabel("TFLOP/s")
+    rates.set_ylabel("% of the peak bandwidth" if scaling.gb_per_s else "TFLOP/s")
     found = [run.time.median_us for curve in scaling.curves.values() for run in curve.values() if run.time]
     if max(found) >= WIDE * min(found):
         times.set_yscale("log")
@@ -53,6 +54,10 @@ def draw(scaling: Scaling) -> Figure:
         finish(axes, scaling, places)
     canvas.legend(figure, entries, MARGIN, key, columns)
     return figure
+
+
+def throughput(rates: Rates, scaling: Scaling) -> float:
+    return 100 * rates.gb_per_s / scaling.gb_per_s if scaling.gb_per_s else rates.tflops
 
 
 def finish(axes: Axes, scaling: Scaling, places: dict[str, float]) -> None:
