@@ -20,13 +20,13 @@ from torch import Tensor
 
 from gpt2block.core.int4 import GROUP_SIZE
 from gpt2block.impls.triton.epilogue import finish, load_factors, load_statistics, load_terms
-from gpt2block.impls.triton.layer import INT4_VECTOR, Layer
+from gpt2block.impls.triton.layer import Layer
 from gpt2block.impls.triton.primitives import as_operand, await_previous_kernel, load_tile, multiply_add, store_tile
 from gpt2block.impls.triton.tiles import accumulator_widths, for_gemm
 from gpt2block.native.library import dense, has_vector_strides
 from gpt2block.native.triton_launch import card_of, describe, launch
 
-INT4_GROUP, VECTOR = tl.constexpr(GROUP_SIZE), tl.constexpr(INT4_VECTOR)
+INT4_GROUP = tl.constexpr(GROUP_SIZE)
 GROUP = tl.constexpr(8)  # tiles that run at the same time come from this many rows of tiles, and share loads in L2
 
 
@@ -62,7 +62,7 @@ def linear(
 
     def weight_and_out(n: int) -> tuple[Any, Any]:
         if n and layer.zeros is not None:
-            return (layer.weight, layer.zeros, layer.scale), out
+            return (layer.weight, layer.weight.shape[1], layer.zeros, layer.scale), out
         weight_tile = (k, n) if layer.matmul == "fp32" else (n, k)
         return (describe(layer.weight, weight_tile, tma), describe(out, (m, n), tma)) if n else (None, None)
 
@@ -200,9 +200,9 @@ def load_int4(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """A `WIDTH x BLOCK_K` tile within one group, dequantised in registers."""
-    codes, zeros, scales = weight
-    row_bytes, first_byte = tl.cdiv(inputs, VECTOR) * (VECTOR // 2), k // BLOCK_K * (BLOCK_K // 2)  # seen to be aligned
-    pairs = load_tile(codes, column, first_byte, outputs, row_bytes, WIDTH, BLOCK_K // 2, False)
+    # Loads are pipelined only if Triton sees their alignment: in an argument, and in a multiple of a constant.
+    codes, row_bytes, zeros, scales = weight
+    pairs = load_tile(codes, column, k // BLOCK_K * (BLOCK_K // 2), outputs, row_bytes, WIDTH, BLOCK_K // 2, False)
     columns = column + tl.arange(0, WIDTH)[:, None]
     group = columns * tl.cdiv(inputs, INT4_GROUP) + k // INT4_GROUP
     zero, scale = tl.load(zeros + group, columns < outputs, 0), tl.load(scales + group, columns < outputs, 0.0)

@@ -10,8 +10,7 @@ from gpt2block.impls.triton import gemm, layer
 
 def packed_shapes(outputs: int, inputs: int, dtype: torch.dtype) -> list[tuple[tuple[int, ...], torch.dtype]]:
     groups = outputs, int4.groups_in(inputs)
-    codes = outputs, (inputs + -inputs % layer.INT4_VECTOR) // 2
-    return [(codes, torch.uint8), (groups, torch.uint8), (groups, dtype), ((outputs,), dtype)]
+    return [((outputs, (inputs + 1) // 2), torch.uint8), (groups, torch.uint8), (groups, dtype), ((outputs,), dtype)]
 
 
 def pack(weight: Tensor, bias: Tensor) -> list[Tensor | None]:

@@ -11,8 +11,6 @@ from gpt2block.core.errors import Unsupported
 from gpt2block.core.precision import dtype_name, torch_dtype
 from gpt2block.native.library import dense
 
-INT4_VECTOR = 32  # inputs in a load of 16 bytes. A row of codes is padded to whole ones
-
 
 @dataclass(frozen=True)
 class Layer:
@@ -30,7 +28,7 @@ def pack(weight: Tensor, bias: Tensor, matmul: str | None) -> Layer:
         raise Unsupported("These functions take no matmul=fp8. Use from_hf, or torch.ops.gpt2block.")
     if matmul == "int4":
         codes, zeros, scales = int4.quantise(weight.T)
-        codes = F.pad(codes, (0, -len(weight) % INT4_VECTOR))
+        codes = F.pad(codes, (0, len(weight) % 2))
         return Layer(codes[:, ::2] | codes[:, 1::2] << 4, dense(bias), matmul, scale=scales, zeros=zeros)
     weight = rounded(weight, matmul)
     return Layer(dense(weight if matmul == "fp32" else weight.T), dense(bias), matmul)

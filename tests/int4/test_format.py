@@ -84,8 +84,9 @@ def test_the_operators_pass_opcheck(case):
 
 def test_wrong_arguments_are_refused_with_the_cause():
     (pack, linear), weight = operators(INTERPRETED), INTERPRETED.normal(8, 40)
-    with pytest.raises(UsageError, match="not what triton_int4_pack makes"):
-        linear(weight[:, :30], pack(weight))
+    for inputs in (30, 38):
+        with pytest.raises(UsageError, match="not what triton_int4_pack makes"):
+            linear(weight[:, :inputs], pack(weight))
     with pytest.raises(UsageError, match=r"must be torch\.bfloat16 or"):
         pack(weight.float())
     with pytest.raises(Unsupported, match="not finite"):
