@@ -166,8 +166,8 @@ def interleave(
     read_clock: ReadClock = lambda: None,
 ) -> None:
     """Every timer takes one sample a round, and each round starts with the next. `on_turn` gets its owner's name."""
-    measured_us = 0.0
     for round_ in range(schedule.rounds):
+        measured_us = sum(sum(timer.samples) * timer.calls for _, timer in timers)
         is_late = round_ >= FEWEST_ROUNDS and measured_us > schedule.patience * 1e6
         if is_late and all(timer.is_precise for _, timer in timers):
             return
@@ -177,4 +177,3 @@ def interleave(
             time.sleep(schedule.rest)
             with settings.discarding():
                 timer.samples.append(timer.measure(read_clock))
-            measured_us += timer.samples[-1] * timer.calls
