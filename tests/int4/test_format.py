@@ -71,6 +71,15 @@ def test_any_number_of_rows(case):
             )
 
 
+@each(EVERY[1:])
+def test_a_stage_is_not_overwritten_before_it_is_read(case):
+    """With 16 long rows, the reads of a stage queue behind the loads of the rows."""
+    pack, linear = operators(case)
+    x, packed = case.normal(16, 14336), pack(0.01 * case.normal(4096, 14336))
+    first, *later = (linear(x, packed) for _ in range(50))
+    assert all(torch.equal(first, result) for result in later)
+
+
 @each(EVERY)
 def test_the_operators_pass_opcheck(case):
     (pack, linear), weight = operators(case), case.normal(64, 192)

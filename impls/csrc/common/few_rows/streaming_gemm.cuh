@@ -10,10 +10,6 @@
 #include "../pipeline.cuh"
 #include "streaming_weights.cuh"
 
-#ifndef GPT2_STREAM_AHEAD_KB
-#define GPT2_STREAM_AHEAD_KB 32  // of the next layer, that a CTA prefetches
-#endif
-
 namespace gpt2 {
 
 inline int strips_per_cta(const GemmProblem& problem, int tile_rows) {
@@ -99,15 +95,22 @@ struct StreamingGemm {
         }
       }
     }
-    prefetch_next();
+    // Much of the next layer would hold up the last loads, or an earlier kernel's. The rest waits until the last stage
+    // has been read, after which the memory would idle until the next kernel starts.
+    constexpr int kEarlyBytes = (GPT2_INT4_WEIGHTS && !kIsLarge ? 16 : 32) * 1024, kLateBytes = 32 * 1024;
+    prefetch_next_strips(0, kEarlyBytes);
+    state.advance(MainPipeline::kStages - 1);
+    pipeline.empty[state.stage].wait(state.phase ^ 1);
+    prefetch_next_strips(kEarlyBytes, kLateBytes);
   }
 
-  __device__ __forceinline__ void prefetch_next() const {
+  // Of this CTA's share of the next layer.
+  __device__ __forceinline__ void prefetch_next_strips(int offset, int most_bytes) const {
     const PackedLinear& next = problem.next;
     const unsigned strips = next.out / kStripColumns;
     const unsigned first = strips * blockIdx.y / gridDim.y, end = strips * (blockIdx.y + 1) / gridDim.y;
-    const size_t bytes = min((end - first) * next.strip_bytes(), size_t(GPT2_STREAM_AHEAD_KB * 1024));
-    if (next.data && bytes && blockIdx.x == 0) ptx::prefetch_to_l2(next.strip(first), bytes);
+    const int bytes = min(int((end - first) * next.strip_bytes()) - offset, most_bytes);
+    if (next.data && bytes > 0 && blockIdx.x == 0) ptx::prefetch_to_l2(next.strip(first) + offset, bytes);
   }
 
   // One of a tile's pairs of outputs.
@@ -174,8 +177,7 @@ struct StreamingGemm {
     for (int top = 0; top < layer.in; top += Tile::kStageK) {
       const int k = top + first_k;
       Inputs inputs = next;
-      zero_past_end(inputs.x, k);
-      if (takes_moments) add_moments(inputs.x, moments);
+      if (takes_moments && k < layer.in) add_moments(inputs.x, moments);
       inputs.prepare();
       const int next_k = top + Tile::kStageK < layer.in || tile.end == own.end ? k + Tile::kStageK : first_k;
       if (next_k < layer.in) {
@@ -186,6 +188,8 @@ struct StreamingGemm {
       for (int strip = 0; strip < Tile::kStrips; ++strip) {
         if (tile.first + strip >= tile.end) break;
         pipeline.consumer_wait(state);
+        // The branch also keeps the release behind the use of what was read. Within one basic block, it can overtake
+        // the reads, and TMA then overwrites the stage first. A proxy fence would wait for the next slice's loads too.
         if (k < layer.in) Weights::multiply(acc[strip], inputs, pipeline.address(state), warp, lane);
         __syncwarp();
         pipeline.consumer_release(state);
@@ -222,14 +226,6 @@ struct StreamingGemm {
     for (int n = 0; n < Tile::kMmasN; ++n) {
       const int row = min(blockIdx.x * Tile::kRows + 8 * n + lane / 4, problem.rows - 1);
       Tile::load(x[n], problem.x + int64_t(row) * problem.layer.in, problem.layer.in, k, lane);
-    }
-  }
-
-  __device__ __forceinline__ void zero_past_end(typename Tile::Slice& x, int k) const {
-#pragma unroll
-    for (int i = 0; i < Tile::kChunks * Tile::kMmasN; ++i) {
-      const int n = i / Tile::kChunks, chunk = i % Tile::kChunks;
-      for (uint32_t& word : x[n][chunk].words) word = k + chunk / 2 * kBoxWidth < problem.layer.in ? word : 0;
     }
   }
 

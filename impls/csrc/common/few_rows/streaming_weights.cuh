@@ -16,6 +16,8 @@
 
 namespace gpt2 {
 
+static __device__ const uint4 zero_k_block[kBoxRowBytes / sizeof(uint4)] = {};
+
 // A stage is kStageK inputs of one strip, of which each consumer warp takes a slice. A warp multiplies up to kStrips
 // strips by the same slice of the rows, which it keeps in registers.
 template <int kRowCount, int kStripCount, int kWarpCount = 8>
@@ -27,14 +29,15 @@ struct StreamingTile {
   // As in the skinny GEMM, a lane has eight neighbouring values of a chunk, in row lane / 4 of each eight.
   using Slice = Vec8<Operand>[kMmasN][kChunks];
 
-  // This lane's part of the slice of `row` that starts at `k`. If the row's `size` leaves it only one K block, that
-  // one is repeated, since ptxas may wait for a predicated load at once.
+  // This lane's part of the slice of `row` that starts at `k`. If the row's `size` leaves it only one K block, the
+  // other is loaded from zeros. ptxas may wait for a predicated load at once, and repeats a select for every strip.
   __device__ __forceinline__ static void load(Vec8<Operand> (&chunks)[kChunks], const Operand* row, int size, int k,
                                               unsigned lane) {
+    const Operand* first = row + (k + lane % 4 * 8);
+    const Operand* second = k + kBoxWidth < size ? first + kBoxWidth : reinterpret_cast<const Operand*>(zero_k_block);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const unsigned block = chunk < 2 ? k : min(k + kBoxWidth, size - kBoxWidth);
-      chunks[chunk] = ptx::load_streaming(row + (block + lane % 4 * 8) + chunk % 2 * kChunkK);
+      chunks[chunk] = ptx::load_streaming((chunk < 2 ? first : second) + chunk % 2 * kChunkK);
     }
   }
 };
