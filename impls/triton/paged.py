@@ -154,11 +154,11 @@ def attend_in_pages(
     query = tl.load(q + offsets(q_strides, row, tokens, heads, features), inside, 0.0)
     to_log2 = scale * LOG2_E * (tl.load(k_scale) if SCALES_ON_DEVICE & 1 else k_scale)
 
-    end = tl.minimum(tl.maximum(tl.load(length + row), 0), capacity)
+    first, end = valid_keys(start, length, capacity, row, batch)
     offset = tl.maximum(end - seq, 0)
     if CAUSAL:
         end = tl.minimum(end, offset + (top + BLOCK_M - 1) // GROUP + 1)
-    first = 0 * end if start is None else tl.minimum(tl.maximum(tl.load(start + row), 0), end)
+    first = tl.minimum(first, end)
     share = tl.cdiv(tl.cdiv(end - first, BLOCK_N), count) * BLOCK_N
     first += split_in_row * share
     end = tl.minimum(end, first + share)
@@ -199,6 +199,14 @@ def offsets(strides: tl.tuple, outer: tl.tensor, tokens: tl.tensor, heads: tl.te
 
 
 @triton.jit
+def valid_keys(start: tl.tensor, length: tl.tensor, capacity: tl.tensor, rows: tl.tensor, batch: tl.tensor) -> tl.tuple:
+    """Each row's first key and the end of its keys, cut to the table."""
+    end = tl.minimum(tl.maximum(tl.load(length + rows, rows < batch, 0), 0), capacity)
+    first = 0 * end if start is None else tl.minimum(tl.maximum(tl.load(start + rows, rows < batch, 0), 0), end)
+    return first, end
+
+
+@triton.jit
 def splits_by_row(
     start: tl.tensor,
     length: tl.tensor,
@@ -209,10 +217,8 @@ def splits_by_row(
 ) -> tl.tensor:
     """At most `batch * splits` in all, and none for the rows past the batch."""
     rows = tl.arange(0, BLOCK_B)
-    keys = tl.minimum(tl.maximum(tl.load(length + rows, rows < batch, 0), 0), capacity)
-    if start is not None:
-        keys -= tl.minimum(tl.maximum(tl.load(start + rows, rows < batch, 0), 0), keys)
-    keys = keys.to(tl.int64)
+    first, end = valid_keys(start, length, capacity, rows, batch)
+    keys = (end - first).to(tl.int64)
     more = keys * (batch * (splits - 1)) // tl.maximum(tl.sum(keys), 1)
     return tl.where(rows < batch, 1 + more.to(tl.int32), 0)
 
