@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import c_float, c_int32, c_int64, c_void_p
+from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
 from torch import Tensor
@@ -26,18 +26,30 @@ SOURCES = {  # that each stage builds. `plain` serves the MLP only where a swap 
 }
 
 
+class NextLayer(Structure):
+    _fields_ = abi.fields(c_void_p, "packed") + abi.fields(c_int64, "out_features")
+
+
+def next_layer(layer: Any) -> NextLayer:
+    packed, bias = layer
+    return NextLayer(*pointers([packed]), len(bias))
+
+
 class QuantiseArgs(abi.Args):
     _fields_ = (
         abi.fields(c_void_p, "x weight bias out scales")
         + abi.fields(c_int64, "rows width")
         + abi.fields(c_float, "eps")
         + abi.fields(c_int32, "gelu")
+        + abi.fields(NextLayer, "next")
     )
 
 
 class Fp8LinearArgs(abi.Args):
-    _fields_ = abi.fields(c_void_p, "weight bias weight_scale x x_scales residual out out_scale") + abi.fields(
-        c_int64, "rows in_features out_features scale_stride"
+    _fields_ = (
+        abi.fields(c_void_p, "weight bias weight_scale x x_scales residual out out_scale")
+        + abi.fields(c_int64, "rows in_features out_features scale_stride")
+        + abi.fields(NextLayer, "next")
     )
 
 
@@ -67,17 +79,18 @@ class CudaKernels:
     def quantise(self, x: Tensor, gelu: bool = False) -> Codes:
         return self._rows(QuantiseArgs(gelu=gelu), x, {})
 
-    def normalise(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, /, **tunables: Any) -> Codes:
+    def normalise(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, then: Any, /, **tunables: Any) -> Codes:
         weight, bias = dense(weight), dense(bias)
-        return self._rows(QuantiseArgs(weight=weight.data_ptr(), bias=bias.data_ptr(), eps=eps), x, tunables)
+        args = QuantiseArgs(weight=weight.data_ptr(), bias=bias.data_ptr(), eps=eps, next=next_layer(then))
+        return self._rows(args, x, tunables)
 
     def linear(self, stage: str, x: Codes, layer: Any, residual: Tensor | None = None, /, **tunables: Any) -> Tensor:
         if residual is None:
             return self._gemm(stage, "plain", x, layer, tunables)
         return self._gemm(stage, "residual", x, layer, tunables, residual=dense(residual))
 
-    def linear_gelu(self, x: Codes, layer: Any, scale: Tensor, /, **tunables: Any) -> Codes:
-        return Codes(self._gemm("mlp", "gelu", x, layer, tunables, out_scale=scale), scale)
+    def linear_gelu(self, x: Codes, layer: Any, scale: Tensor, then: Any, /, **tunables: Any) -> Codes:
+        return Codes(self._gemm("mlp", "gelu", x, layer, tunables, out_scale=scale, then=then), scale)
 
     def attention(self, scale: Tensor) -> StageFunction:
         return StageFunction(
@@ -116,11 +129,14 @@ class CudaKernels:
         tunables: Mapping[str, Any],
         residual: Tensor | None = None,
         out_scale: Tensor | None = None,
+        then: Any = None,
     ) -> Tensor:
         (packed, bias), (rows, inputs) = layer, x.values.shape
         out = bias.new_empty(rows, len(bias), dtype=bias.dtype if out_scale is None else fp8.CODE)
         args = Fp8LinearArgs(rows=rows, in_features=inputs, out_features=len(bias), scale_stride=len(x.scales) == rows)
         args.x, args.x_scales, args.residual, args.out, args.out_scale = pointers((*x, residual, out, out_scale))
+        if then:
+            args.next = next_layer(then)
         self._function(stage, source, "linear", bias, tunables)(args, out.device, packed)
         return out
 

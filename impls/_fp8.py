@@ -44,21 +44,21 @@ def empty_codes(like: Tensor) -> Codes:
 
 
 class Kernels(Protocol):
-    """A backend's. `stage` says whose `tunables` those are."""
+    """A backend's. `stage` says whose `tunables` those are. `then` is the layer that takes the result, to prefetch."""
 
     def pack(self, stage: str, weight: Tensor, bias: Tensor, /, **tunables: Any) -> Any: ...
 
     def quantise(self, x: Tensor, gelu: bool = False) -> Codes:
         """Each row by its own maximum."""
 
-    def normalise(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, /, **tunables: Any) -> Codes:
+    def normalise(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, then: Any, /, **tunables: Any) -> Codes:
         """The same for the result of a LayerNorm."""
 
     def linear(
         self, stage: str, x: Codes, layer: Any, residual: Tensor | None = None, /, **tunables: Any
     ) -> Tensor: ...
 
-    def linear_gelu(self, x: Codes, layer: Any, scale: Tensor, /, **tunables: Any) -> Codes: ...
+    def linear_gelu(self, x: Codes, layer: Any, scale: Tensor, then: Any, /, **tunables: Any) -> Codes: ...
 
     def attention(self, scale: Tensor) -> StageFunction:
         """One whose result is codes of this scale."""
@@ -102,28 +102,32 @@ class Sublayers:
         step, prepare = spans[stage]
         return compile_span(step, lambda weights: prepare(weights, spec), spec, context)
 
-    def norm(self, step: str, weights: Weights, spec: Spec) -> Callable[[Tensor], Codes]:
+    def norm(self, step: str, then: Any, weights: Weights, spec: Spec) -> Callable[[Tensor], Codes]:
         tunables = spec.tunables("layernorm")
         gain, shift = weights[step]
-        return in_range(["layernorm"], lambda x: self.kernels.normalise(x, gain, shift, spec.eps, **tunables), spec)
+        return in_range(
+            ["layernorm"], lambda x: self.kernels.normalise(x, gain, shift, spec.eps, then, **tunables), spec
+        )
 
-    def layer(self, stage: str, parameters: Sequence[Tensor], weights: Weights, spec: Spec) -> Callable[..., Tensor]:
+    def packed(self, stage: str, parameters: Sequence[Tensor], weights: Weights, spec: Spec) -> Any:
+        return weights.keep(self.kernels.pack(stage, *parameters, **spec.tunables(stage)))
+
+    def layer(self, stage: str, packed: Any, spec: Spec) -> Callable[..., Tensor]:
         """Takes codes, and a residual if there is one."""
         tunables = spec.tunables(stage)
-        packed = weights.keep(self.kernels.pack(stage, *parameters, **tunables))
         return in_range(
             [stage], lambda x, residual=None: self.kernels.linear(stage, x, packed, residual, **tunables), spec
         )
 
     def norm_qkv(self, weights: Weights, spec: Spec) -> SpanFn:
-        norm = self.norm("ln_1", weights, spec)
-        qkv = self.layer("qkv", weights["qkv"], weights, spec)
+        packed = self.packed("qkv", weights["qkv"], weights, spec)
+        norm, qkv = self.norm("ln_1", packed, weights, spec), self.layer("qkv", packed, spec)
         return lambda value, residual, context: (qkv(norm(value)), residual)
 
     def attention_proj(self, weights: Weights, spec: Spec) -> SpanFn:
         values = output_bounds(weights["ln_1"], *weights["qkv"])[-spec.kv_width :]
         scale = weights.keep(fp8.scale_for(values.amax().view(1)))
-        proj = self.layer("proj", weights["proj"], weights, spec)
+        proj = self.layer("proj", self.packed("proj", weights["proj"], weights, spec), spec)
         plain = bind("attention", self.attention, weights, spec)
         to_codes = bind("attention", self.kernels.attention(scale), weights, spec)
 
@@ -141,12 +145,12 @@ class Sublayers:
         return run
 
     def norm_mlp(self, weights: Weights, spec: Spec) -> SpanFn:
-        fc, tunables = weights["mlp"][:2], spec.tunables("mlp")
-        norm = self.norm("ln_2", weights, spec)
-        scale = weights.keep(fp8.scale_for(output_bounds(weights["ln_2"], *fc).amax().view(1)))
-        packed = weights.keep(self.kernels.pack("mlp", *fc, **tunables))
-        activate = in_range(["mlp"], lambda x: self.kernels.linear_gelu(x, packed, scale, **tunables), spec)
-        last = self.layer("mlp", weights["mlp"][2:], weights, spec)
+        layers, tunables = (weights["mlp"][:2], weights["mlp"][2:]), spec.tunables("mlp")
+        scale = weights.keep(fp8.scale_for(output_bounds(weights["ln_2"], *layers[0]).amax().view(1)))
+        first, second = (self.packed("mlp", parameters, weights, spec) for parameters in layers)
+        norm = self.norm("ln_2", first, weights, spec)
+        activate = in_range(["mlp"], lambda x: self.kernels.linear_gelu(x, first, scale, second, **tunables), spec)
+        last = self.layer("mlp", second, spec)
 
         def run(value: Tensor, residual: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
             out = last(activate(norm(value)), residual)

@@ -39,7 +39,7 @@ class LibraryKernels(TritonKernels):
         out = out.to(layer.bias.dtype)
         return out if residual is None else torch.add(out, residual, out=out)
 
-    def linear_gelu(self, x: Codes, layer: Layer, scale: Tensor, /, **tunables: Any) -> Codes:
+    def linear_gelu(self, x: Codes, layer: Layer, scale: Tensor, then: Layer, /, **tunables: Any) -> Codes:
         return self.quantise(self.linear("mlp", x, layer), gelu=True, scale=scale)
 
     def attention(self, scale: Tensor) -> StageFunction:

@@ -36,7 +36,7 @@ class TritonKernels:
         )
         return out
 
-    def normalise(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, /, **tunables: Any) -> Codes:
+    def normalise(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, then: Layer, /, **tunables: Any) -> Codes:
         out = empty_codes(x)
         launch_by_rows(to_codes, x, (dense(weight), dense(bias), *out), eps, tunables, GELU=None, IS_GIVEN=False)
         return out
@@ -44,7 +44,7 @@ class TritonKernels:
     def linear(self, stage: str, x: Codes, layer: Layer, residual: Tensor | None = None, /, **tunables: Any) -> Tensor:
         return linear(x.values, layer, residual, x_scales=x.scales, **tunables)
 
-    def linear_gelu(self, x: Codes, layer: Layer, scale: Tensor, /, **tunables: Any) -> Codes:
+    def linear_gelu(self, x: Codes, layer: Layer, scale: Tensor, then: Layer, /, **tunables: Any) -> Codes:
         return Codes(linear(x.values, layer, gelu=True, x_scales=x.scales, out_scale=scale, **tunables), scale)
 
     def attention(self, scale: Tensor) -> StageFunction:

@@ -10,7 +10,7 @@
 //   constructor        may read weights, and anything else only after pdl_wait
 //   init(...)          gives a vector of eight accumulators its initial value
 //   fetch()            runs once the first operands have arrived, so all that they depend on is ready
-//   on_k_block(...)    sees each K block of activations in shared memory
+//   on_input(...)      if kReadsInput, sees the activations of this warp's rows, 16 along K at a time
 //   after_products(...) gets the sums of this CTA's products and their initial values
 //   after_mainloop()   runs once the residual and split-K's other sums are added to those
 //   finish(...)        turns a vector of accumulators into outputs, and stores them
@@ -30,12 +30,9 @@ namespace gpt2 {
 // Defaults for the hooks that most epilogues leave empty.
 struct DefaultHooks {
   using PipelinedElement = void;  // the type of a residual that comes through the pipeline
+  static constexpr bool kReadsInput = false;
 
   __device__ __forceinline__ void fetch() {}
-  template <class Retire>
-  __device__ __forceinline__ void on_k_block(uint32_t, Retire retire) {
-    retire(false);
-  }
   template <class Acc>
   __device__ __forceinline__ void after_products(Acc&) {}
   __device__ __forceinline__ void after_mainloop() {}

@@ -30,12 +30,14 @@ __device__ __forceinline__ void multiply(float (&values)[8], float factor) {
 struct alignas(8) Moments {
   float sum, squares;
 
+  __device__ __forceinline__ void add(float value) {
+    sum += value;
+    squares = fmaf(value, value, squares);
+  }
+
   __device__ __forceinline__ void add(const float (&values)[8]) {
 #pragma unroll
-    for (float value : values) {
-      sum += value;
-      squares = fmaf(value, value, squares);
-    }
+    for (float value : values) add(value);
   }
 
   __device__ __forceinline__ void add(Moments other) {

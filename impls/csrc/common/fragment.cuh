@@ -8,8 +8,10 @@
 #pragma once
 
 #include "../ptx/memory.cuh"
+#include "../ptx/mma.cuh"
 #include "../ptx/warp.cuh"
 #include "pack.cuh"
+#include "tensor_map.cuh"
 
 namespace gpt2 {
 
@@ -44,6 +46,15 @@ struct Accumulator {
     for (auto& of_two_rows : registers) ptx::fence_operand(of_two_rows);
   }
 };
+
+// The activations of this warp's 16 rows, for one of a K block's four steps. `input` is the warpgroup's first row in
+// the stage.
+template <class Tile>
+__device__ __forceinline__ ptx::MmaOperand load_input(uint32_t input, int step) {
+  const unsigned lane = threadIdx.x % kWarp, row = threadIdx.x % kWarpgroup / kWarp * Tile::kWarpStride + lane % 16;
+  const uint32_t first = input + row * kBoxRowBytes + (lane / 16 ^ lane % 8) * 16;  // under the swizzle
+  return ptx::ldmatrix<false>(__cvta_shared_to_generic(first ^ step * 32));
+}
 
 template <class Tile>
 struct Fragment {

@@ -41,6 +41,20 @@ struct PackedLinear {
     if (blockIdx.x + blockIdx.y == 0) ptx::prefetch_to_l2(bias(), vector_bytes());
   }
 
+  // Whether the kernel before this layer's GEMM should bring all the weights to L2. With few `rows` that kernel ends
+  // too soon, and the prefetch would hold up the GEMM's activations.
+  __device__ __forceinline__ bool is_prefetched(int rows) const {
+    constexpr int kFewestRows = 256, kMostBytes = 6 << 20;
+    return rows >= kFewestRows && weight_bytes() <= kMostBytes;
+  }
+
+  // Called by one thread of each CTA of that kernel.
+  __device__ __forceinline__ void prefetch_weights(int rows) const {
+    if (!data || !is_prefetched(rows)) return;
+    const unsigned share = unsigned(weight_bytes()) / gridDim.x / 16 * 16;
+    if (share) ptx::prefetch_to_l2(static_cast<const char*>(data) + blockIdx.x * share, share);
+  }
+
   // The layer that is stored right behind this one and takes its output back to the input's width.
   PackedLinear next_layer() const { return {static_cast<char*>(data) + bytes(), out, in}; }
 };
@@ -53,15 +67,6 @@ struct GemmProblem {
   int sms = sm_count();
   bool reversed = false;                            // takes the last rows first
   ptx::Eviction eviction = ptx::Eviction::kNormal;  // L2's policy for x
-
-  // Called by one thread of each CTA, after its last load. A small layer then comes from memory during the epilogue.
-  // With few rows, that is too short, and the prefetch would hold up the next kernel's activations.
-  __device__ __forceinline__ void prefetch_next_layer() const {
-    constexpr int kFewestRows = 512, kMostBytes = 6 << 20;
-    if (!next.data || rows < kFewestRows || next.weight_bytes() > kMostBytes) return;
-    const unsigned share = unsigned(next.weight_bytes()) / gridDim.x / 16 * 16;
-    if (share) ptx::prefetch_to_l2(static_cast<const char*>(next.data) + blockIdx.x * share, share);
-  }
 
   // The hidden layer can be larger than L2, which then holds the rows that were written last. So those go first, and
   // rows are loaded as evict-first to make way for them. With a large N, the tiles that share a row run too far apart

@@ -28,8 +28,7 @@ struct NoTimer {
 // For an Op with a launch of its own, whose whole input is ready once the previous kernel has finished. Rows count
 // tokens over the whole batch.
 struct PdlDependency {
-  // The most weights to load before waiting for the input. More would delay the first activations, if those are ready.
-  static constexpr int kEarlyKBlocks = 3, kEarlyBytes = 48 * 1024;
+  static constexpr int kEarlyKBlocks = 3;  // the most K blocks of weights to load before waiting for the input
   static constexpr bool kPrefetchesNextLayer = false;
 
   // Called by an idle warp, as the kernel starts.
@@ -51,7 +50,6 @@ struct PdlDependency {
 
 // Triggers the next kernel only after this one's last load, since a launch also delays the running kernel's loads.
 struct LateTrigger : PdlDependency {
-  static constexpr int kEarlyBytes = 24 * 1024;  // since most CTAs start when the input is ready, or nearly
   static constexpr bool kPrefetchesNextLayer = true;
 
   __device__ __forceinline__ void on_kernel_start() const {}

@@ -3,6 +3,12 @@
 
 #include "../common/math.cuh"
 
+// The packed layer that takes a kernel's result, if that is known, for the kernel to prefetch.
+struct NextLayer {
+  void* packed;
+  int64_t out_features;
+};
+
 // Each row of `x` as FP8 codes and one scale: after a LayerNorm if there is a `weight`, or else after GELU if asked.
 struct QuantiseArgs {
   Call call;
@@ -12,6 +18,7 @@ struct QuantiseArgs {
   int64_t rows, width;
   float eps;
   int32_t gelu;
+  NextLayer next;
 };
 
 struct Fp8LinearArgs {
@@ -25,4 +32,5 @@ struct Fp8LinearArgs {
   const float* out_scale;  // where `out` is codes
   int64_t rows, in_features, out_features;
   int64_t scale_stride;  // 1 if each row has a scale, and 0 if one serves all
+  NextLayer next;
 };

@@ -44,7 +44,8 @@ struct Dequantised : Epilogue {
 inline GemmProblem problem_of(const Fp8LinearArgs& args) {
   return {static_cast<const LinearOperand*>(args.x),
           int(args.rows),
-          {args.call.packed, int(args.in_features), int(args.out_features)}};
+          {args.call.packed, int(args.in_features), int(args.out_features)},
+          {args.next.packed, int(args.out_features), int(args.next.out_features)}};
 }
 
 template <class Kernel, class Tiles, class Epilogue>

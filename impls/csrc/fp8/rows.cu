@@ -1,5 +1,6 @@
 // The kernels that make FP8 codes of whole rows, a warp each, with a LayerNorm before or without.
 #include "../common/epilogue_math.cuh"
+#include "../common/gemm_problem.cuh"
 #include "../common/layernorm.cuh"
 #include "args.h"
 
@@ -11,6 +12,8 @@ namespace gpt2 {
 
 template <int kCachedVecs>
 __global__ void __launch_bounds__(WARPS* kWarp) fp8_layernorm(const QuantiseArgs args) {
+  const PackedLinear next = {args.next.packed, int(args.width), int(args.next.out_features)};
+  if (threadIdx.x == 0) next.prefetch_weights(args.rows);
   normalise_rows<kCachedVecs, WARPS>(args, blockIdx.x);
 }
 

@@ -32,7 +32,7 @@ enum class Pass { kSpeculative, kRemainder, kAll };
 
 // The Dependency of a block stage within the megakernel. common/scheduler.cuh describes the interface.
 struct CounterDependency : StageDependencies {
-  static constexpr int kEarlyKBlocks = 6, kEarlyBytes = 48 * 1024;  // more than under PDL, since the waits are longer
+  static constexpr int kEarlyKBlocks = 6;  // more than under PDL, since the waits are longer
   static constexpr bool kPrefetchesNextLayer = false;
   int stage;
   Pass pass;

@@ -59,36 +59,23 @@ struct StoredMoments {
   };
 };
 
-// From shared memory, while the tensor cores work. That saves a launch, but every tile along N repeats the work, so it
-// pays only when there are few tiles.
+// From the activations, while the tensor cores work. That saves a launch, but every tile along N repeats the work, so
+// it pays only when there are few tiles.
 struct InlineMoments {
   template <class Tile>
   struct Thread {
     static_assert(Tile::kThreadRows == 2 && Tile::kHasSpareRegisters);
+    static constexpr bool kReadsInput = true;
     Moments moments[Tile::kThreadRows] = {};
 
     __device__ __forceinline__ void fetch(const InlineMoments&, const Fragment<Tile>&) {}
 
-    // A quad reads its two rows whole. A sum ignores order, and so the swizzle; odd rows start with their second half
-    // so that eight neighbouring lanes cover all the banks.
-    template <class Retire>
-    __device__ __forceinline__ void on_k_block(uint32_t input, Retire retire) {
-      const int lane = threadIdx.x % kWarp;
-      const int warp = threadIdx.x % kWarpgroup / kWarp;
-      const uint32_t first = input + (Tile::kWarpStride * warp + lane / 4) * kBoxRowBytes + lane % 8 * 16;
-      Vec8<Operand> chunks[2 * Tile::kThreadRows];
+    __device__ __forceinline__ void on_input(const ptx::MmaOperand& input) {
 #pragma unroll
-      for (int i = 0; i < 2 * Tile::kThreadRows; ++i) {
-        chunks[i] = ptx::load_shared((first ^ i / 2 * 64) + i % 2 * 8 * kBoxRowBytes);
-      }
-      // Without the pause, ptxas moves this K block's last wgmma and the release below the arithmetic.
-      retire(true);
-#pragma unroll
-      for (int i = 0; i < 2 * Tile::kThreadRows; ++i) {
-        float values[8];
-        ptx::fence_operand(chunks[i].words);
-        chunks[i].unpack(values);
-        moments[i % 2].add(values);
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = unpack_pair<Operand>(input.quarters[i]);
+        moments[i % 2].add(pair.x);
+        moments[i % 2].add(pair.y);
       }
     }
 
@@ -113,6 +100,7 @@ struct FoldedNorm {
     // With spare registers, the bias and the column sums are loaded up front, and the moments are needed only after the
     // main loop. Without, everything but the division by sigma goes into the accumulators' initial value.
     static constexpr bool kAtEnd = Tile::kHasSpareRegisters;
+    static constexpr bool kReadsInput = Source::template Thread<Tile>::kReadsInput;
     const FoldedNorm& args;
     const PackedLinear& layer;
     const Fragment<Tile> fragment;
@@ -162,10 +150,7 @@ struct FoldedNorm {
       if constexpr (kAtEnd) source.fetch(args.source, fragment);
     }
 
-    template <class Retire>
-    __device__ __forceinline__ void on_k_block(uint32_t input, Retire retire) {
-      source.on_k_block(input, retire);
-    }
+    __device__ __forceinline__ void on_input(const ptx::MmaOperand& input) { source.on_input(input); }
 
     __device__ __forceinline__ void after_mainloop() {
       if constexpr (kAtEnd) find_norms();

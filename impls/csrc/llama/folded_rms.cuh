@@ -17,6 +17,7 @@ struct FoldedRms {
     static_assert(Tile::kSplitK == 1);
     // Without spare registers, the moments come before the accumulators are live.
     static constexpr bool kAtEnd = Tile::kHasSpareRegisters;
+    static constexpr bool kReadsInput = Source::template Thread<Tile>::kReadsInput;
     const FoldedRms& args;
     const PackedLinear& layer;
     const Fragment<Tile> fragment;
@@ -51,10 +52,7 @@ struct FoldedRms {
       if constexpr (kAtEnd) source.fetch(args.source, fragment);
     }
 
-    template <class Retire>
-    __device__ __forceinline__ void on_k_block(uint32_t input, Retire retire) {
-      source.on_k_block(input, retire);
-    }
+    __device__ __forceinline__ void on_input(const ptx::MmaOperand& input) { source.on_input(input); }
 
     __device__ __forceinline__ void after_mainloop() {
       if constexpr (kAtEnd) find_rows();

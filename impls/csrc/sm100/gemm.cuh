@@ -219,11 +219,12 @@ struct Gemm : WarpSpecialised {
 #pragma unroll 1
     for (int k_block = 0; k_block < k_blocks; ++k_block) {
       pipeline.consumer_wait(state);
-      thread.on_k_block(pipeline.address(state) + consumer * ConsumerLayout::kConsumerStride * kBoxRowBytes, [&](bool) {
-        ptx::fence_proxy_async_shared();  // orders the reads before TMA's next write here
-        __syncwarp();
-        pipeline.consumer_release(state);
-      });
+      const uint32_t input = pipeline.address(state) + consumer * ConsumerLayout::kConsumerStride * kBoxRowBytes;
+#pragma unroll
+      for (int step = 0; step < 4; ++step) thread.on_input(load_input<ConsumerLayout>(input, step));
+      ptx::fence_proxy_async_shared();  // orders the reads before TMA's next write here
+      __syncwarp();
+      pipeline.consumer_release(state);
       state.advance();
     }
     thread.after_mainloop();

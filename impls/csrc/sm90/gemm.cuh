@@ -75,7 +75,8 @@ struct Gemm : WarpSpecialised {
     typename Control::MainPipeline::State state;
     static_assert(Control::MainPipeline::kStages > decltype(residual)::kStages,
                   "The tile is too large for its residual.");
-    int early = early_k_blocks<Tile, typename Control::MainPipeline, Dependency>();
+    const bool is_prefetched = Dependency::kPrefetchesNextLayer && problem.layer.is_prefetched(problem.rows);
+    int early = early_k_blocks<Tile, typename Control::MainPipeline, Dependency>(is_prefetched);
 #pragma unroll 1
     for (int tile = worker.index; tile < order.tiles(); tile += worker.count) {
       const TileWork work = order.work(tile, worker.rank, problem.reversed);
@@ -85,7 +86,7 @@ struct Gemm : WarpSpecialised {
       early = 0;
     }
     dependency.on_loads_issued();
-    if constexpr (Dependency::kPrefetchesNextLayer) problem.prefetch_next_layer();
+    if constexpr (Dependency::kPrefetchesNextLayer) problem.next.prefetch_weights(problem.rows);
     control.pipeline.producer_tail(state);
   }
 
@@ -122,9 +123,7 @@ struct Gemm : WarpSpecialised {
         residual.wait(control.pipeline, state);
         if (Tile::kTeams > 1 && threadIdx.x % kWarp == 0) control.turns[team ^ 1].arrive();
       };
-      mainloop(
-          acc, control.pipeline, state, work.k_blocks, team_rank,
-          [&](uint32_t input, auto retire) { thread.on_k_block(input, retire); }, pass_turn);
+      mainloop(acc, control.pipeline, state, work.k_blocks, team_rank, thread, pass_turn);
       thread.after_products(acc);
       residual.add_to(acc, control.pipeline, state, team_rank);
       control.split_k.reduce(acc, fragment, round, tile + worker.count < order.tiles());

@@ -68,15 +68,16 @@ __device__ __forceinline__ void load_tile(Pipeline& pipeline, typename Pipeline:
 
 // Accumulates the tile's K blocks into `acc`. `team_rank` is the warpgroup's index in its team.
 //
-// on_k_block(input, retire) gets the shared address of this warpgroup's activations while the tensor cores work on
-// them. It must call retire(pause), which releases the previous stage. With `pause`, that adds an mbarrier wait which
-// returns at once, but which ptxas cannot move instructions across.
+// Small tiles are bound by shared memory's bandwidth. So activations that the epilogue reads too are read once, into
+// registers, from which wgmma takes them. Two sets of registers take turns, with half a K block each.
 //
 // on_issued() runs when only the last K block's wgmmas are outstanding.
-template <class Tile, class Pipeline, class OnKBlock, class OnIssued>
+template <class Tile, class Pipeline, class Thread, class OnIssued>
 __device__ __forceinline__ void mainloop(Accumulator<Tile>& acc, Pipeline& pipeline, typename Pipeline::State& state,
-                                         int k_blocks, int team_rank, OnKBlock on_k_block, OnIssued on_issued) {
+                                         int k_blocks, int team_rank, Thread& thread, OnIssued on_issued) {
   constexpr int kMmaInputBytes = kWgmmaM * kBoxRowBytes;
+  constexpr int kSteps = kBoxRowBytes / kKMajorStep, kBatch = Thread::kReadsInput ? kSteps / 2 : kSteps;
+  [[maybe_unused]] ptx::MmaOperand rows[kSteps];
   auto previous = state;
   __builtin_assume(k_blocks > 0);  // or ptxas sees a path around the loop, and serialises the wgmmas
   acc.fence_operands();
@@ -85,21 +86,32 @@ __device__ __forceinline__ void mainloop(Accumulator<Tile>& acc, Pipeline& pipel
     const uint32_t input = pipeline.address(state) + team_rank * Tile::kMmasM * kMmaInputBytes;
     const uint32_t weight = pipeline.address(state) + Tile::kInputBytes;
     pipeline.consumer_wait(state);
-    wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < kBoxRowBytes; k += kKMajorStep) {
+    for (int first = 0; first < kSteps; first += kBatch) {
+      if constexpr (Thread::kReadsInput) {
 #pragma unroll
-      for (int m = 0; m < Tile::kMmasM; ++m) {
-        wgmma<true, LinearOperand>(acc.registers[m], SmemDescriptor(input, m * kMmaInputBytes + k),
-                                   SmemDescriptor(weight, k));
+        for (int step = first; step < first + kBatch; ++step) rows[step] = load_input<Tile>(input, step);
+#pragma unroll
+        for (int step = first; step < first + kBatch; ++step) thread.on_input(rows[step]);
       }
-    }
-    wgmma_commit();
-    on_k_block(input, [&](bool pause) {
+      wgmma_fence();
+#pragma unroll
+      for (int step = first; step < first + kBatch; ++step) {
+        const SmemDescriptor weights(weight, step * kKMajorStep);
+#pragma unroll
+        for (int m = 0; m < Tile::kMmasM; ++m) {
+          if constexpr (Thread::kReadsInput) {
+            wgmma(acc.registers[m], rows[step].quarters, weights);
+          } else {
+            const SmemDescriptor inputs(input, m * kMmaInputBytes + step * kKMajorStep);
+            wgmma<true, LinearOperand>(acc.registers[m], inputs, weights);
+          }
+        }
+      }
+      wgmma_commit();
       wgmma_wait<1>();
-      if (k_block) pipeline.template consumer_release<Tile::kMulticast>(previous);
-      if (pause) pipeline.consumer_wait(state);
-    });
+      if (first == 0 && k_block) pipeline.template consumer_release<Tile::kMulticast>(previous);
+    }
     previous = state;
     state.advance();
   }
