@@ -3,15 +3,13 @@
 import csv
 import functools
 import io
-import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks.runs import FP8, INT4, JUDGED, LLAMA, PERPLEXITIES, PRINTED, PROFILES, ROOT, RUNS, TUTORIAL, WORKLOADS
-from gpt2block.core.spec import LAUNCHES
+from benchmarks.runs import FP8, INT4, JUDGED, LLAMA, PERPLEXITIES, PRINTED, PROFILES, ROOT, TUTORIAL, WORKLOADS
 from gpt2block.report.load import LabelledResult, load
 from gpt2block.report.terminal import table as terminal
 from gpt2block.report.terminal.console import PIPED_WIDTH
@@ -84,22 +82,6 @@ def implementations(card: Path, workload: str, *more: str) -> str:
     return table(header, ([f"`{name}`", *times] for name, times in timed.items()))
 
 
-def kernels(card: Path) -> str:
-    cells = (
-        (row["shape"].replace("x", " × "), row["layer"], f"{float(row['chosen']):.1f} / {float(row['library']):.1f}")
-        for row in rows_of(card / "kernels" / PRINTED)
-    )
-    return pivot("Kernels alone, µs: `cuda` / cuBLASLt or cuDNN", cells)
-
-
-def generation(card: Path) -> str:
-    stored = json.loads((card / "generate/generation.json").read_text(encoding="utf-8"))
-    speeds = {f"`{stored['name']}`": stored["ours"], "Hugging Face's `generate`": stored["stock"]}
-    title = f"Generating {len(stored['tokens'])} tokens after {stored['prompt_tokens']}"
-    rows = ([who, f"{speed['tokens_per_s']:,.0f}", f"{speed['first_token_ms']:.1f}"] for who, speed in speeds.items())
-    return table((title, "tokens/s", "First token, ms"), rows)
-
-
 def generate_calls(card: Path, name: str = "generate_calls", title: str = "`model.generate`") -> str:
     if not (card / name).exists():
         return not_stored(name)
@@ -109,7 +91,9 @@ def generate_calls(card: Path, name: str = "generate_calls", title: str = "`mode
 
 
 def operators(card: Path) -> str:
-    rows = rows_of(card / "operators" / PRINTED)
+    every = rows_of(card / "operators" / PRINTED)
+    largest = {row["operator"]: row["size"] for row in every}
+    rows = (row for row in every if row["size"] == largest[row["operator"]])
     cells = ((f"`{row['operator']}`, {row['size']}", f"`{row['contender']}`", with_share(row)) for row in rows)
     return pivot("Operator, µs (share of the bandwidth)", cells)
 
@@ -122,8 +106,10 @@ def operators_in_model(card: Path) -> str:
 
 
 def paged(card: Path) -> str:
-    cells = ((row["case"], row["contender"], with_share(row)) for row in rows_of(card / "paged" / PRINTED))
-    return pivot("Paged attention: heads, rows × keys; µs (share of the bandwidth)", cells)
+    rows = [(*row["case"].split(", ", 1), row) for row in rows_of(card / "paged" / PRINTED)]
+    largest = rows[-1][0]
+    cells = ((size, row["contender"], with_share(row)) for heads, size, row in rows if heads == largest)
+    return pivot(f"Paged attention, heads {largest}: rows × keys, µs (share of the bandwidth)", cells)
 
 
 def sweep(name: str, what: str) -> str:
@@ -134,10 +120,12 @@ def sweep(name: str, what: str) -> str:
 
 def int4(card: Path) -> str:
     rows = rows_of(card / "int4" / PRINTED)
+    layer = "{inputs} × {outputs}"
+    largest = layer.format(**rows[-1])
     cells = (
-        ("{rows} × {inputs} × {outputs}".format(**row), row["contender"], f"{float(row['us']):.1f}") for row in rows
+        (row["rows"], row["contender"], f"{float(row['us']):.1f}") for row in rows if layer.format(**row) == largest
     )
-    return pivot("Four-bit weights: rows × in × out, µs", cells)
+    return pivot(f"Four-bit weights of {largest}: rows, µs", cells)
 
 
 def perplexities(card: Path) -> str:
@@ -161,15 +149,6 @@ def masked(card: Path) -> str:
     return table(header, map(cells, rows_of(card / "masked" / PRINTED)))
 
 
-def decode_shapes(card: Path) -> str:
-    def cell(row: dict[str, str]) -> tuple[str, str, str]:
-        times = " / ".join(f"{float(row[launch]):.1f}" for launch in LAUNCHES)
-        return f"Width {row['width']}", f"{row['batch']} behind {row['past']}", times
-
-    title = f"One token a row, µs: `launch=`{' / '.join(LAUNCHES)}"
-    return pivot(title, map(cell, rows_of(card / "decode_shapes" / PRINTED)))
-
-
 def entries(card: Path) -> str:
     def row(run: Run) -> list[str]:
         share, case = max((margin.share, margin.trial) for margin in run.cases or () if margin.share is not None)
@@ -191,8 +170,6 @@ TABLES: dict[tuple[str, ...], Callable[[Path], str]] = {  # each is shown if one
     tuple(LLAMA): lambda card: headline(card, LLAMA, "Llama blocks"),
     ("prefill", "pytorch"): lambda card: implementations(card, "prefill", "pytorch"),
     ("decode",): lambda card: implementations(card, "decode"),
-    ("decode_shapes",): decode_shapes,
-    ("kernels",): kernels,
     ("masked",): masked,
     ("llama_serve",): lambda card: headline(
         card, ["llama_serve"], "Paged, against a dense cache", "libs on a dense cache"
@@ -203,12 +180,20 @@ TABLES: dict[tuple[str, ...], Callable[[Path], str]] = {  # each is shown if one
     tuple(PERPLEXITIES): perplexities,
     ("generate_calls",): generate_calls,
     ("generate_smollm2",): lambda card: generate_calls(card, "generate_smollm2", "SmolLM2's `generate`"),
-    ("generate",): generation,
     ("operators",): operators,
     ("operators_smollm2",): operators_in_model,
     tuple(JUDGED): entries,
     ("leetgpu",): lambda card: implementations(card, "leetgpu"),
     ("waits", "saves"): waits,
+}
+IN_FULL = {  # runs of which the page shows a part, or nothing
+    "paged": "paged attention",
+    "int4": "four-bit layers",
+    "operators": "operators",
+    "decode_shapes": "decode by width, batch and `launch`",
+    "kernels": "kernels alone",
+    "generate": "`task=generate`",
+    "counters": "`fused`'s counters",
 }
 
 
@@ -217,8 +202,9 @@ def details(card: Path) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in first.versions.items())
     parts = [f"### {first.device.name}\n\nWith {versions}.\n"]
     parts += [draw(card) for names, draw in TABLES.items() if any((card / name).exists() for name in names)]
-    if missing := [name for name in RUNS if not (card / name).exists()]:
-        parts.append(f"Not measured on this card: {', '.join(f'`{name}`' for name in missing)}.\n")
+    stored = (name for name in IN_FULL if (card / name).exists())
+    if links := [f"[{IN_FULL[name]}](../profiles/{card.name}/{name})" for name in stored]:
+        parts.append(f"Stored in full: {', '.join(links)}.\n")
     return "\n".join(parts)
 
 

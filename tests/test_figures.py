@@ -110,12 +110,13 @@ def test_hf_and_compile_are_among_the_figures():
 
 
 def test_each_kind_of_result_gets_its_table(tmp_path):
-    for name, released in {"decode": "h100_decode", "generate": "generate", "judge_triton": "judge"}.items():
+    for name, released in {"decode": "h100_decode", "judge_triton": "judge"}.items():
         shutil.copytree(RELEASED / released, tmp_path / name)
     printed = {
-        "kernels": "shape,layer,library,chosen\n1x2x64,qkv,2.04,1.26\n1x2x64,fc,4,3\n",
+        "paged": 'case,contender,us,share\n"2 on 2, 1 × 8",cuda,5,0.1\n"4 on 2, 1 × 8, FP8",cuda,6,0.2\n',
+        "int4": "inputs,outputs,rows,contender,us\n64,64,1,cuda,1.5\n64,128,16,cuda,2.5\n",
         "waits": 'what,time,unit\n"This, cold",2.5,s\n',
-        "operators": "operator,size,contender,us,share\nrope,1 × 2,native,9,0.25\nrope,1 × 2,cuda,3,0.75\n",
+        "operators": "operator,size,contender,us,share\nrope,1 × 1,native,7,0.1\nrope,1 × 2,native,9,0.25\nrope,1 × 2,cuda,3,0.75\n",
         "operators_smollm2": "forward,us\nNative,1234.4\n",
         "masked": "call,us,unmasked_us,ratio\nPadded,2200.04,2000,1.10\nCached,20,,\n",
         "generate_calls": "call,contender,tokens_per_s\nA,patched,2000.2\nB,patched,9\nA,stock,100\nB,stock,3\n",
@@ -127,15 +128,14 @@ def test_each_kind_of_result_gets_its_table(tmp_path):
 
     fused, libs = json.loads((tmp_path / "decode/result.json").read_text())["runs"]
     assert f"| 1 × 1 × 768, behind 1023 | {fused['median_us']:.1f} | {libs['median_us']:.1f} |" in shown
-    stock = json.loads((tmp_path / "generate/generation.json").read_text())["stock"]
-    assert f"| Hugging Face's `generate` | {stock['tokens_per_s']:,.0f} |" in shown
     entry = json.loads((tmp_path / "judge_triton/result.json").read_text())["runs"][0]
     assert f"| {entry['median_us']:.1f} | {max(case['share'] for case in entry['cases']):.3f}, in " in shown
-    assert "| 1 × 2 × 64 | 1.3 / 2.0 | 3.0 / 4.0 |" in shown and "| This, cold | 2.5 s |" in shown
+    assert "|---|\n| 1 × 8, FP8 | 6.0 (20%) |" in shown and "|---|\n| 16 | 2.5 |" in shown
+    assert "| This, cold | 2.5 s |" in shown
     assert "| Padded | 2,200.0 | 2,000.0 | 1.10× |\n| Cached | 20.0 |  |  |" in shown
     assert "| Patched | Stock |\n|---|---|---|\n| A | 2,000 | 100 |\n| B | 9 | 3 |" in shown
-    assert "| `rope`, 1 × 2 | 9.0 (25%) | 3.0 (75%) |" in shown and "| Native | 1,234 |" in shown
-    assert "Not measured on this card: `prefill`" in shown
+    assert "|---|\n| `rope`, 1 × 2 | 9.0 (25%) | 3.0 (75%) |" in shown and "| Native | 1,234 |" in shown
+    assert f"[operators](../profiles/{tmp_path.name}/operators)" in shown and "kernels alone" not in shown
 
 
 def test_the_readme_says_how_to_measure_generation_while_no_result_is_stored(tmp_path):

@@ -103,7 +103,7 @@ class Timeline:
 
     source: Tracer
     mode: Method
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[Kernel, ...]  # in the order of their start
 
 
 @dataclass(frozen=True)
@@ -112,12 +112,12 @@ class Tile:
 
     stages: Names
     sm: Index
-    worker: Index  # among those of its CTA
-    row: int
-    column: int
+    worker: Index  # among those of its CTA: a consumer warpgroup, or in decode the whole CTA
+    row: int  # where its output starts
+    column: int  # likewise. In decode, it numbers the stage's CTAs
     asked_us: Finite  # the worker was free for it
     started_us: Finite  # its operands had come
-    ended_us: Finite
+    ended_us: Finite  # its results were stored
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class Counters:
     l2_pct: Finite | None
     occupancy_pct: Finite | None
     bank_conflicts: int | None
-    stall: str | None
+    stall: str | None  # the largest of `stalls`
     bound: str  # the diagnosis, as a sentence
     cause: str | None = None  # the same in a word
     dram_bytes: Count | None = None
@@ -179,7 +179,7 @@ class Margin:
     """A LeetGPU entry's worst element in one case, over all the seeds."""
 
     trial: str
-    decides: bool
+    decides: bool  # it is one of the challenge's own cases
     share: Finite | None  # of its tolerance; None if there is no number to give
     where: str  # the element, or what went wrong
     crashed: bool = False
@@ -210,9 +210,7 @@ class Run:
     failed_stage: str | None = None
     stages: dict[str, str] = field(default_factory=dict)
     check: Check | None = None  # of the whole block, the one closest to its tolerance
-    format_error: Finite | None = (
-        None  # of a quantised format alone: the mean token's, as a share of the block's update
-    )
+    format_error: Finite | None = None  # of quantising alone: the mean token's, as a share of the block's update
     spans: tuple[SpanResult, ...] = ()
     diagnosis: Diagnosis | None = None
     sanitized: bool = False
@@ -232,11 +230,11 @@ class Run:
     launch: str = "auto"
     params: dict[str, dict[str, Any]] = field(default_factory=dict)
     files: dict[str, UserFile] = field(default_factory=dict)
-    # Of task=judge alone:
+    # Of task=judge alone. There `impl` is cuda, triton or torch, and `check` the worst case that decides, out of 1.
     cases: tuple[Margin, ...] | None = None
-    seeds: int | None = None
-    sha256: str | None = None
-    target: str | None = None
+    seeds: int | None = None  # how many were tried
+    sha256: str | None = None  # of the entry's source
+    target: str | None = None  # nvcc's
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "median_us", self.time.median_us if self.time else None)
