@@ -116,7 +116,8 @@ def test_each_kind_of_result_gets_its_table(tmp_path):
         "paged": 'case,contender,us,share\n"2 on 2, 1 × 8",cuda,5,0.1\n"4 on 2, 1 × 8, FP8",cuda,6,0.2\n',
         "int4": "inputs,outputs,rows,contender,us\n64,64,1,cuda,1.5\n64,128,16,cuda,2.5\n",
         "waits": 'what,time,unit\n"This, cold",2.5,s\n',
-        "operators": "operator,size,contender,us,share\nrope,1 × 1,native,7,0.1\nrope,1 × 2,native,9,0.25\nrope,1 × 2,cuda,3,0.75\n",
+        "operators": "operator,size,contender,us,share\nrope,1 × 1,native,7,0.1\n"
+        "rope,1 × 2,native,9,0.25\nrope,1 × 2,cuda,3,0.75\n",
         "operators_smollm2": "forward,us\nNative,1234.4\n",
         "masked": "call,us,unmasked_us,ratio\nPadded,2200.04,2000,1.10\nCached,20,,\n",
         "generate_calls": "call,contender,tokens_per_s\nA,patched,2000.2\nB,patched,9\nA,stock,100\nB,stock,3\n",
