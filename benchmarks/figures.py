@@ -106,9 +106,9 @@ def operators_in_model(card: Path) -> str:
 
 
 def paged(card: Path) -> str:
-    rows = [(*row["case"].split(", ", 1), row) for row in rows_of(card / "paged" / PRINTED)]
-    largest = rows[-1][0]
-    cells = ((size, row["contender"], with_share(row)) for heads, size, row in rows if heads == largest)
+    rows = [(row["case"].split(", ", 1), row) for row in rows_of(card / "paged" / PRINTED)]
+    (largest, _), _ = rows[-1]
+    cells = ((size, row["contender"], with_share(row)) for (heads, size), row in rows if heads == largest)
     return pivot(f"Paged attention, heads {largest}: rows × keys, µs (share of the bandwidth)", cells)
 
 
