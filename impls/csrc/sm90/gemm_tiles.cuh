@@ -87,12 +87,13 @@ using PlainTiles = Tiles<PingPong<64, 64, 2>, PingPong<64, 96>, PingPong<64, 128
 using InlineMomentTiles =
     Tiles<PingPong<64, 64>, PingPong<64, 96>, PingPong<64, 192>, Cooperative<128, 160, 2>, Cooperative<128, 192>>;
 // These GEMMs have a small N and a large K, so with few rows only split-K gives enough tiles. With FP8
-// the widest ping-pong tiles would spill. 64 x 96 has no multicast, which slows GPT-2's prefill.
+// the widest ping-pong tiles would spill.
 constexpr int kWidest = kLinearInFp8 ? 128 : 192;
-using ResidualTiles = Tiles<SplitK<64, 64, 2>, SplitK<64, 64, 4>, SplitK<128, 64, 2>, SplitK<128, 64, 4>,
-                            PingPong<64, 96>, PingPong<64, 128, 2>, Cooperative<128, 96, 2>, Cooperative<128, 128, 2>,
-                            Cooperative<128, 160, 2>, Cooperative<128, 192>, Cooperative<128, 224, 2>,
-                            Cooperative<128, 256>, PingPong<128, kWidest - 32, 2>, PingPong<128, kWidest, 2>>;
+using ResidualTiles =
+    Tiles<SplitK<64, 64, 2>, SplitK<64, 64, 4>, SplitK<128, 64, 2>, SplitK<128, 64, 4>, PingPong<64, 96>,
+          PingPong<64, 96, 2>, PingPong<64, 128, 2>, Cooperative<128, 96, 2>, Cooperative<128, 128, 2>,
+          Cooperative<128, 160, 2>, Cooperative<128, 192>, Cooperative<128, 224, 2>, Cooperative<128, 256>,
+          PingPong<128, kWidest - 32, 2>, PingPong<128, kWidest, 2>>;
 #endif
 
 }  // namespace
