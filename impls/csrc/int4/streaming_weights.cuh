@@ -15,7 +15,7 @@ namespace gpt2::int4_weights {
 template <class Tile, bool kFolded>
 struct StreamedWeights {
   static_assert(Tile::kSliceK == kGroup);
-  static constexpr int kBytes = strip_bytes(Tile::kStageK), kInFlight = 32 / Tile::kWarps / Tile::kMmasN;
+  static constexpr int kBytes = strip_bytes(Tile::kStageK), kInFlight = (Tile::kRows > 8 ? 24 : 32) / Tile::kWarps;
 
   cudaError_t describe(const PackedLinear&) { return cudaSuccess; }
 

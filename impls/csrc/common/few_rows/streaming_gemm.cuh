@@ -28,7 +28,8 @@ struct StreamingGemm {
   static constexpr int kConsumerThreads = Tile::kWarps * kWarp, kCtasPerSm = 1;
   static constexpr int kCtaThreads = kConsumerThreads + (kIsLarge ? kWarpgroup : kWarp);
   // Over half an SM's, since two of these CTAs on one SM would leave another idle. Decode attention may fit beside one.
-  static constexpr int kSharedBytes = (kIsLarge ? 226 : 188) * 1024;
+  // Four-bit weights need less, and leave the rest to L1, through which the rows' loads pass.
+  static constexpr int kSharedBytes = (GPT2_INT4_WEIGHTS ? (kIsLarge ? 163 : 120) : (kIsLarge ? 226 : 188)) * 1024;
   using MainPipeline = Pipeline<(kSharedBytes - Sums::kBytes) / Weights::kBytes, Weights::kBytes>;
   using State = typename MainPipeline::State;
 
@@ -97,7 +98,7 @@ struct StreamingGemm {
     }
     // Much of the next layer would hold up the last loads, or an earlier kernel's. The rest waits until the last stage
     // has been read, after which the memory would idle until the next kernel starts.
-    constexpr int kEarlyBytes = (GPT2_INT4_WEIGHTS && !kIsLarge ? 16 : 32) * 1024, kLateBytes = 32 * 1024;
+    constexpr int kEarlyBytes = 16 * 1024, kLateBytes = 32 * 1024;
     prefetch_next_strips(0, kEarlyBytes);
     state.advance(MainPipeline::kStages - 1);
     pipeline.empty[state.stage].wait(state.phase ^ 1);
@@ -177,6 +178,7 @@ struct StreamingGemm {
     for (int top = 0; top < layer.in; top += Tile::kStageK) {
       const int k = top + first_k;
       Inputs inputs = next;
+      if constexpr (kIsLarge) Tile::exchange(inputs.x, lane);
       if (takes_moments && k < layer.in) add_moments(inputs.x, moments);
       inputs.prepare();
       const int next_k = top + Tile::kStageK < layer.in || tile.end == own.end ? k + Tile::kStageK : first_k;
@@ -222,10 +224,17 @@ struct StreamingGemm {
   // Rows that do not exist repeat the last.
   __device__ __forceinline__ void load_rows(typename Tile::Slice& x, int k) const {
     const unsigned lane = threadIdx.x % kWarp;
+    const auto row = [&](unsigned index) {
+      return problem.x + int64_t(min(blockIdx.x * Tile::kRows + index, problem.rows - 1)) * problem.layer.in;
+    };
 #pragma unroll
     for (int n = 0; n < Tile::kMmasN; ++n) {
-      const int row = min(blockIdx.x * Tile::kRows + 8 * n + lane / 4, problem.rows - 1);
-      Tile::load(x[n], problem.x + int64_t(row) * problem.layer.in, problem.layer.in, k, lane);
+      if constexpr (kIsLarge) {
+        const unsigned even = 8 * n + lane / 8 * 2;
+        Tile::load_lines(x[n], {row(even), row(even + 1)}, problem.layer.in, k, lane);
+      } else {
+        Tile::load(x[n], row(8 * n + lane / 4), problem.layer.in, k, lane);
+      }
     }
   }
 
@@ -246,7 +255,7 @@ cudaError_t launch_streaming_gemm(const GemmProblem& problem, const Epilogue& ep
   Op op = {{}, problem, epilogue, strips_per_cta(problem, Tile::kRows)};
   GPT2_TRY(op.weights.describe(problem.layer));
   Launch how = {op.grid(), Op::kCtaThreads, stream};
-  how.shares_sm = true;
+  how.shares_sm = !Op::kIsLarge;
   return launch<Kernel::template of<Op>, Op::Shared::kBytes>(how, op);
 }
 

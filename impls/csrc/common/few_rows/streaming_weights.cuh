@@ -29,16 +29,48 @@ struct StreamingTile {
   // As in the skinny GEMM, a lane has eight neighbouring values of a chunk, in row lane / 4 of each eight.
   using Slice = Vec8<Operand>[kMmasN][kChunks];
 
-  // This lane's part of the slice of `row` that starts at `k`. If the row's `size` leaves it only one K block, the
-  // other is loaded from zeros. ptxas may wait for a predicated load at once, and repeats a select for every strip.
+  // This lane's part of the slice of `row` that starts at `k`.
   __device__ __forceinline__ static void load(Vec8<Operand> (&chunks)[kChunks], const Operand* row, int size, int k,
                                               unsigned lane) {
     const Operand* first = row + (k + lane % 4 * 8);
-    const Operand* second = k + kBoxWidth < size ? first + kBoxWidth : reinterpret_cast<const Operand*>(zero_k_block);
+    const Operand* second = block_after(first, size, k);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       chunks[chunk] = ptx::load_streaming((chunk < 2 ? first : second) + chunk % 2 * kChunkK);
     }
+  }
+
+  // The same in whole lines of 128 bytes, since many half lines fill L1 and stall the reads of shared memory too. Two
+  // neighbouring quads load one of their `rows` together and then the other, so `exchange` has to follow.
+  __device__ __forceinline__ static void load_lines(Vec8<Operand> (&chunks)[kChunks], const Operand* const (&rows)[2],
+                                                    int size, int k, unsigned lane) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const Operand* first = rows[chunk % 2] + (k + (lane % 8 ^ chunk % 2 * 4) * 8);
+      chunks[chunk] = ptx::load_streaming(chunk < 2 ? first : block_after(first, size, k));
+    }
+  }
+
+  // Of each line, a quad has its own row's first half, and the second half of its neighbour's.
+  __device__ __forceinline__ static void exchange(Slice& x, unsigned lane) {
+    const bool is_odd = lane / 4 % 2;
+#pragma unroll
+    for (int i = 0; i < kMmasN * kChunks / 2; ++i) {
+      Vec8<Operand>* halves = x[i % kMmasN] + i / kMmasN * 2;
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const uint32_t of_even = halves[0].words[word], of_odd = halves[1].words[word];
+        halves[0].words[word] = is_odd ? of_odd : of_even;
+        halves[1].words[word] = __shfl_xor_sync(kAllLanes, is_odd ? of_even : of_odd, 4);
+      }
+    }
+  }
+
+ private:
+  // If the row's `size` leaves a slice only one K block, the other is loaded from zeros. ptxas may wait for a
+  // predicated load at once, and repeats a select for every strip.
+  __device__ __forceinline__ static const Operand* block_after(const Operand* first, int size, int k) {
+    return k + kBoxWidth < size ? first + kBoxWidth : reinterpret_cast<const Operand*>(zero_k_block);
   }
 };
 
