@@ -27,6 +27,12 @@ PAGES = (
     ROOT / "docs/internals/blackwell.md",
     *(ROOT / f"docs/ladder/{n.replace('_', '-')}.md" for n in LADDERS),
 )
+BLOCKS = {  # the runs of whole blocks, each with the baseline that it is shown against
+    **dict.fromkeys([*WORKLOADS, *LLAMA], "libs"),
+    **dict.fromkeys([*FP8, *INT4], "libs in 16 bits"),
+    "llama_serve": "libs on a dense cache",
+}
+WORKLOAD_OF = {"prefill": "prefill", "pytorch": "prefill", "decode": "decode", "leetgpu": "leetgpu"}
 SLOT = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -58,9 +64,9 @@ def micros(result: LabelledResult, name: str) -> float:
     return next(run.time.median_us for run in result.runs if run.name == name and run.time)
 
 
-def headline(card: Path, names: Iterable[str] = WORKLOADS, title: str = "`workload`", baseline: str = "libs") -> str:
+def headline(card: Path, names: Iterable[str] = WORKLOADS, title: str = "`workload`") -> str:
     def row(name: str, result: LabelledResult) -> list[str]:
-        ours, theirs = micros(result, "fused"), micros(result, baseline)
+        ours, theirs = micros(result, "fused"), micros(result, BLOCKS[name])
         rates, case = result.candidate.rates, result.case
         shape = f"{case.batch} × {case.seq} × {result.hparams.width}"
         behind = f", behind {case.context}" if case.context else ""
@@ -71,15 +77,15 @@ def headline(card: Path, names: Iterable[str] = WORKLOADS, title: str = "`worklo
     return table(header, (row(*stored) for stored in results(card, *names).items()))
 
 
-def implementations(card: Path, workload: str, *more: str) -> str:
-    """`more` names other runs of the same workload."""
-    timed: dict[str, list[str]] = {}
-    for result in results(card, workload, *more).values():
+def implementations(card: Path) -> str:
+    """Of two runs on one workload, the first counts."""
+    cells: dict[tuple[str, str], str] = {}
+    for name, result in results(card, *WORKLOAD_OF).items():
         for run in result.runs:
             if run.time and run.plain_call:
-                timed.setdefault(run.name, [f"{run.time.median_us:.1f}", f"{run.plain_call.median_us:.0f}"])
-    header = f"`impl` on `{workload}`", "µs", "Plain call, µs"
-    return table(header, ([f"`{name}`", *times] for name, times in timed.items()))
+                times = f"{run.time.median_us:.1f} ({run.plain_call.median_us:,.0f})"
+                cells.setdefault((f"`{run.name}`", f"`{WORKLOAD_OF[name]}`"), times)
+    return pivot("`impl`, µs (as a plain call)", ((*place, times) for place, times in cells.items()))
 
 
 def generate_calls(card: Path, name: str = "generate_calls", title: str = "`model.generate`") -> str:
@@ -146,7 +152,7 @@ def masked(card: Path) -> str:
         return [row["call"], *times, f"{row['ratio']}×" if row["ratio"] else ""]
 
     header = "`fused` with padding or a cache", "µs", "Unmasked, µs", "Ratio"
-    return table(header, map(cells, rows_of(card / "masked" / PRINTED)))
+    return table(header, (cells(row) for row in rows_of(card / "masked" / PRINTED) if "LMHead" not in row["call"]))
 
 
 def entries(card: Path) -> str:
@@ -165,17 +171,10 @@ def waits(card: Path) -> str:
 
 
 TABLES: dict[tuple[str, ...], Callable[[Path], str]] = {  # each is shown if one of its runs is stored
-    tuple(WORKLOADS): headline,
-    tuple(FP8): lambda card: headline(card, FP8, "FP8, against `libs` in 16 bits", "libs in 16 bits"),
-    tuple(LLAMA): lambda card: headline(card, LLAMA, "Llama blocks"),
-    ("prefill", "pytorch"): lambda card: implementations(card, "prefill", "pytorch"),
-    ("decode",): lambda card: implementations(card, "decode"),
+    tuple(BLOCKS): lambda card: headline(card, BLOCKS, "Run"),
+    tuple(WORKLOAD_OF): implementations,
     ("masked",): masked,
-    ("llama_serve",): lambda card: headline(
-        card, ["llama_serve"], "Paged, against a dense cache", "libs on a dense cache"
-    ),
     ("paged",): paged,
-    tuple(INT4): lambda card: headline(card, INT4, "int4, against `libs` in 16 bits", "libs in 16 bits"),
     ("int4",): int4,
     tuple(PERPLEXITIES): perplexities,
     ("generate_calls",): generate_calls,
@@ -183,10 +182,10 @@ TABLES: dict[tuple[str, ...], Callable[[Path], str]] = {  # each is shown if one
     ("operators",): operators,
     ("operators_smollm2",): operators_in_model,
     tuple(JUDGED): entries,
-    ("leetgpu",): lambda card: implementations(card, "leetgpu"),
     ("waits", "saves"): waits,
 }
 IN_FULL = {  # runs of which the page shows a part, or nothing
+    "masked": "padding",
     "paged": "paged attention",
     "int4": "four-bit layers",
     "operators": "operators",

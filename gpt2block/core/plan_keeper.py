@@ -1,4 +1,8 @@
-"""Keeps a block's plan in step with its parameters: for plain calls on any stream, and for the user's CUDA graphs."""
+"""Keeps a block's plan in step with its parameters: for plain calls on any stream, and for the user's CUDA graphs.
+
+A plan is a block's spans with the packed weights that they read. An event behind the packing holds back each other
+stream's first call.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator
