@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kThreads, 1) whole_block(const __grid_constant
   } else {
     ptx::warpgroup_reg_alloc<kConsumerRegisters>();
     megakernel.for_each(control, [&](int, const auto& op, auto& op_control, const CounterDependency& dependency) {
-      op.consume(op_control, dependency, warp / 4 - 1);
+      op.consume(op_control, dependency, ptx::warp_index() / 4 - 1);  // CUDA 12.6 would spill `warp`
     });
   }
 }
