@@ -29,8 +29,8 @@ struct GemmOperands {
 // How many K blocks of weights to load before the input is ready. More would delay the first activations, if those are
 // ready already. Weights that come from L2 need less of a start.
 template <class Tile, class Pipeline, class Dependency>
-__device__ __forceinline__ int early_k_blocks(bool is_prefetched = false) {
-  const int fitting = max((is_prefetched ? 24 : 48) * 1024 / Tile::kWeightBytes, 1);
+__device__ __forceinline__ int early_k_blocks(bool expects_l2 = false) {
+  const int fitting = max((expects_l2 ? 24 : 48) * 1024 / Tile::kWeightBytes, 1);
   return min(min(Pipeline::kStages, Dependency::kEarlyKBlocks), fitting);
 }
 

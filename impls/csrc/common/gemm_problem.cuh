@@ -41,16 +41,16 @@ struct PackedLinear {
     if (blockIdx.x + blockIdx.y == 0) ptx::prefetch_to_l2(bias(), vector_bytes());
   }
 
-  // Whether the kernel before this layer's GEMM should bring all the weights to L2. With few `rows` that kernel ends
-  // too soon, and the prefetch would hold up the GEMM's activations.
-  __device__ __forceinline__ bool is_prefetched(int rows) const {
+  // Whether it pays for the kernel before this layer's GEMM to bring all the weights to L2. With few `rows` that kernel
+  // ends too soon, and the prefetch would hold up the GEMM's activations.
+  __device__ __forceinline__ bool suits_prefetch(int rows) const {
     constexpr int kFewestRows = 256, kMostBytes = 6 << 20;
     return rows >= kFewestRows && weight_bytes() <= kMostBytes;
   }
 
   // Called by one thread of each CTA of that kernel.
   __device__ __forceinline__ void prefetch_weights(int rows) const {
-    if (!data || !is_prefetched(rows)) return;
+    if (!data || !suits_prefetch(rows)) return;
     const unsigned share = unsigned(weight_bytes()) / gridDim.x / 16 * 16;
     if (share) ptx::prefetch_to_l2(static_cast<const char*>(data) + blockIdx.x * share, share);
   }

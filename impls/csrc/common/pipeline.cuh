@@ -64,6 +64,12 @@ struct Pipeline {
     }
   }
 
+  // Waits only for the stage that was filled last.
+  __device__ __forceinline__ void producer_wait_for_last(State state) {
+    state.advance(kStages - 1);
+    empty[state.stage].wait(state.phase ^ 1);
+  }
+
   __device__ __forceinline__ void consumer_wait(State state) { full[state.stage].wait(state.phase); }
 
   // Called by a whole warp. Under multicast the producers of kCtas CTAs write to this stage, so it signals them all.

@@ -75,8 +75,8 @@ struct Gemm : WarpSpecialised {
     typename Control::MainPipeline::State state;
     static_assert(Control::MainPipeline::kStages > decltype(residual)::kStages,
                   "The tile is too large for its residual.");
-    const bool is_prefetched = Dependency::kPrefetchesNextLayer && problem.layer.is_prefetched(problem.rows);
-    int early = early_k_blocks<Tile, typename Control::MainPipeline, Dependency>(is_prefetched);
+    const bool expects_l2 = Dependency::kPrefetchesNextLayer && problem.layer.suits_prefetch(problem.rows);
+    int early = early_k_blocks<Tile, typename Control::MainPipeline, Dependency>(expects_l2);
 #pragma unroll 1
     for (int tile = worker.index; tile < order.tiles(); tile += worker.count) {
       const TileWork work = order.work(tile, worker.rank, problem.reversed);

@@ -100,8 +100,7 @@ struct StreamingGemm {
     // has been read, after which the memory would idle until the next kernel starts.
     constexpr int kEarlyBytes = 16 * 1024, kLateBytes = 32 * 1024;
     prefetch_next_strips(0, kEarlyBytes);
-    state.advance(MainPipeline::kStages - 1);
-    pipeline.empty[state.stage].wait(state.phase ^ 1);
+    pipeline.producer_wait_for_last(state);
     prefetch_next_strips(kEarlyBytes, kLateBytes);
   }
 
