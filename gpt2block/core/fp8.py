@@ -10,6 +10,7 @@ from torch import Tensor
 
 CODE = torch.float8_e4m3fn
 LARGEST_CODE = 448.0
+TOP_CODES = (LARGEST_CODE, 416.0, 352.0, 240.0)  # of which the kernels pick one for a row's largest value
 SMALLEST_SCALE = 2.0**-40  # a bias is divided by two scales, and must stay finite
 EXPONENT, MANTISSA = 0x7F80_0000, 0x007F_FFFF  # of fp32
 

@@ -14,6 +14,9 @@ from gpt2block.core.family import STAGES
 from gpt2block.core.planner import assign
 from gpt2block.core.precision import find_precision
 from gpt2block.impls import _fp8, eager, triton
+from gpt2block.impls._architectures import HOPPER
+from gpt2block.impls._cuda_fp8 import CudaKernels
+from gpt2block.impls.triton.fp8 import TritonKernels
 from gpt2block.results.job import Variant
 from tests.impls.cases import FP8, each
 from tests.impls.masked import check_call
@@ -40,6 +43,20 @@ def test_a_loose_bound_rounds_as_a_tight_one_does():
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
 def test_a_weight_that_is_not_finite_makes_its_matrix_nan(bad):
     assert fp8.rounded_weight(torch.tensor([[1, bad], [2, 3]])).isnan().all()
+
+
+@pytest.mark.parametrize("normalise", [False, True])
+@each([case for case in FP8 if case.impl in ("cuda", "triton")])
+def test_a_rows_scale_keeps_its_largest_value_exact_and_rounds_other_outliers_well(case, normalise):
+    kernels = TritonKernels() if case.impl == "triton" else CudaKernels(HOPPER)
+    x, ones = case.normal(64, 256), case.normal(256) ** 0
+    x[:, ::64] *= 50
+    scales = (kernels.normalise(x, ones, 0 * ones, EPS, (None, ones)) if normalise else kernels.quantise(x)).scales
+    values = torch.layer_norm(x.float(), [256], eps=EPS) if normalise else x.float()
+    tops = values.abs().amax(1) / scales
+    assert torch.allclose(tops, tops.to(fp8.CODE).float(), rtol=1e-4) and tops.min() > fp8.LARGEST_CODE / 2
+    chosen, plain = fp8.rounded(values, scales[:, None]), fp8.rounded_rows(values)
+    assert (chosen - values).norm() < 0.7 * (plain - values).norm()
 
 
 def test_the_worst_input_stays_under_its_bound_and_comes_near_it():

@@ -11,18 +11,9 @@
 
 namespace gpt2 {
 
-// Called by a warp, with each lane's largest magnitude in a row. Stores the row's FP8 scale, and gives its inverse. An
-// infinity makes that 0, and so its own code NaN.
-__device__ __forceinline__ float store_row_scale(float largest, float* to) {
-  constexpr float kLargestCode = 448, kSmallestScale = 0x1p-40f;  // as in gpt2block/core/fp8.py
-  const float scale = fmaxf(lane_max(largest) * (1 / kLargestCode), kSmallestScale);
-  if (threadIdx.x % kWarp == 0) *to = scale;
-  return __fdividef(1, scale);
-}
-
 // The work of the `cta`-th CTA, which has kWarps warps. `args` has the fields of LayernormArgs, and its `out` may be of
-// a narrower type than the rest. If that is FP8, it has `scales` too.
-template <int kCachedVecs, int kWarps, class Args>
+// a narrower type than the rest. If that is FP8, it has `scales` too, which RowScale fills.
+template <int kCachedVecs, int kWarps, class RowScale = void, class Args>
 __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   using Vec = Vec8<std::decay_t<decltype(*args.x)>>;
   using Result = Vec8<std::decay_t<decltype(*args.out)>>;
@@ -98,7 +89,7 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
     for_each_result([&](int, auto& values) {
       for (float value : values) largest = fmaxf(largest, fabsf(value));
     });
-    inverse_scale = store_row_scale(largest, args.scales + row);
+    inverse_scale = RowScale::store(largest, args.scales + row);
   }
   for_each_result([&](int at, auto& values) {
     for (float& value : values) value *= inverse_scale;

@@ -3,6 +3,7 @@
 #include "../common/gemm_problem.cuh"
 #include "../common/layernorm.cuh"
 #include "args.h"
+#include "row_scale.cuh"
 
 #ifndef WARPS
 #define WARPS 8
@@ -14,7 +15,7 @@ template <int kCachedVecs>
 __global__ void __launch_bounds__(WARPS* kWarp) fp8_layernorm(const QuantiseArgs args) {
   const PackedLinear next = {args.next.packed, int(args.width), int(args.next.out_features)};
   if (threadIdx.x == 0) next.prefetch_weights(args.rows);
-  normalise_rows<kCachedVecs, WARPS>(args, blockIdx.x);
+  normalise_rows<kCachedVecs, WARPS, RowScale>(args, blockIdx.x);
 }
 
 // It reads its row twice, the second time from L1.
@@ -38,7 +39,7 @@ __global__ void __launch_bounds__(WARPS* kWarp) fp8_quantise(const QuantiseArgs 
   for_each_vec([&](int64_t, float (&values)[8]) {
     for (float value : values) largest = fmaxf(largest, fabsf(value));
   });
-  const float inverse_scale = store_row_scale(largest, args.scales + row);
+  const float inverse_scale = RowScale::store(largest, args.scales + row);
   for_each_vec([&](int64_t at, float (&values)[8]) {
     multiply(values, inverse_scale);
     reinterpret_cast<Vec8<Fp8>*>(args.out)[at] = Vec8<Fp8>::pack(values);
