@@ -93,11 +93,14 @@ def mlp(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor, matmul: str | None) -> Tensor:
-    if matmul == "fp8":  # emulated: FP8's values, in the storage type
-        x, weight = fp8.rounded_rows(x), fp8.rounded_weight(weight)
-    elif matmul == "int4":  # emulated too
-        weight = int4.rounded_weight(weight.T).T
-    return torch.addmm(bias, x, weight)
+    return torch.addmm(bias, *emulated(x, weight, matmul))
+
+
+def emulated(x: Tensor, weight: Tensor, matmul: str | None) -> tuple[Tensor, Tensor]:
+    """The operands with a quantised format's values, in the storage type."""
+    if matmul == "fp8":
+        return fp8.rounded_rows(x), fp8.rounded_weight(weight)
+    return x, int4.rounded_weight(weight.T).T if matmul == "int4" else weight
 
 
 IMPL = Impl(

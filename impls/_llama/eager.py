@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt2block.core import fp8, int4
 from gpt2block.core.impl import Impl, StageFunction
 from gpt2block.impls import eager
 from gpt2block.impls._pytorch import applies_matmul, check
@@ -75,11 +74,8 @@ def gated_mlp(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, matmul: str | None) -> Tensor:
-    if matmul == "fp8":  # emulated: FP8's values, in the storage type
-        x, weight = fp8.rounded_rows(x), fp8.rounded_weight(weight)
-    elif matmul == "int4":  # emulated too
-        weight = int4.rounded_weight(weight)
-    return F.linear(x, weight, bias)
+    x, transposed = eager.emulated(x, weight.T, matmul)
+    return F.linear(x, transposed.T, bias)
 
 
 IMPL = Impl(

@@ -87,6 +87,36 @@ struct InlineMoments {
   };
 };
 
+// The hooks that every folded norm's Thread has, for its moments. With spare registers they are needed only after the
+// main loop. Without, they come before the accumulators are live.
+template <class Tile, class Source>
+struct MomentHooks : DefaultHooks {
+  static_assert(Tile::kSplitK == 1);
+  static constexpr bool kAtEnd = Tile::kHasSpareRegisters;
+  static constexpr bool kReadsInput = Source::template Thread<Tile>::kReadsInput;
+  const Source& source;
+  const Fragment<Tile> fragment;
+  typename Source::template Thread<Tile> reader;
+
+  __device__ __forceinline__ MomentHooks(const Source& source, Fragment<Tile> fragment)
+      : source(source), fragment(fragment) {
+    if constexpr (!kAtEnd) {
+      ptx::pdl_wait();
+      reader.fetch(source, fragment);
+    }
+  }
+
+  __device__ __forceinline__ void fetch() {
+    if constexpr (kAtEnd) reader.fetch(source, fragment);
+  }
+
+  __device__ __forceinline__ void on_input(const ptx::MmaOperand& input) { reader.on_input(input); }
+
+  __device__ __forceinline__ void gather(Moments (&moments)[Tile::kThreadRows]) {
+    reader.gather(source, fragment, moments);
+  }
+};
+
 // out = LN(x) W + b, through GELU or not.
 template <bool kGelu, class Source>
 struct FoldedNorm {
@@ -94,22 +124,19 @@ struct FoldedNorm {
   float eps;
   Source source = {};
 
+  // With spare registers, the bias and the column sums are loaded up front. Without, everything but the division by
+  // sigma goes into the accumulators' initial value.
   template <class Tile>
-  struct Thread : DefaultHooks {
-    static_assert(Tile::kSplitK == 1);
-    // With spare registers, the bias and the column sums are loaded up front, and the moments are needed only after the
-    // main loop. Without, everything but the division by sigma goes into the accumulators' initial value.
-    static constexpr bool kAtEnd = Tile::kHasSpareRegisters;
-    static constexpr bool kReadsInput = Source::template Thread<Tile>::kReadsInput;
+  struct Thread : MomentHooks<Tile, Source> {
+    using Base = MomentHooks<Tile, Source>;
+    using Base::fragment, Base::kAtEnd;
     const FoldedNorm& args;
     const PackedLinear& layer;
-    const Fragment<Tile> fragment;
-    typename Source::template Thread<Tile> source;
     RowNorm norms[Tile::kThreadRows];
     float bias[Tile::kGroups][8], column_sums[Tile::kGroups][8];
 
     __device__ __forceinline__ Thread(const FoldedNorm& args, const PackedLinear& layer, Fragment<Tile> fragment)
-        : args(args), layer(layer), fragment(fragment) {
+        : Base(args.source, fragment), args(args), layer(layer) {
       if constexpr (kAtEnd) {
 #pragma unroll
         for (int group = 0; group < Tile::kGroups; ++group) {
@@ -118,8 +145,6 @@ struct FoldedNorm {
           ptx::fence_operand(column_sums[group]);
         }
       } else {
-        ptx::pdl_wait();
-        source.fetch(args.source, fragment);
         find_norms();
       }
     }
@@ -131,7 +156,7 @@ struct FoldedNorm {
 
     __device__ __forceinline__ void find_norms() {
       Moments moments[Tile::kThreadRows] = {};
-      source.gather(args.source, fragment, moments);
+      Base::gather(moments);
 #pragma unroll
       for (int row = 0; row < Tile::kThreadRows; ++row) {
         norms[row] = RowNorm::from_lanes<4>(moments[row], layer.in, args.eps);
@@ -145,12 +170,6 @@ struct FoldedNorm {
         values[i] = kAtEnd ? 0 : bias[group][i] * norms[row].sigma - norms[row].mean * column_sums[group][i];
       }
     }
-
-    __device__ __forceinline__ void fetch() {
-      if constexpr (kAtEnd) source.fetch(args.source, fragment);
-    }
-
-    __device__ __forceinline__ void on_input(const ptx::MmaOperand& input) { source.on_input(input); }
 
     __device__ __forceinline__ void after_mainloop() {
       if constexpr (kAtEnd) find_norms();

@@ -13,29 +13,21 @@ struct FoldedRms {
   Source source;
 
   template <class Tile>
-  struct Thread : DefaultHooks {
-    static_assert(Tile::kSplitK == 1);
-    // Without spare registers, the moments come before the accumulators are live.
-    static constexpr bool kAtEnd = Tile::kHasSpareRegisters;
-    static constexpr bool kReadsInput = Source::template Thread<Tile>::kReadsInput;
+  struct Thread : fused::MomentHooks<Tile, Source> {
+    using Base = fused::MomentHooks<Tile, Source>;
+    using Base::fragment, Base::kAtEnd;
     const FoldedRms& args;
     const PackedLinear& layer;
-    const Fragment<Tile> fragment;
-    typename Source::template Thread<Tile> source;
     typename Output::Row rows[Tile::kThreadRows];
 
     __device__ __forceinline__ Thread(const FoldedRms& args, const PackedLinear& layer, Fragment<Tile> fragment)
-        : args(args), layer(layer), fragment(fragment) {
-      if constexpr (!kAtEnd) {
-        ptx::pdl_wait();
-        source.fetch(args.source, fragment);
-        find_rows();
-      }
+        : Base(args.source, fragment), args(args), layer(layer) {
+      if constexpr (!kAtEnd) find_rows();
     }
 
     __device__ __forceinline__ void find_rows() {
       Moments moments[Tile::kThreadRows] = {};
-      source.gather(args.source, fragment, moments);
+      Base::gather(moments);
 #pragma unroll
       for (int row = 0; row < Tile::kThreadRows; ++row) {
         rows[row] = args.output.row(min(fragment.global_row(row), fragment.rows - 1));
@@ -47,12 +39,6 @@ struct FoldedRms {
 #pragma unroll
       for (float& value : values) value = 0;
     }
-
-    __device__ __forceinline__ void fetch() {
-      if constexpr (kAtEnd) source.fetch(args.source, fragment);
-    }
-
-    __device__ __forceinline__ void on_input(const ptx::MmaOperand& input) { source.on_input(input); }
 
     __device__ __forceinline__ void after_mainloop() {
       if constexpr (kAtEnd) find_rows();
