@@ -43,7 +43,7 @@ struct PackedLinear {
 
   // Whether it pays for the kernel before this layer's GEMM to bring all the weights to L2. With few `rows` that kernel
   // ends too soon, and the prefetch would hold up the GEMM's activations.
-  __device__ __forceinline__ bool suits_prefetch(int rows) const {
+  __host__ __device__ bool suits_prefetch(int rows) const {
     constexpr int kFewestRows = 256, kMostBytes = 6 << 20;
     return rows >= kFewestRows && weight_bytes() <= kMostBytes;
   }

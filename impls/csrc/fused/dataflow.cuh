@@ -41,7 +41,12 @@ struct Dataflow {
   PackedLinear proj_layer() const { return {args.proj, width, width}; }
   PackedLinear fc_layer() const { return {args.mlp, width, inner}; }
 
-  GemmProblem qkv_gemm() const { return {args.x, rows, {args.qkv, width, 3 * width}, proj_layer()}; }
+  // It prefetches proj's weights, unless attention would push them out of L2 again.
+  GemmProblem qkv_gemm() const {
+    constexpr size_t kMostAttentionBytes = 32 << 20;
+    const bool prefetches = 4 * sizeof(Operand) * rows * width <= kMostAttentionBytes;
+    return {args.x, rows, {args.qkv, width, 3 * width}, prefetches ? proj_layer() : PackedLinear{}};
+  }
   GemmProblem proj_gemm() const { return {args.out, rows, proj_layer(), fc_layer()}; }
   GemmProblem fc_gemm() const { return {residual(), rows, fc_layer(), fc_layer().next_layer()}; }
   GemmProblem out_gemm() const { return {hidden(), rows, fc_layer().next_layer()}; }

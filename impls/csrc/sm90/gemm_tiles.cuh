@@ -14,20 +14,25 @@ struct CostModel {
   static float cycles(const GemmProblem& problem) {
     constexpr float kOutputsPerCycle = 34, kIdleColumns = 27, kSmRate = 59, kMulticastShare = 0.84f, kL2Rate = 7500;
     constexpr float kTileCycles = 2700, kPingPongEpilogue = 0.27f, kEpilogue = 0.19f, kClusterCycles = 160;
-    constexpr float kSplitCycles = 1100, kSplitPerOutput = 0.1f;
+    constexpr float kSplitCycles = 1500, kSplitPerOutput = 0.15f;
+    constexpr int kFewestKBlocks = 6;  // fewer take as long, in the latency of their loads
     constexpr int kOutputs = Tile::kRows * Tile::kColumns;
     const TileOrder<Tile> order(problem);
     if (order.k_blocks < Tile::kSplitK) return INFINITY;
     const int workers = resident_ctas(problem.sms, Tile::kCluster) / Tile::kCluster;
     const float waves = ceil_div(order.tiles(), workers);
     const float busy = std::min(order.tiles(), workers) * Tile::kCluster;
+    // Over a long K, multicast saves nothing on weights that have been prefetched to L2.
+    const bool from_l2 = problem.layer.in > problem.layer.out && problem.layer.suits_prefetch(problem.rows);
+    const float weight_share = Tile::kMulticast > 1 && !from_l2 ? kMulticastShare : 1;
+    const int k_blocks = std::max<int>(ceil_div(order.k_blocks, Tile::kSplitK), kFewestKBlocks);
     const float k_block_cycles =
         std::max({Tile::kRows * (Tile::kColumns + kIdleColumns) / kOutputsPerCycle,
-                  (Tile::kInputBytes + Tile::kWeightBytes * (Tile::kMulticast > 1 ? kMulticastShare : 1)) / kSmRate,
+                  (Tile::kInputBytes + Tile::kWeightBytes * weight_share) / kSmRate,
                   busy * (Tile::kInputBytes + Tile::kWeightBytes / Tile::kMulticast) / kL2Rate});
     const float epilogues = kOutputs * (Tile::kTeams > 1 ? kPingPongEpilogue : waves * kEpilogue);
     const float reductions = Tile::kSplitK > 1 ? waves * (kSplitCycles + kOutputs * kSplitPerOutput) : 0;
-    return waves * (ceil_div(order.k_blocks, Tile::kSplitK) * k_block_cycles + kTileCycles) + epilogues + reductions +
+    return waves * (k_blocks * k_block_cycles + kTileCycles) + epilogues + reductions +
            (Tile::kCluster > 1) * kClusterCycles;
   }
 };
