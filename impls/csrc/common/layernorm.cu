@@ -18,5 +18,6 @@ __global__ void __launch_bounds__(WARPS* kWarp) layernorm_rows(const LayernormAr
 extern "C" int layernorm(const LayernormArgs* args) {
   using namespace gpt2;
   const Launch how = {unsigned(ceil_div(args->rows, WARPS)), WARPS * kWarp, args->call.stream};
-  return args->width <= 1024 ? launch<layernorm_rows<4>>(how, *args) : launch<layernorm_rows<7>>(how, *args);
+  return with_cached_vecs(args->width,
+                          [&](auto vecs) { return launch<layernorm_rows<decltype(vecs)::value>>(how, *args); });
 }

@@ -11,6 +11,15 @@
 
 namespace gpt2 {
 
+// Returns use(count), for the kCachedVecs that suits a width.
+template <class Use>
+cudaError_t with_cached_vecs(int64_t width, Use use) {
+  const int64_t needed = ceil_div(width, 8 * kWarp);
+  if (needed <= 3) return use(std::integral_constant<int, 3>{});
+  if (needed <= 4) return use(std::integral_constant<int, 4>{});
+  return use(std::integral_constant<int, 7>{});
+}
+
 // The work of the `cta`-th CTA, which has kWarps warps. `args` has the fields of LayernormArgs, and its `out` may be of
 // a narrower type than the rest. If that is FP8, it has `scales` too, which RowScale fills.
 template <int kCachedVecs, int kWarps, class RowScale = void, class Args>
@@ -32,7 +41,7 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   const Vec* x = reinterpret_cast<const Vec*>(args.x) + row * vecs;
   const Vec* gammas = reinterpret_cast<const Vec*>(args.weight);
   const Vec* betas = reinterpret_cast<const Vec*>(args.bias);
-  Vec cached[kCachedVecs], cached_gammas[kCachedVecs], cached_betas[kCachedVecs];
+  Vec cached[kCachedVecs] = {}, cached_gammas[kCachedVecs] = {}, cached_betas[kCachedVecs] = {};
 #pragma unroll
   for (int i = 0; i < kCachedVecs; ++i) {  // gamma and beta too, or their loads would stall between the stores
     const int at = lane + i * kWarp;
@@ -42,11 +51,14 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
       cached_betas[i] = betas[at];
     }
   }
+  // Without a branch around the zeros past the row's end, the vectors' arithmetic overlaps. With many vectors that
+  // takes so many registers that fewer rows are in flight.
+  constexpr bool kVisitsZeros = kCachedVecs <= 3;
   const auto for_each_vec = [&](auto visit) {
     float values[Vec::kSize];
 #pragma unroll
     for (int i = 0; i < kCachedVecs; ++i) {
-      if (lane + i * kWarp < vecs) {
+      if (kVisitsZeros || lane + i * kWarp < vecs) {
         cached[i].unpack(values);
         visit(lane + i * kWarp, values, cached_gammas[i], cached_betas[i]);
       }
@@ -60,7 +72,9 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
 
   float sum = 0, squares = 0;
   for_each_vec([&](int, auto& values, auto&, auto&) {
-    for (float value : values) sum += value;
+    float part = 0;
+    for (float value : values) part += value;
+    sum += part;
   });
   // Multiplying by the reciprocal, with one correction step, is as exact as a division, whose slow path would spill the
   // cached values.
@@ -68,8 +82,10 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   const float width = args.width;
   const float inverse_width = __fdividef(1, width);
   const float mean = fmaf(fmaf(-(total * inverse_width), width, total), inverse_width, total * inverse_width);
-  for_each_vec([&](int, auto& values, auto&, auto&) {
-    for (float value : values) squares += (value - mean) * (value - mean);
+  for_each_vec([&](int at, auto& values, auto&, auto&) {
+    float part = 0;
+    for (float value : values) part += (value - mean) * (value - mean);
+    if (at < vecs) squares += part;
   });
   const float rstd = rsqrtf(lane_sum(squares) * inverse_width + args.eps);
 
@@ -93,7 +109,7 @@ __device__ __forceinline__ void normalise_rows(const Args& args, unsigned cta) {
   }
   for_each_result([&](int at, auto& values) {
     for (float& value : values) value *= inverse_scale;
-    reinterpret_cast<Result*>(args.out)[row * vecs + at] = Result::pack(values);
+    if (at < vecs) reinterpret_cast<Result*>(args.out)[row * vecs + at] = Result::pack(values);
   });
 }
 

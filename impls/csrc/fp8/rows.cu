@@ -53,8 +53,8 @@ using namespace gpt2;
 extern "C" int quantise(const QuantiseArgs* args) {
   const Launch how = {unsigned(ceil_div(args->rows, WARPS)), WARPS * kWarp, args->call.stream};
   if (args->weight) {
-    return args->width <= 1024 ? launch_spread<fp8_layernorm<4>>(how, *args)
-                               : launch_spread<fp8_layernorm<7>>(how, *args);
+    return with_cached_vecs(args->width,
+                            [&](auto vecs) { return launch_spread<fp8_layernorm<decltype(vecs)::value>>(how, *args); });
   }
   return args->gelu ? launch_spread<fp8_quantise<true>>(how, *args) : launch_spread<fp8_quantise<false>>(how, *args);
 }
