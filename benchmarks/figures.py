@@ -152,7 +152,7 @@ def masked(card: Path) -> str:
         return [row["call"], *times, f"{row['ratio']}×" if row["ratio"] else ""]
 
     header = "`fused` with padding or a cache", "µs", "Unmasked, µs", "Ratio"
-    return table(header, (cells(row) for row in rows_of(card / "masked" / PRINTED) if "LMHead" not in row["call"]))
+    return table(header, map(cells, rows_of(card / "masked" / PRINTED)))
 
 
 def entries(card: Path) -> str:
@@ -185,7 +185,6 @@ TABLES: dict[tuple[str, ...], Callable[[Path], str]] = {  # each is shown if one
     ("waits", "saves"): waits,
 }
 IN_FULL = {  # runs of which the page shows a part, or nothing
-    "masked": "padding",
     "paged": "paged attention",
     "int4": "four-bit layers",
     "operators": "operators",

@@ -94,8 +94,15 @@ def paged_attention(
     )
     if splits > 1:
         results, block_s = seq * heads, max(triton.next_power_of_2(splits), 16)
-        tensors = partials, sums, row_splits, out
-        launch(merge_splits, (batch * results,), q.device, *tensors, results, BLOCK_S=block_s, **shared)
+        launch(
+            merge_splits,
+            (batch * results,),
+            q.device,
+            *(partials, sums, row_splits, out, results),
+            BLOCK_S=block_s,
+            num_warps=1 if block_s == 16 else 4,  # one warp adds up its splits without shared memory
+            **shared,
+        )
     return out
 
 

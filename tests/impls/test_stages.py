@@ -138,6 +138,13 @@ def test_layernorm_of_rows_as_small_as_eps(case, eps):
     check(case, "layernorm", [x / 256, weight, bias, eps])
 
 
+@each(STAGED)
+def test_layernorm_on_either_side_of_the_widths_that_fit_in_registers(case):
+    for width in (8, 760, 776, 1024, 1032, 1800):
+        x, weight, bias = case.normal(9, width) + 1, *case.normal(2, width, seed=1)
+        check(case, "layernorm", [x, weight, bias, EPS])
+
+
 @each(LAYERNORMS)
 def test_layernorm_of_constant_rows(case):
     x, *rest = arguments(case, "layernorm", 4)
