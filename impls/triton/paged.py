@@ -100,7 +100,7 @@ def paged_attention(
             q.device,
             *(partials, sums, row_splits, out, results),
             BLOCK_S=block_s,
-            num_warps=1 if block_s == 16 else 4,  # one warp adds up its splits without shared memory
+            num_warps=1 if batch * results > PROGRAMS_PER_SM * card.sms and block_s == 16 else 4,  # to fit in a wave
             **shared,
         )
     return out
