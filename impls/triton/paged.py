@@ -63,22 +63,23 @@ def paged_attention(
     fewest = 2 if seq == 1 else 1  # with one, a long row could get no more than a short one
     splits = splits or max(PROGRAMS_PER_SM * card.sms // tiles, fewest)
     splits = min(splits, triton.cdiv(capacity, block_n), MOST_SPLITS)
-    out, partials, sums, row_splits = q.new_empty(q.shape), None, None, None
+    out, partials, sums = q.new_empty(q.shape), None, None
     if splits > 1:
         partials = q.new_empty(batch * splits, seq, heads, head_dim, dtype=torch.float32)
         sums = q.new_empty(batch * splits, seq, heads, dtype=torch.float32)
-        row_splits = q.new_empty(batch, 2, dtype=torch.int32)
+    counts = (*contiguous(start, length), capacity, batch, splits)
     k_scale, v_scale = (each if isinstance(each, Tensor) else float(each) for each in kv_scales or (1, 1))
     shared = {"HEAD_DIM": head_dim, "BLOCK_D": block_d, "OVERLAP": card.has_dependent_launch}
     shared["launch_pdl"] = card.has_dependent_launch
+    shared["BLOCK_B"] = max(triton.next_power_of_2(batch), 128) if splits > 1 else 0
     launch(
         attend_in_pages,
         (tiles * splits,),
         q.device,
         *(q, k, v, pages),
         *(tensor.stride() for tensor in (q, k, v, pages)),
-        *(*contiguous(start, length), capacity, batch, splits),
-        *(out if partials is None else partials, sums, row_splits),
+        *counts,
+        *(out if partials is None else partials, sums),
         *(seq, len(k), scale, k_scale, v_scale),
         KV_HEADS=k.shape[2],
         GROUP=group,
@@ -87,7 +88,6 @@ def paged_attention(
         SCALES_ON_DEVICE=sum(bit for bit, each in ((1, k_scale), (2, v_scale)) if isinstance(each, Tensor)),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        BLOCK_B=max(triton.next_power_of_2(batch), 32) if splits > 1 else 0,
         num_warps=num_warps,
         num_stages=num_stages,
         **shared,
@@ -95,13 +95,7 @@ def paged_attention(
     if splits > 1:
         results, block_s = seq * heads, max(triton.next_power_of_2(splits), 16)
         launch(
-            merge_splits,
-            (batch * results,),
-            q.device,
-            *(partials, sums, row_splits, out, results),
-            BLOCK_S=block_s,
-            num_warps=1 if batch * results > PROGRAMS_PER_SM * card.sms and block_s == 16 else 4,  # to fit in a wave
-            **shared,
+            merge_splits, (batch * results,), q.device, partials, sums, out, *counts, results, BLOCK_S=block_s, **shared
         )
     return out
 
@@ -123,7 +117,6 @@ def attend_in_pages(
     splits: tl.tensor,
     out: tl.tensor,
     sums: tl.tensor,
-    row_splits: tl.tensor,
     seq: tl.tensor,
     page_count: tl.tensor,
     scale: tl.float32,
@@ -141,8 +134,7 @@ def attend_in_pages(
     BLOCK_B: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`out` has a result for each split. If a row can have several, `sums` gets their log-sum-exps, in base 2, and
-    `row_splits` each row's first split and their number."""
+    """`out` has a result for each split. If there are several, `sums` gets their log-sum-exps, in base 2."""
     tiles, kv_head = tl.cdiv(seq * GROUP, BLOCK_M), tl.program_id(0) % KV_HEADS
     split, top = tl.program_id(0) // KV_HEADS // tiles, tl.program_id(0) // KV_HEADS % tiles * BLOCK_M
     queries, features = top + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
@@ -153,14 +145,11 @@ def attend_in_pages(
         row, split_in_row, count = split, 0, 1
     else:
         counts = splits_by_row(start, length, capacity, batch, splits, BLOCK_B)
-        ends = tl.cumsum(counts, 0)
-        row = tl.sum((ends <= split).to(tl.int32))
+        row = tl.sum((tl.cumsum(counts, 0) <= split).to(tl.int32))
         if row >= batch:  # the counts are rounded down
             return
-        first_split = tl.sum(tl.where(ends <= split, counts, 0))
-        split_in_row, count = split - first_split, tl.sum(tl.where(tl.arange(0, BLOCK_B) == row, counts, 0))
-        tl.store(row_splits + 2 * row, first_split, split_in_row == 0)
-        tl.store(row_splits + 2 * row + 1, count, split_in_row == 0)
+        first_split, count = splits_of(row, counts)
+        split_in_row = split - first_split
     table = pages + row.to(tl.int64) * pages_strides[0]
     query = tl.load(q + offsets(q_strides, row, tokens, heads, features), inside, 0.0)
     to_log2 = scale * LOG2_E * (tl.load(k_scale) if SCALES_ON_DEVICE & 1 else k_scale)
@@ -229,27 +218,40 @@ def splits_by_row(
     """At most `batch * splits` in all, and none for the rows past the batch."""
     rows = tl.arange(0, BLOCK_B)
     first, end = valid_keys(start, length, capacity, rows, batch)
-    keys = (end - first).to(tl.float32)
-    more = keys * ((batch * (splits - 1) + 0.5) / tl.maximum(tl.sum(keys), 1.0))  # the half outweighs any rounding
+    keys = (end - first).to(tl.int64)
+    more = keys * (batch * (splits - 1)) // tl.maximum(tl.sum(keys), 1)
     return tl.where(rows < batch, 1 + more.to(tl.int32), 0)
 
 
-@triton.jit(do_not_specialize=["results"])
+@triton.jit
+def splits_of(row: tl.tensor, counts: tl.tensor) -> tl.tuple:
+    """The row's first split, and how many it has."""
+    rows = tl.arange(0, counts.shape[0])
+    return tl.sum(tl.where(rows < row, counts, 0)), tl.sum(tl.where(rows == row, counts, 0))
+
+
+@triton.jit(do_not_specialize=["capacity", "batch", "splits", "results"])
 def merge_splits(
     partials: tl.tensor,
     sums: tl.tensor,
-    row_splits: tl.tensor,
     out: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    capacity: tl.tensor,
+    batch: tl.tensor,
+    splits: tl.tensor,
     results: tl.tensor,
     BLOCK_S: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_B: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A program takes one head of one token, which is one of a row's `results`."""
     row, result, features = tl.program_id(0) // results, tl.program_id(0) % results, tl.arange(0, BLOCK_D)[None, :]
+    # The counts are final by now, since the first kernel lets this one start only after its own wait.
+    first, count = splits_of(row, splits_by_row(start, length, capacity, batch, splits, BLOCK_B))
     await_previous_kernel(OVERLAP)
-    first, count = tl.load(row_splits + 2 * row), tl.load(row_splits + 2 * row + 1)
     row_max, row_sum = tl.full((1, 1), EMPTY_MAX, tl.float32), tl.zeros((1, 1), tl.float32)
     acc = tl.zeros((1, BLOCK_D), tl.float32)
     for top in range(0, count, BLOCK_S):

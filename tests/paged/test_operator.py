@@ -54,7 +54,7 @@ def test_any_ratio_of_heads_and_number_of_splits(case, heads, kv_heads, head_dim
         assert torch.equal(got, operator(case)(*args, splits=splits, **scales if in_fp8 else {}))
 
 
-def test_triton_gives_a_long_row_all_the_splits_that_are_to_spare(monkeypatch):
+def test_triton_gives_a_long_row_nearly_all_the_splits_that_are_to_spare(monkeypatch):
     lengths, launched = [1] * 9 + [1300] + [1] * 10, []
     args, kv = arguments(INTERPRETED, lengths, heads=1, kv_heads=1, head_dim=16)
     real = triton_paged.launch
@@ -66,7 +66,7 @@ def test_triton_gives_a_long_row_all_the_splits_that_are_to_spare(monkeypatch):
 
     assert_right(got, dense, (args[0], *kv), "fp16")
     partials = launched[-1][3]
-    assert torch.equal(partials[9 + 21, 0, 0], kv[1][10, 0, 0].float())  # the next row's only value, behind 21 splits
+    assert torch.equal(partials[9 + 20, 0, 0], kv[1][10, 0, 0].float())  # the next row's only value, behind 20 splits
 
 
 @each(EVERY)
