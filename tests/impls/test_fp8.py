@@ -49,7 +49,8 @@ def test_a_weight_that_is_not_finite_makes_its_matrix_nan(bad):
 @each([case for case in FP8 if case.impl in ("cuda", "triton")])
 def test_a_rows_scale_keeps_its_largest_value_exact_and_rounds_other_outliers_well(case, normalise):
     kernels = TritonKernels() if case.impl == "triton" else CudaKernels(HOPPER)
-    x, ones = case.normal(64, 256), case.normal(256) ** 0
+    x = case.normal(64, 256)
+    ones = x.new_ones(256)
     x[:, ::64] *= 50
     scales = (kernels.normalise(x, ones, 0 * ones, EPS, (None, ones)) if normalise else kernels.quantise(x)).scales
     values = torch.layer_norm(x.float(), [256], eps=EPS) if normalise else x.float()
