@@ -19,7 +19,8 @@ from gpt2block.impls.triton.primitives import await_previous_kernel, tile_offset
 from gpt2block.native.library import dense
 from gpt2block.native.triton_launch import card_of
 
-TOP_CODES, SMALLEST_SCALE = tl.constexpr(fp8.TOP_CODES), tl.constexpr(fp8.SMALLEST_SCALE)
+TOP_CODES, CANDIDATES = tl.constexpr(fp8.TOP_CODES), tl.constexpr(len(fp8.TOP_CODES))
+SMALLEST_SCALE = tl.constexpr(fp8.SMALLEST_SCALE)
 DROPPED_BITS = tl.constexpr(2**20 - 1)  # of fp32's mantissa
 
 
@@ -83,20 +84,20 @@ def to_codes(
     if IS_GIVEN:
         scale = tl.load(scales)
     else:
-        scale = row_scales(tl.where(values == values, tl.abs(values), 0.0), min(BLOCK_N, 8))
+        scale = least_error_scales(tl.where(values == values, tl.abs(values), 0.0), min(BLOCK_N, 8))
         down = first + tl.arange(0, BLOCK_M)[:, None]
         tl.store(scales + down, scale, down < rows)
     tl.store(codes + offsets, values * (1 / scale) + 0 * values, inside)
 
 
 @triton.jit
-def row_scales(magnitudes: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+def least_error_scales(magnitudes: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     """As in csrc/fp8/row_scale.cuh, where a lane has what is here a RUN of neighbouring features."""
     peaks = tl.max(tl.reshape(magnitudes, (magnitudes.shape[0], magnitudes.shape[1] // RUN, RUN)), 2)
     largest = tl.max(peaks, 1, keep_dims=True)
     shares = peaks / tl.maximum(largest, SMALLEST_SCALE)
     least, factor = tl.full(largest.shape, float("inf"), tl.float32), tl.full(largest.shape, 1.0, tl.float32)
-    for i in tl.static_range(4):
+    for i in tl.static_range(CANDIDATES):
         bits = ((shares * TOP_CODES[i]).to(tl.int32, bitcast=True) + DROPPED_BITS // 2) & ~DROPPED_BITS
         errors = bits.to(tl.float32, bitcast=True) * (1 / TOP_CODES[i]) - shares
         squares = tl.sum(errors * errors, 1, keep_dims=True)
