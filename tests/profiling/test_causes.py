@@ -1,7 +1,7 @@
 """The diagnosis and the hottest lines, on kernels whose faults are known.
 
 `exports/ncu-samples.csv` and `exports/ncu-source.csv` are exports of the reports that NVIDIA ships with Nsight Compute
-2025.3, in `extras/samples`. `exports/rungs.csv` has the ladder's counters from an H100, as stored in `profiles/h100`.
+2025.3, in `extras/samples`. `exports/rungs.csv` has the ladder's counters from an H100, as release 0.1.0 stored them.
 Two of its columns were not measured: `ctas` follows from each rung's tile, and `ideal_sectors` is what the next rung
 touched with the same loads.
 """

@@ -1,4 +1,8 @@
-"""Counters side by side: on those stored from an H100, and on made-up ones for the newer fields."""
+"""Counters side by side: on measured ones, and on made-up ones for the newer fields.
+
+`ladders/` has a rung and its library from two of release 0.1.0's ladders on an H100. Those in `profiles/` would not do,
+since `make profiles` replaces them.
+"""
 
 import csv
 import json
@@ -14,14 +18,12 @@ from gpt2block.report.terminal import profile
 from gpt2block.results.result import Result
 from gpt2block.results.run import Counters, Run, SourceLine
 
-LADDERS = Path(__file__).parents[2] / "profiles/h100/ladder"
+LADDERS = Path(__file__).parent / "ladders"
 WHOLE = "layernorm+qkv+attention+proj+mlp"
 
 
-def stored(ladder, *names):
-    result = Result.from_json((LADDERS / ladder / "result.json").read_bytes())
-    runs = {run.name: run for run in result.runs}
-    return replace(result, runs=tuple(runs[name] for name in names))
+def stored(ladder):
+    return Result.from_json((LADDERS / f"{ladder}.json").read_bytes())
 
 
 def kernel(stages, us=10, **fields):
@@ -40,7 +42,7 @@ def shown(result, width=100):
 
 
 def test_the_worst_stage_and_its_known_fault_come_first():
-    worst, *_ = by_stage(*stored("gemm_16bit", "wmma", "cuBLAS").runs)
+    worst, *_ = by_stage(*stored("gemm_16bit").runs)
     assert (worst.title, len(worst.ours)) == ("mlp", 2)
     assert [found.title for found in worst.differences[:3]] == ["time", "bank conflicts", "tensor cores busy"]
 
@@ -65,7 +67,9 @@ def test_stages_are_joined_where_a_kernel_spans_them(ours, titles):
 
 
 def test_a_result_without_the_newer_counters_is_shown():
-    lines = shown(stored("attention", "online", "PyTorch flash"))
+    result = stored("attention")
+    assert {found.l2_bytes for run in result.runs for found in run.counters} == {None}
+    lines = shown(result)
     assert [line for line in lines if "differences first" in line] == ["attention: the largest differences first"]
     assert any(line.startswith("tensor cores busy 0%") for line in lines)
 
@@ -75,7 +79,7 @@ def test_the_table_and_the_csv_files(tmp_path):
     ours = kernel(WHOLE, 40, l2_bytes=9 * 10**8, registers=32, stalls={"lg_throttle": 80}, lines=(line,))
     theirs = kernel(WHOLE, 10, l2_bytes=3 * 10**7, registers=40, stalls={"gmma": 20, "lg_throttle": 5})
     runs = run_of(ours, name="[/red]mine"), run_of(theirs, name="libs")
-    result = replace(stored("block", "libs"), runs=runs)
+    result = replace(stored("attention"), runs=runs)
     lines = shown(result)
     start = lines.index("time 40.0 µs 10.0 µs 4.0×")
     assert lines[start + 1 : start + 3] == ["L2 traffic 900.0 MB 30.0 MB 30.0×", "lg_throttle stalls 80% 5%"]
